@@ -1,0 +1,60 @@
+"""Time Canter beside its peers: python -m benchmarks [FAMILY ...]."""
+
+import argparse
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.sides import Side, time_row
+from benchmarks.workload import Family, families
+
+
+def measure(name: str, family: Family, sides: dict[str, Side], match: str, seconds: float) -> dict[str, Any]:
+    rows = []
+    for row in family.rows:
+        if match not in row:
+            continue
+        timings = time_row(sides, name, row, family.tolerance, seconds)
+        if timings["canter"].error is not None:
+            raise SystemExit(f"Canter failed at {name}: {row}. {timings['canter'].error}")
+        ours, theirs = timings["canter"].median, timings[family.peers[0]].median
+        ratio = theirs / ours if ours and theirs else None
+        found = {side: {"median": t.median, "first": t.first if t.median else None, "error": t.error} for side, t in timings.items()}
+        rows.append({"name": row, "sides": found, "ratio": ratio, "reach": family.row_reach.get(row)})
+        cells = "  ".join(f"{side} {t.error or report.duration(t.median)}" for side, t in timings.items())
+        print(f"{name}: {row}: {cells}  {report.times(ratio)}", flush=True)
+    described = {field: getattr(family, field) for field in ("title", "reach", "aim", "headline", "peers")}
+    return {**described, "rows": rows}
+
+
+def main() -> None:
+    table = families()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(table)} (all)")
+    parser.add_argument("--rows", default="", help="only rows whose name holds this text")
+    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each row, at least")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/out"), help="where the results go")
+    args = parser.parse_args()
+    if unknown := set(args.families) - set(table):
+        parser.error(f"no such family: {', '.join(unknown)}")
+
+    results: dict[str, Any] = {"machine": report.machine(), "families": {}}
+    with contextlib.ExitStack() as stack:
+        started: dict[str, Side] = {}
+        for name in args.families or table:
+            wanted = ("canter", *table[name].peers)
+            for side in wanted:
+                if side not in started:
+                    started[side] = stack.enter_context(contextlib.closing(Side(side)))
+            sides = {side: started[side] for side in wanted}
+            results["families"][name] = measure(name, table[name], sides, args.rows, args.seconds)
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "results.json").write_text(json.dumps(results, indent=1))
+    (args.out / "results.md").write_text(report.markdown(results))
+    print(f"\n{report.summary(results['families'])}\n\nEvery row is in {args.out / 'results.md'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Train with the default presets and check the returns in plain Gymnasium.
+
+python -m benchmarks.learning [ALGO[:ENV] ...]
+"""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+import canter
+from benchmarks import report
+
+# The mean return over 100 episodes that every seed must reach.
+TARGETS = {
+    ("ppo", "CartPole-v1"): 475,
+    ("ppo", "Acrobot-v1"): -95,
+    ("ppo", "Pendulum-v1"): -200,
+    ("a2c", "CartPole-v1"): 450,
+    ("reinforce", "CartPole-v1"): 400,
+}
+
+
+def play(act: Any, env_id: str, episodes: int = 100) -> float:
+    """The mean return, with nothing of Canter's between the agent and the env."""
+    returns = []
+    with gymnasium.make(env_id) as env:
+        for episode in range(episodes):
+            observation, _ = env.reset(seed=10_000 + episode)
+            total, done = 0.0, False
+            while not done:
+                observation, reward, terminated, truncated, _ = env.step(act(observation))
+                total, done = total + float(reward), terminated or truncated
+            returns.append(total)
+    return statistics.fmean(returns)
+
+
+def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="ALGO[:ENV]")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_args()
+    rows = []
+    for (algorithm, env), target in targets.items():
+        if args.tasks and not {algorithm, f"{algorithm}:{env}"} & set(args.tasks):
+            continue
+        scores, seconds = [], []
+        for seed in args.seeds:
+            with tempfile.TemporaryDirectory() as folder:
+                run = canter.train(algorithm, env, seed=seed, eval_episodes=0, out=Path(folder))
+                scores.append(play(canter.load(run).act, env))
+            seconds.append(run.summary["train_seconds"])
+            print(f"{algorithm} {env} seed {seed}: {scores[-1]:.1f} after {seconds[-1]:.1f} s", flush=True)
+        verdict = f"{target}, {'met' if min(scores) >= target else 'MISSED'}"
+        figures = [f"{run.summary['steps']:,}", f"{statistics.median(seconds):.0f} s", ", ".join(f"{s:.0f}" for s in scores)]
+        rows.append([algorithm, env, *figures, verdict])
+    print(f"\n{report.machine()}\n\n" + report.table(["Algorithm", "Env", "Steps", "Training", "Return by seed", "Target"], rows))
+    if not rows or any("MISSED" in row[-1] for row in rows):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Whole training runs beside Stable-Baselines3, under its zoo's settings, on one thread.
+
+python -m benchmarks.sb3 [TASK ...]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from benchmarks import report
+
+# Each task's algorithm, env, steps, and the speed-up that its training loop should reach.
+TASKS = {
+    "ppo": ("ppo", "CartPole-v1", 100_000, 4.0),
+    "sac": ("sac", "Pendulum-v1", 20_000, 1.7),
+}
+
+
+def sb3_model(algorithm: str, env: str, seed: int) -> Any:
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+
+    if algorithm == "sac":
+        return stable_baselines3.SAC("MlpPolicy", env, learning_rate=1e-3, seed=seed, device="cpu")
+    return stable_baselines3.PPO(
+        "MlpPolicy",
+        make_vec_env(env, n_envs=8, seed=seed),
+        n_steps=32,
+        batch_size=256,
+        n_epochs=20,
+        gamma=0.98,
+        gae_lambda=0.8,
+        ent_coef=0.0,
+        learning_rate=lambda remaining: 1e-3 * remaining,
+        clip_range=lambda remaining: 0.2 * remaining,
+        seed=seed,
+        device="cpu",
+    )
+
+
+def train_one(side: str, task: str, seed: int) -> None:
+    """Runs in a process of its own. Prints the loop's seconds, the time it ended, and the return."""
+    import torch
+
+    torch.set_num_threads(1)
+    algorithm, env, steps, _ = TASKS[task]
+    if side == "sb3":
+        model = sb3_model(algorithm, env, seed)
+        start = time.perf_counter()
+        model.learn(steps)
+        loop, ended = time.perf_counter() - start, time.time()
+
+        def act(observation: Any) -> Any:
+            return model.predict(observation, deterministic=True)[0]
+    else:
+        import canter
+
+        with tempfile.TemporaryDirectory() as folder:
+            run = canter.train(algorithm, env, preset="zoo", steps=steps, seed=seed, eval_episodes=0, out=folder)
+            loop, ended, act = run.summary["train_seconds"], time.time(), canter.load(run).act
+    from benchmarks.learning import play
+
+    print(json.dumps({"loop": loop, "ended": ended, "return": play(act, env)}))
+
+
+def measure(side: str, task: str, seed: int) -> dict[str, float]:
+    code = f"from benchmarks.sb3 import train_one; train_one({side!r}, {task!r}, {seed})"
+    started = time.time()
+    output = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "OMP_NUM_THREADS": "1"})
+    result = json.loads(output.splitlines()[-1])
+    result["process"] = result.pop("ended") - started
+    print(task, side, f"seed {seed}", result, flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)} (all)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_args()
+    rows = []
+    for task in args.tasks or TASKS:
+        runs = [{side: measure(side, task, seed) for side in ("canter", "sb3")} for seed in args.seeds]
+        cells = [f"{task} on {TASKS[task][1]}"]
+        for name in ("loop", "process"):
+            ours, theirs = (statistics.median(run[side][name] for run in runs) for side in ("canter", "sb3"))
+            cells.append(f"{ours:.1f} s / {theirs:.1f} s = {report.times(theirs / ours)}")
+        returns = [", ".join(f"{run[side]['return']:.0f}" for run in runs) for side in ("canter", "sb3")]
+        rows.append([*cells, " / ".join(returns), report.times(TASKS[task][3])])
+    header = ["Task", "Training loop, Canter / SB3", "Whole process", "Returns", "Loop's target"]
+    print(f"\n{report.machine()}\n\n{report.table(header, rows)}")
+
+
+if __name__ == "__main__":
+    main()

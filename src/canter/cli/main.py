@@ -1,0 +1,64 @@
+"""The `canter` command. Each subcommand imports what it needs, so that --help and typos answer at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from canter.cli.display import display
+from canter.cli.parser import parse
+from canter.errors import CanterError, InputError
+from canter.training.config import make_config
+
+
+def _print_return(summary: dict[str, Any]) -> None:
+    if summary["eval_episodes"]:
+        mean, std = summary["eval_return_mean"], summary["eval_return_std"]
+        print(f"Return {mean:.2f} +/- {std:.2f} over {summary['eval_episodes']} episodes")
+
+
+def _print_run(run: Any) -> None:
+    print(
+        f"Trained for {run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s, into {run.path}"
+    )
+    _print_return(run.summary)
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = make_config(args.algorithm, args.env, args.preset, args.config, args.settings)
+    from canter.training.api import start
+
+    with display(f"{args.algorithm} on {args.env}") as watch:
+        run = start(config, args.env, args.out, watch)
+    _print_run(run)
+
+
+def _resume(args: argparse.Namespace) -> None:
+    from canter.training.api import resume
+
+    with display(f"resuming {args.run}") as watch:
+        run = resume(args.run, env=args.env, watch=watch, **args.settings)
+    _print_run(run)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from canter.training.api import evaluate
+
+    _print_return(evaluate(args.run, episodes=args.episodes, seed=args.seed, env=args.env))
+
+
+_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
+    try:
+        args = parse(sys.argv[1:] if arguments is None else arguments)
+        _COMMANDS[args.command](args)
+    except (CanterError, OSError) as error:
+        print(f"canter: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Stopped.", file=sys.stderr)
+        return 130
+    return 0

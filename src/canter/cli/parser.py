@@ -1,0 +1,123 @@
+"""The command line's arguments. Nothing here imports torch."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import canter
+from canter.errors import InputError, suggest
+from canter.training.algorithms import ALGORITHMS, find_algorithm
+from canter.training.config import PRESETS
+
+SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
+
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+
+def _add_setting(parser: Any, field: dataclasses.Field[Any]) -> None:
+    default, name = field.default, field.name.replace("_", "-")
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+    choices = f": {', '.join(field.metadata['choices'])}" if field.metadata["choices"] else ""
+    text = f"{field.metadata['help']}{choices}".replace("%", "%%") + (f" ({shown})" if shown else "")
+    options: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "TEXT"}.get(field.type)}  # type: ignore[arg-type]
+    if field.type is bool:
+        options = {"action": argparse.BooleanOptionalAction}
+    elif isinstance(default, tuple):
+        options = {"nargs": "*", "metavar": "N"}
+    parser.add_argument(
+        f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options
+    )
+
+
+def _add_train(commands: Any, algorithm: str | None) -> Parser:
+    listing = "".join(f"\n  {name:<10} {entry.summary}" for name, entry in ALGORITHMS.items())
+    parser = commands.add_parser(
+        "train",
+        help="train an agent",
+        epilog=None
+        if algorithm
+        else f"algorithms:{listing}\n\nFor an algorithm's settings: canter train ppo --help",
+    )
+    parser.add_argument("algorithm", metavar="ALGO", help=", ".join(ALGORITHMS))
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:function that makes an env")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)"
+    )
+    parser.add_argument(
+        "--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)"
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")
+    if algorithm is not None:
+        group = parser.add_argument_group("settings", "In brackets, the value for envs that have no preset.")
+        for field in dataclasses.fields(find_algorithm(algorithm).settings):
+            _add_setting(group, field)
+    return parser
+
+
+def _add_run_command(commands: Any, name: str, summary: str) -> Parser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--env", metavar="ENV", help="an env to use in place of the run's")
+    return parser
+
+
+def build(algorithm: str | None = None) -> tuple[Parser, dict[str, Parser]]:
+    """The parser, with flags for one algorithm's settings, and each command's own."""
+    parser = Parser(prog="canter", description="Fast reinforcement learning for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    _add_train(commands, algorithm)
+
+    resume = _add_run_command(commands, "resume", "carry on training from the latest checkpoint")
+    for name, metavar, text in (("steps", "N", "a new total of steps"), ("device", "TEXT", "another device")):
+        resume.add_argument(
+            f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text
+        )
+
+    play = _add_run_command(commands, "eval", "measure a trained agent's return")
+    play.add_argument("--episodes", type=int, default=100, metavar="N", help="episodes to play (100)")
+    play.add_argument("--seed", type=int, metavar="N", help="seed of the episodes (the run's)")
+    return parser, dict(commands.choices)
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with any settings that were given gathered in `settings`."""
+    # --num_envs is as good as --num-envs.
+    words = [_dashed(word) for word in arguments]
+    algorithm = None
+    if words[:1] == ["train"]:
+        named = len(words) > 1 and not words[1].startswith("-")
+        algorithm = words[1] if named else next((word for word in words if word in ALGORITHMS), None)
+    parser, commands = build(algorithm)
+    if words and not words[0].startswith("-") and words[0] not in commands:
+        raise InputError(f"Unknown command {words[0]!r}. {suggest(words[0], commands)}")
+    parsed, unknown = parser.parse_known_args(words or ["--help"])
+    if unknown:
+        word = next((word for word in unknown if word.startswith("--")), unknown[0]).partition("=")[0]
+        if not word.startswith("-"):
+            raise InputError(f"Unexpected argument {word!r}. See 'canter {parsed.command} --help'.")
+        names = [flag.lstrip("-") for flag in commands[parsed.command].flags()]
+        hint = suggest(word.lstrip("-"), names).replace("mean '", "mean '--")
+        raise InputError(f"Unknown setting {word!r}. {hint}".rstrip())
+    parsed.settings = {
+        name.removeprefix(SETTING): " ".join(value) if isinstance(value, list) else value
+        for name, value in vars(parsed).items()
+        if name.startswith(SETTING)
+    }
+    return parsed
+
+
+def _dashed(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word

@@ -1,0 +1,267 @@
+"""The env interface."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from canter.data.columns import Row, blank, to_array, to_leaf, to_row, to_tensordict, where
+from canter.data.keys import Leaves, beside, leaves_of, nest
+from canter.envs.rollout import Rollout, check_actions, join_columns
+from canter.envs.seeding import derive_seeds
+from canter.envs.spec_set import Forms, SpecSet
+
+EnvT = TypeVar("EnvT", bound="EnvBase")
+_CHUNK = 1024  # Steps allocated at a time for a rollout that may stop early.
+
+
+class EnvBase(SpecSet):
+    """An env. Subclass it, set the specs, and write `_reset`, `_step` and `_set_seed`.
+
+    `_step` returns what goes under "next". Flags that it leaves out follow from the others.
+    When only some rows are reset, `_reset` finds their mask under "_reset", and its other rows are ignored.
+    An env with `batch_locked = False` takes its batch size from the TensorDict that it is given.
+    """
+
+    batch_locked = True
+
+    def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
+        raise NotImplementedError(f"{type(self).__name__} must define _reset.")
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise NotImplementedError(f"{type(self).__name__} must define _step.")
+
+    def _set_seed(self, seed: int | None) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define _set_seed.")
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        """Start new episodes: everywhere, or where the TensorDict's "_reset" entry is True."""
+        if tensordict is None:
+            return self._nest(self._reset_leaves(None, self.batch_size, kwargs), self.batch_size)
+        size = self._batch_size_of(tensordict)
+        leaves = leaves_of(tensordict)
+        mask = leaves.pop("_reset", None)
+        fresh = self._reset_leaves(tensordict.copy(), size, kwargs)
+        if mask is not None and not mask.all():
+            rows = to_array(mask).reshape(size)
+            for key, new in fresh.items():
+                old = to_array(leaves[key]) if key in leaves else blank(new.shape, to_array(new).dtype)
+                fresh[key] = to_leaf(where(rows, to_array(new), old))
+        return self._nest({**leaves, **fresh}, size)
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take the TensorDict's action, and write the outcome into it under "next"."""
+        size = self._batch_size_of(tensordict)
+        check_actions(leaves_of(tensordict), self._layout.actions, self._leading(size))
+        following = self._nest(self._step_leaves(tensordict.exclude("next")), size)
+        written = tensordict.get("next", None)
+        return tensordict.set("next", following if written is None else written.update(following))
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        data = self._nest({}, self.batch_size) if tensordict is None else tensordict
+        return Rollout(self, batch_size=self._batch_size_of(data))._random(data)
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return self.step(self.rand_action(tensordict))
+
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Any = None,
+        callback: Callable[[Any, TensorDictBase], Any] | None = None,
+        *,
+        auto_reset: bool = True,
+        break_when_any_done: bool = True,
+        tensordict: TensorDictBase | None = None,
+    ) -> TensorDict:
+        """Run the policy, or act at random, and return the steps with batch shape [*envs, time].
+
+        Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`,
+        the rollout carries on from `tensordict`. No gradients are recorded.
+        """
+        if max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+        if tensordict is None and not auto_reset:
+            raise ValueError("auto_reset=False needs the tensordict to carry on from.")
+        size = self.batch_size if tensordict is None else self._batch_size_of(tensordict)
+        given = None if tensordict is None else to_row(tensordict.exclude("next", "_reset"))
+        loop = Rollout(self, policy, given, size)
+        if not auto_reset:
+            loop.carry_on()
+
+        def stop(row: Row, following: Row) -> bool:
+            if callback is not None:
+                callback(self, self._from_row(loop.row, size))
+            return break_when_any_done and loop._finished is not None
+
+        if not break_when_any_done:
+            return loop.as_tensordict(loop.run(max_steps, stop=callback and stop))
+        parts = []
+        for start in range(0, max_steps, _CHUNK):
+            parts.append(loop.run(min(_CHUNK, max_steps - start), stop=stop))
+            if loop._finished is not None:
+                break
+        return loop.as_tensordict(join_columns(parts, len(size)))
+
+    def set_seed(self, seed: int | None = None) -> int | None:
+        """Seed the env, and torch, which draws the actions. Returns a seed for a further env."""
+        if seed is not None:
+            torch.manual_seed(seed)
+        self._set_seed(seed)
+        return None if seed is None else derive_seeds(seed, 1, 0)[0]
+
+    def close(self) -> None:
+        """Release what the env holds. Closing twice is harmless."""
+
+    def __enter__(self: EnvT) -> EnvT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def train(self: EnvT, mode: bool = True) -> EnvT:
+        """Let normalisers learn, or with False freeze them."""
+        return self
+
+    def eval(self: EnvT) -> EnvT:
+        return self.train(False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the env has learnt, such as a normaliser's statistics. Not the simulator's state."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:
+            raise KeyError(f"{type(self).__name__} has no state, but was given {list(state_dict)}.")
+
+    # The rollout loop speaks in rows. These three translate for an env that speaks in TensorDicts.
+
+    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        """New episodes' first entries, for the whole batch. Only those under `mask` count."""
+        if np.count_nonzero(mask) < mask.size:
+            row = {**row, "_reset": mask[..., None]}
+        data = self._from_row(row, mask.shape) if row or mask.shape != self.batch_size else None
+        return {key: to_array(value) for key, value in self._reset_leaves(data, mask.shape, {}).items()}
+
+    def _step_row(self, row: Row) -> Row:
+        """What follows the row's action."""
+        size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
+        return {key: to_array(value) for key, value in self._step_leaves(self._from_row(row, size)).items()}
+
+    def _step_into(self, row: Row, out: Row, index: int) -> None:
+        """Step as member `index` of a batch: `row` and `out` have one more dimension, in front."""
+        write_member(self._step_row({key: value[index, ...] for key, value in row.items()}), out, index)
+
+    def _reset_leaves(self, data: TensorDictBase | None, size: Any, kwargs: dict[str, Any]) -> Leaves:
+        leaves = self._completed(self._reset(data, **kwargs), "_reset", size, self._layout.after_reset)
+        leaves.pop("_reset", None)
+        return leaves
+
+    def _step_leaves(self, data: TensorDictBase) -> Leaves:
+        return self._completed(self._step(data), "_step", data.batch_size, self._layout.after_step)
+
+    def _completed(self, output: TensorDictBase, method: str, size: Any, required: Forms) -> Leaves:
+        """The output's leaves with every flag, and with rewards and flags in the specs' shapes."""
+        if not isinstance(output, TensorDictBase):
+            raise TypeError(
+                f"{type(self).__name__}.{method} must return a TensorDict, not {type(output).__name__}."
+            )
+        leaves, layout, leading = leaves_of(output), self._layout, self._leading(size)
+        for key, (shape, _) in layout.signals.items():
+            value = leaves.get(key)
+            if value is not None and value.shape != leading + shape:
+                if value.numel() != np.prod(leading + shape):
+                    raise ValueError(
+                        f"{key!r} from {method} has shape {list(value.shape)}, but its spec has {list(shape)}."
+                    )
+                leaves[key] = value.reshape(leading + shape)
+        if not required.keys() <= leaves.keys():
+            self._fill_flags(leaves, leading)
+            if absent := [key for key in required if key not in leaves]:
+                raise KeyError(
+                    f"{type(self).__name__}.{method} did not return {absent[0]!r}, which is in the specs."
+                )
+        return leaves
+
+    def _fill_flags(self, leaves: Leaves, leading: tuple[int, ...]) -> None:
+        signals, groups = self._layout.signals, []
+        for key in self._layout.done_keys:
+            terminated, truncated = beside(key, "terminated"), beside(key, "truncated")
+            never = torch.zeros(leading + signals[key][0], dtype=torch.bool, device=self.device)
+            if key not in leaves and terminated not in leaves and groups and key == "done":
+                # With flags in groups alone, an episode ends when all of them have.
+                leaves[key] = torch.stack(
+                    [done.reshape(*never.shape[:-1], -1).all(-1) for done in groups]
+                ).all(0)[..., None]
+            cut = leaves.get(truncated, never).bool()
+            if key not in leaves:
+                leaves[key] = leaves.get(terminated, never).bool() | cut
+            if terminated not in leaves:
+                leaves[terminated] = leaves[key].bool() & ~cut
+            if truncated in signals and truncated not in leaves:
+                leaves[truncated] = leaves[key].bool() & ~leaves[terminated].bool()
+            groups.append(leaves[key])
+
+    def _batch_size_of(self, data: TensorDictBase) -> torch.Size:
+        size, own = data.batch_size, self.batch_size
+        if size != own and (self.batch_locked or size[len(size) - len(own) :] != own):
+            raise ValueError(f"The TensorDict has batch size {list(size)}, but the env has {list(own)}.")
+        return size
+
+    def _leading(self, size: Any) -> tuple[int, ...]:
+        return tuple(size[: len(size) - len(self.batch_size)])
+
+    def _nest(self, leaves: Leaves, size: Any) -> TensorDict:
+        return nest(leaves, size, self.device, self._layout.groups)
+
+    def _from_row(self, row: Row, size: Any) -> TensorDict:
+        return to_tensordict(row, size, self.device, self._layout.groups)
+
+
+def write_member(row: Row, out: Row, index: int) -> None:
+    """Copy one member's row into a batch's, adding columns for keys that the specs do not name."""
+    for key, value in row.items():
+        if key not in out:
+            out[key] = blank((len(out["done"]), *value.shape), value.dtype)
+        if value.shape != out[key].shape[1:]:
+            raise ValueError(
+                f"{key!r} from env {index} has shape {list(value.shape)}, "
+                f"but its spec has {list(out[key].shape[1:])}."
+            )
+        out[key][index, ...] = value
+
+
+class ArrayEnv(EnvBase):
+    """An env that works on rows, and builds TensorDicts only for callers that ask for them.
+
+    Subclasses write `_reset_arrays` and `_step_arrays`, which mean what `_reset_row` and `_step_row`
+    do. They return new arrays for every key in the specs, and never write to those they are given.
+    """
+
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
+        raise NotImplementedError
+
+    def _step_arrays(self, row: Row) -> Row:
+        raise NotImplementedError
+
+    def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
+        size = self.batch_size if tensordict is None else tensordict.batch_size
+        row = {} if tensordict is None else to_row(tensordict)
+        mask = row.pop("_reset").reshape(size).astype(bool) if "_reset" in row else np.ones(size, bool)
+        return self._from_row(self._reset_arrays(row, mask), size)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        row = to_row(tensordict)
+        row.setdefault("done", np.zeros((*tensordict.batch_size, 1), bool))
+        return self._from_row(self._step_arrays(row), tensordict.batch_size)
+
+    # A user's subclass may still override `_reset` or `_step`, and is then called through them.
+
+    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        native = type(self)._reset is ArrayEnv._reset
+        return self._reset_arrays(row, mask) if native else super()._reset_row(row, mask)
+
+    def _step_row(self, row: Row) -> Row:
+        return self._step_arrays(row) if type(self)._step is ArrayEnv._step else super()._step_row(row)

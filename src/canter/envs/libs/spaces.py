@@ -1,0 +1,121 @@
+"""Gymnasium's spaces as specs, and their values as rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from canter.data.columns import Row
+from canter.data.composite import Composite
+from canter.data.keys import Key, key_of
+from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
+from canter.errors import InputError
+
+_RESERVED = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of a space: its key in a row, and its path in the simulator's own value."""
+
+    key: Key
+    path: tuple[Any, ...]  # An int indexes a tuple, and anything else a dict.
+    spec: TensorSpec
+    start: Any = None  # What the simulator calls choice 0.
+    dtype: str | None = None  # Of the simulator's array. None for a Python int.
+
+
+class Codec:
+    """Moves values between a simulator's form and a row's. `index` picks a member of a batch, or is `...`."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = list(parts)
+
+    @classmethod
+    def of_space(
+        cls, space: spaces.Space, name: str, categorical: bool, taken: Sequence[str] = ()
+    ) -> "Codec":
+        """A Dict's entries sit at the root, unless a name there is taken. All else sits under `name`."""
+        clashes = (_RESERVED - {name}) | set(taken)
+        at_root = isinstance(space, spaces.Dict) and clashes.isdisjoint(space.keys())
+        return cls(list(_parts(space, () if at_root else (name,), (), categorical)))
+
+    @property
+    def spec(self) -> Composite:
+        return Composite({part.key: part.spec for part in self.parts})
+
+    def write(self, value: Any, out: Row, index: Any) -> None:
+        for part in self.parts:
+            leaf = value
+            for step in part.path:
+                leaf = leaf[step]
+            if part.start is not None:
+                leaf = leaf - part.start
+            if type(part.spec) is OneHot:
+                leaf = np.equal.outer(leaf, np.arange(part.spec.n))
+            column = out[part.key]
+            expected = column.shape if index is ... else column.shape[1:]
+            if (leaf.shape if type(leaf) is np.ndarray else np.shape(leaf)) != expected:
+                raise InputError(
+                    f"{part.key!r} has shape {list(np.shape(leaf))}, but its space has {list(expected)}."
+                )
+            column[index] = leaf
+
+    def read(self, row: Row, index: Any) -> Any:
+        if len(self.parts) == 1 and not self.parts[0].path:
+            return _native(self.parts[0], row, index)
+        return _assemble([(part.path, _native(part, row, index)) for part in self.parts])
+
+
+def _native(part: Part, row: Row, index: Any) -> Any:
+    value = row[part.key][index]
+    if type(part.spec) is OneHot:
+        value = value.argmax(-1)
+    if part.start is not None:
+        value = value + part.start
+    return int(value) if part.dtype is None and not value.ndim else np.array(value, part.dtype)
+
+
+def _assemble(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
+    if not leaves[0][0]:
+        return leaves[0][1]
+    branches: dict[Any, list[Any]] = {}
+    for (head, *rest), value in leaves:
+        branches.setdefault(head, []).append((tuple(rest), value))
+    built = {head: _assemble(branch) for head, branch in branches.items()}
+    return tuple(built.values()) if isinstance(leaves[0][0][0], int) else built
+
+
+def _parts(space: Any, key: tuple[str, ...], path: tuple[Any, ...], categorical: bool) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            if isinstance(space, spaces.Dict) and not isinstance(name, str):
+                raise InputError(f"The keys of a Dict space must be strings, and {name!r} is not.")
+            yield from _parts(inner, (*key, str(name)), (*path, name), categorical)
+    elif isinstance(space, spaces.Discrete):
+        spec = Categorical(int(space.n)) if categorical else OneHot(int(space.n), dtype=torch.int64)
+        yield Part(key_of(key), path, spec, int(space.start) or None)
+    elif isinstance(space, spaces.MultiDiscrete):
+        start = space.start.astype(np.int64) if space.start.any() else None
+        yield Part(key_of(key), path, MultiCategorical(space.nvec.astype(np.int64)), start, str(space.dtype))
+    elif isinstance(space, spaces.MultiBinary):
+        yield Part(key_of(key), path, Binary(shape=space.shape), None, str(space.dtype))
+    elif isinstance(space, spaces.Box):
+        yield Part(key_of(key), path, _box_spec(space), None, str(space.dtype))
+    else:
+        raise InputError(
+            f"The space {space} is not supported. "
+            "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+        )
+
+
+def _box_spec(space: Any) -> TensorSpec:
+    # torch can do little with unsigned integers wider than a byte.
+    dtype = np.int64 if space.dtype.kind == "u" and space.dtype.itemsize > 1 else space.dtype
+    low, high = (torch.from_numpy(np.array(bound, dtype)) for bound in (space.low, space.high))
+    if low.isinf().all() and high.isinf().all():
+        return Unbounded(space.shape, dtype=low.dtype)
+    return Bounded(low, high, space.shape, dtype=low.dtype)

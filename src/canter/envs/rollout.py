@@ -1,0 +1,151 @@
+"""The one rollout loop, run by `env.rollout`, by every collector and by evaluation."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from canter.data.columns import Columns, Row, blank, to_tensordict, where
+from canter.data.keys import key_of, missing_key, under
+from canter.envs.spec_set import Forms
+from canter.modules.program import Batch
+from canter.modules.random_policy import RandomPolicy
+from canter.modules.row_policy import RowPolicy, device_of, policy_steps, random_row_policy, row_policy
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
+
+
+def check_actions(values: Any, actions: Forms, leading: tuple[int, ...] = ()) -> None:
+    """Refuse a missing action, or one whose shape would be broadcast or misread."""
+    for key, (shape, _) in actions.items():
+        if key not in values:
+            raise missing_key(key, values, "The env")
+        if values[key].shape != leading + shape:
+            raise ValueError(
+                f"{key!r} has shape {list(values[key].shape)}, but the env expects {list(leading + shape)}."
+            )
+
+
+class Rollout:
+    """Steps an env with a policy, resets the rows that finish, and keeps its place between calls.
+
+    `given` holds entries from the user, such as an env's parameters. They outlive resets, while
+    anything else that the policy left in the row is cleared.
+    """
+
+    def __init__(
+        self, env: "EnvBase", policy: Any = None, given: Row | None = None, batch_size: Any = None
+    ) -> None:
+        self.env = env
+        self.batch_size = tuple(env.batch_size if batch_size is None else batch_size)
+        self._layout = env._layout
+        self._leading = self.batch_size[: len(self.batch_size) - len(env.batch_size)]
+        self._random = RandomPolicy(self._layout.specs["action"])
+        self._act: RowPolicy | None = None
+        if type(policy) is RandomPolicy:
+            self._random = policy
+        elif policy is not None:
+            steps = policy_steps(policy, env.observation_keys, env.action_keys)
+            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy))
+        self.row: Row = dict(given or {})
+        self._given = set(self.row)
+        self._finished: np.ndarray | None = None
+        self.restart()
+
+    def restart(self, rows: np.ndarray | None = None) -> None:
+        """Reset these rows, or all, before the next step."""
+        self._finished = np.ones(self.batch_size, bool) if rows is None else rows
+
+    def carry_on(self) -> None:
+        """Take the given entries as the state of episodes under way, and skip the first reset."""
+        for key, (shape, dtype) in self._layout.forms("done").items():
+            self.row.setdefault(key, blank(self._leading + shape, dtype))
+        self._given -= self._layout.after_reset.keys()
+        self._finished = self.row["done"][..., 0] if self.row["done"].any() else None
+
+    def _reset(self, mask: np.ndarray) -> None:
+        row, everywhere = self.row, np.count_nonzero(mask) == mask.size
+        kept = {key: row[key] for key in self._given if key in row}
+        fresh = self.env._reset_row(kept if everywhere else row, mask)
+        for key, old in row.items():
+            if key not in fresh and key not in kept:
+                fresh[key] = blank(old.shape, old.dtype)
+        if not everywhere:
+            fresh = {key: where(mask, new, row[key]) if key in row else new for key, new in fresh.items()}
+        self.row, self._finished = {**kept, **fresh}, None
+
+    def _random_in_place_of(self, act: RowPolicy, random: RowPolicy) -> RowPolicy:
+        """Random actions, with blanks for the policy's other outputs so that batches keep one layout."""
+        blanks: Row = {}
+
+        def stand_in(row: Row) -> Row:
+            if not blanks:
+                blanks.update({key: blank(value.shape, value.dtype) for key, value in act(row).items()})
+            drawn = random(row)
+            return {**blanks, **{key: drawn[key].astype(blanks.get(key, drawn[key]).dtype) for key in drawn}}
+
+        return stand_in
+
+    @torch.no_grad()
+    def run(self, steps: int, *, random: bool = False, stop: Callable[[Row, Row], bool] | None = None) -> Row:
+        """Take up to `steps` steps and return their columns, [*batch, time, ...].
+
+        `stop` sees each step's row and what followed it, and ends the run by returning True.
+        """
+        act = self._act
+        if act is None or random:
+            draw = random_row_policy(self._random, self._random._lacking(self.batch_size), steps)
+            act = draw if act is None else self._random_in_place_of(act, draw)
+        before, after = Columns(len(self.batch_size), steps), Columns(len(self.batch_size), steps)
+        step_env, actions, leading = self.env._step_row, self._layout.actions, self._leading
+        spent = [*actions, *self._layout.leaves("reward")]
+        taken = 0
+        while taken < steps:
+            if self._finished is not None:
+                self._reset(self._finished)
+            written = act(self.row)
+            row = {**self.row, **written}
+            fed_back = {key_of(key[1:]): row.pop(key) for key in written if key[0] == "next"}
+            check_actions(row, actions, leading)
+            before.write(taken, row)
+            following = {**fed_back, **step_env(row)} if fed_back else step_env(row)
+            after.write(taken, following)
+            taken += 1
+            self.row = {**row, **following}
+            for key in spent:
+                self.row.pop(key, None)
+            if np.count_nonzero(following["done"]):
+                self._finished = following["done"].reshape(*self.batch_size, -1).any(-1)
+            if stop is not None and stop(row, following):
+                break
+        return {
+            **before.first(taken),
+            **{under("next", key): value for key, value in after.first(taken).items()},
+        }
+
+    def as_tensordict(self, columns: Row, device: torch.device | None = None) -> TensorDict:
+        """Hand columns over, with batch shape [*envs, time]."""
+        size = columns["next", "done"].shape[: len(self.batch_size) + 1]
+        data = to_tensordict(columns, size, device or self.env.device, self._layout.groups)
+        data.names = [None] * len(self.batch_size) + ["time"]
+        return data
+
+
+def join_columns(parts: list[Row], dim: int) -> Row:
+    """Concatenate runs along `dim`, with blanks where a run lacks a key."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = {}
+    for key, sample in {key: value for part in parts for key, value in part.items()}.items():
+        lengths = [part["next", "done"].shape[dim] for part in parts]
+        pieces = [
+            part[key]
+            if key in part
+            else blank((*sample.shape[:dim], n, *sample.shape[dim + 1 :]), sample.dtype)
+            for part, n in zip(parts, lengths, strict=True)
+        ]
+        joined[key] = np.concatenate(pieces, dim)
+    return joined

@@ -1,0 +1,113 @@
+"""Several envs as one, in this process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.data.columns import Row
+from canter.data.specs import Device
+from canter.envs.base import ArrayEnv, EnvBase, write_member
+from canter.envs.seeding import derive_seeds
+from canter.envs.spec_set import KINDS, Layout, blank_row
+
+
+def per_member(
+    count: int, create_env_fn: Any, create_env_kwargs: Any
+) -> list[tuple[Callable[..., Any], Any]]:
+    """One (function, keywords) pair for each member, from one of each or a list of each."""
+    if count < 1:
+        raise ValueError(f"A batch needs at least one env, not {count}.")
+    makers = list(create_env_fn) if isinstance(create_env_fn, Sequence) else [create_env_fn] * count
+    kwargs = create_env_kwargs or {}
+    options = [kwargs] * count if isinstance(kwargs, Mapping) else list(kwargs)
+    if not len(makers) == len(options) == count:
+        raise ValueError(
+            f"{count} envs need as many functions and keyword sets, not {len(makers)} and {len(options)}."
+        )
+    if not all(map(callable, makers)):
+        raise TypeError("create_env_fn must be a function that makes an env, or a list of such functions.")
+    return list(zip(makers, options, strict=True))
+
+
+def check_alike(layouts: Sequence[Layout]) -> None:
+    """Refuse members whose data could not be stacked."""
+    first = layouts[0].forms(*KINDS)
+    for index, layout in enumerate(layouts):
+        forms = layout.forms(*KINDS)
+        for key in {**first, **forms}:
+            if first.get(key) != forms.get(key):
+                raise ValueError(
+                    f"Envs 0 and {index} cannot be batched: {key!r} is {first.get(key, 'missing')} "
+                    f"in one and {forms.get(key, 'missing')} in the other."
+                )
+
+
+class SerialEnv(ArrayEnv):
+    """`num_workers` envs, stepped one after the other and stacked along a new first dimension."""
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Callable[..., EnvBase] | Sequence[Callable[..., EnvBase]],
+        *,
+        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        device: Device = None,
+    ) -> None:
+        self.num_workers = num_workers
+        self.envs: list[EnvBase] = []
+        try:
+            for make, options in per_member(num_workers, create_env_fn, create_env_kwargs):
+                env = make(**options)
+                if not isinstance(env, EnvBase):
+                    raise TypeError(f"create_env_fn must return a Canter env, not {type(env).__name__}.")
+                if any(env is other for other in self.envs):
+                    raise ValueError(
+                        "create_env_fn returned the same env twice. Each call must make a new one."
+                    )
+                self.envs.append(env)
+            check_alike([env._layout for env in self.envs])
+        except BaseException:
+            self.close()
+            raise
+        first = self.envs[0]
+        super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
+        self._copy_specs(first, (num_workers,))
+
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
+        out = blank_row(self._layout.after_reset)
+        for index in np.flatnonzero(mask if mask.ndim == 1 else mask.reshape(len(mask), -1).any(1)).tolist():
+            env, rows = self.envs[index], mask[index, ...]
+            # A member that is reset whole sees what it would on its own: no trace of the last episode.
+            stale = env._layout.after_step if "done" in row and np.count_nonzero(rows) == rows.size else {}
+            given = {key: value[index, ...] for key, value in row.items() if key not in stale}
+            write_member(env._reset_row(given, rows), out, index)
+        return out
+
+    def _step_arrays(self, row: Row) -> Row:
+        out = blank_row(self._layout.after_step)
+        for index, env in enumerate(self.envs):
+            env._step_into(row, out, index)
+        return out
+
+    def _set_seed(self, seed: int | None) -> None:
+        seeds = [None] * self.num_workers if seed is None else derive_seeds(seed, self.num_workers)
+        for env, own in zip(self.envs, seeds, strict=True):
+            env._set_seed(own)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def train(self, mode: bool = True) -> "SerialEnv":
+        for env in self.envs:
+            env.train(mode)
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        return {f"worker{index}": env.state_dict() for index, env in enumerate(self.envs)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        states = [state_dict[f"worker{index}"] for index in range(self.num_workers)]
+        for env, state in zip(self.envs, states, strict=True):
+            env.load_state_dict(state)

@@ -1,0 +1,180 @@
+"""The five specs of an env, and the keys that follow from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.data.columns import Row, blank
+from canter.data.composite import Composite
+from canter.data.keys import Key, beside, path_of
+from canter.data.non_tensor import NonTensor
+from canter.data.specs import Categorical, TensorSpec, Unbounded
+
+KINDS = ("observation", "action", "reward", "done", "state")
+Forms = dict[Key, tuple[tuple[int, ...], np.dtype]]
+
+
+def flag_spec(batch_size: Sequence[int], device: torch.device | None = None) -> Categorical:
+    return Categorical(2, (*batch_size, 1), device, torch.bool)
+
+
+def blank_row(forms: Forms, leading: tuple[int, ...] = ()) -> Row:
+    return {key: blank(leading + shape, dtype) for key, (shape, dtype) in forms.items()}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A snapshot of an env's specs, flattened for the hot loops."""
+
+    specs: dict[str, Composite]
+
+    def leaves(self, *kinds: str) -> dict[Key, Any]:
+        return {key: spec for kind in kinds for key, spec in self.specs[kind].items(True, True)}
+
+    def forms(self, *kinds: str) -> Forms:
+        """The shape and dtype of each leaf's array in a row."""
+        return {key: self._form(key, spec) for key, spec in self.leaves(*kinds).items()}
+
+    def _form(self, key: Key, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype]:
+        if isinstance(spec, NonTensor):
+            above = path_of(key)[:-1]
+            return (*self.specs["done"].shape, *self.groups.get(above, ())), np.dtype(object)
+        dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype
+        return tuple(spec.shape), torch.empty(0, dtype=dtype).numpy().dtype
+
+    @cached_property
+    def actions(self) -> Forms:
+        return self.forms("action")
+
+    @cached_property
+    def after_reset(self) -> Forms:
+        return self.forms("observation", "done")
+
+    @cached_property
+    def after_step(self) -> Forms:
+        return self.forms("observation", "reward", "done")
+
+    @cached_property
+    def signals(self) -> Forms:
+        return self.forms("reward", "done")
+
+    @cached_property
+    def done_keys(self) -> list[Key]:
+        """The "done" of each group that has flags, the root's last."""
+        return sorted(
+            {beside(key, "done") for key in self.leaves("done")}, key=lambda key: -len(path_of(key))
+        )
+
+    @cached_property
+    def groups(self) -> dict[tuple[str, ...], tuple[int, ...]]:
+        """The extra batch dimensions of nested entries, at the root and under "next"."""
+        found = {
+            path_of(key): tuple(spec.shape[root.ndim :])
+            for root in self.specs.values()
+            for key, spec in root.items(True)
+            if isinstance(spec, Composite) and spec.ndim > root.ndim
+        }
+        return {**found, **{("next", *path): dims for path, dims in found.items()}}
+
+
+def _full_spec(kind: str) -> Any:
+    def read(env: "SpecSet") -> Composite:
+        env._layout_cache = None  # The caller may change the spec in place.
+        return env._spec(kind)
+
+    return property(read, lambda env, spec: env._set_spec(kind, spec), doc=f"All {kind} entries.")
+
+
+def _single_spec(kind: str) -> Any:
+    def read(env: "SpecSet") -> Any:
+        full = getattr(env, f"full_{kind}_spec")
+        leaves = full.values(True, True)
+        return leaves[0] if len(leaves) == 1 else full
+
+    return property(
+        read, lambda env, spec: env._set_spec(kind, spec), doc=f"The {kind} leaf, or all if several."
+    )
+
+
+class SpecSet:
+    """The part of `EnvBase` that holds specs. Every spec's shape starts with `batch_size`."""
+
+    def __init__(
+        self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None
+    ) -> None:
+        self.device = None if device is None else torch.device(device)
+        self.batch_size = torch.Size(batch_size or ())
+        self._specs: dict[str, Composite] = {}
+        self._layout_cache: Layout | None = None
+
+    observation_spec = full_observation_spec = _full_spec("observation")
+    state_spec = full_state_spec = _full_spec("state")
+    full_action_spec, action_spec = _full_spec("action"), _single_spec("action")
+    full_reward_spec, reward_spec = _full_spec("reward"), _single_spec("reward")
+    full_done_spec, done_spec = _full_spec("done"), _single_spec("done")
+
+    def _spec(self, kind: str) -> Composite:
+        if kind not in self._specs:
+            reward = {"reward": Unbounded((*self.batch_size, 1))} if kind == "reward" else {}
+            self._set_spec(kind, Composite(reward, shape=self.batch_size))
+        return self._specs[kind]
+
+    def _set_spec(self, kind: str, spec: TensorSpec | Composite) -> None:
+        if "_specs" not in vars(self):
+            raise RuntimeError("Call super().__init__() before setting an env's specs.")
+        entries = spec.clone() if isinstance(spec, Composite) else {kind: spec}
+        full = Composite(entries, shape=self.batch_size, device=self.device)
+        if kind == "done":
+            for key, leaf in [("done", flag_spec(self.batch_size)), *full.items(True, True)]:
+                for name in ("done", "terminated"):
+                    if beside(key, name) not in full:
+                        full[beside(key, name)] = leaf.clone()
+        self._specs[kind] = full
+        self._layout_cache = None
+
+    def _copy_specs(self, other: "SpecSet", leading: tuple[int, ...] = ()) -> None:
+        """Take another env's specs, with `leading` batch dimensions in front."""
+        for kind in KINDS:
+            self._set_spec(
+                kind, other._spec(kind).expand(*leading, *other.batch_size) if leading else other._spec(kind)
+            )
+
+    @property
+    def _layout(self) -> Layout:
+        if self._layout_cache is None:
+            self._layout_cache = Layout({kind: self._spec(kind) for kind in KINDS})
+        return self._layout_cache
+
+    @property
+    def action_keys(self) -> list[Key]:
+        return self._spec("action").keys(True, True)
+
+    @property
+    def reward_keys(self) -> list[Key]:
+        return self._spec("reward").keys(True, True)
+
+    @property
+    def done_keys(self) -> list[Key]:
+        return self._spec("done").keys(True, True)
+
+    @property
+    def observation_keys(self) -> list[Key]:
+        return self._spec("observation").keys(True, True)
+
+    @property
+    def action_key(self) -> Key:
+        return _only(self.action_keys, "action")
+
+    @property
+    def reward_key(self) -> Key:
+        return _only(self.reward_keys, "reward")
+
+
+def _only(keys: list[Key], kind: str) -> Key:
+    if len(keys) != 1:
+        raise KeyError(f"This env has {len(keys)} {kind} keys, {keys}. Use {kind}_keys.")
+    return keys[0]

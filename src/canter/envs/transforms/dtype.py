@@ -1,0 +1,49 @@
+"""Changing dtypes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter.data.keys import Key, leaves_of
+from canter.data.specs import TensorSpec
+from canter.envs.base import EnvBase
+from canter.envs.transforms.base import Transform
+
+
+def _doubles(leaves: dict[Key, Any]) -> list[Key]:
+    return [key for key, leaf in leaves.items() if getattr(leaf, "dtype", None) is torch.float64]
+
+
+class DoubleToFloat(Transform):
+    """Shows float64 entries as float32, and casts actions back. Without keys, it takes all of them."""
+
+    def _attach(self, parent: EnvBase) -> None:
+        if not self.in_keys and not self.in_keys_inv:
+            self.in_keys = self.out_keys = _doubles(parent._layout.leaves("observation", "reward"))
+            self.in_keys_inv = self.out_keys_inv = _doubles(parent._layout.leaves("action", "state"))
+        super()._attach(parent)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.in_keys:
+            return super().forward(tensordict)
+        return tensordict.update({key: tensordict[key].float() for key in _doubles(leaves_of(tensordict))})
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        return value.float()
+
+    def _apply_array(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float32)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.double()
+
+    def _leaf_spec(self, spec: Any) -> TensorSpec:
+        return spec.to(torch.float32)
+
+    _inv_leaf_spec = _leaf_spec
+
+    def transform_state_spec(self, spec: Any) -> Any:
+        return self._map_specs(spec)

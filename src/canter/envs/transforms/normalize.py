@@ -1,0 +1,172 @@
+"""Normalising observations, with fixed or running statistics."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from canter.data.columns import Row, to_array, to_leaf
+from canter.data.composite import Composite
+from canter.data.keys import Key, as_key, under
+from canter.data.specs import TensorSpec, Unbounded
+from canter.envs.base import EnvBase
+from canter.envs.transforms.base import Compose, Transform
+from canter.modules.moments import RunningMoments
+
+
+def _float_spec(spec: TensorSpec) -> Unbounded:
+    return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
+
+
+def _floating(value: Tensor) -> Tensor:
+    return value if value.is_floating_point() else value.to(torch.get_default_dtype())
+
+
+class ObservationNorm(Transform):
+    """x * scale + loc, or (x - loc) / scale with `standard_normal`. `init_stats` measures both."""
+
+    loc: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        loc: Any = None,
+        scale: Any = None,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        *,
+        standard_normal: bool = False,
+        eps: float = 1e-6,
+    ) -> None:
+        super().__init__(in_keys or ["observation"], out_keys)
+        if (loc is None) != (scale is None):
+            raise ValueError("Give both loc and scale, or neither and call init_stats.")
+        self.standard_normal, self.eps = standard_normal, eps
+        for name, value in (("loc", loc), ("scale", scale)):
+            self.register_buffer(
+                name, torch.empty(0) if value is None else _floating(torch.as_tensor(value)).clone()
+            )
+
+    def init_stats(
+        self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None
+    ) -> None:
+        """Measure `num_iter` random frames, so that the output has mean 0 and deviation 1.
+
+        `reduce_dim` names the dimensions of a rollout to average over: by default, envs and time.
+        `cat_dim`, if given, must be the time dimension.
+        """
+        if self.parent is None:
+            raise RuntimeError("init_stats needs an env: put the ObservationNorm in a TransformedEnv first.")
+        if key is None and len(self.in_keys) > 1:
+            raise ValueError(f"Say which of {self.in_keys} to measure, with key=.")
+        batch = self.parent.batch_size
+        if cat_dim not in (None, len(batch)):
+            raise ValueError(f"cat_dim must be the time dimension, {len(batch)}, not {cat_dim}.")
+        data = self.parent.rollout(-(-num_iter // batch.numel()), break_when_any_done=False)
+        values = _floating(data[self.in_keys[0] if key is None else as_key(key)])
+        std, mean = torch.std_mean(values, tuple(range(data.ndim)) if reduce_dim is None else reduce_dim)
+        if not (mean.isfinite().all() and std.isfinite().all()):
+            raise ValueError(f"The statistics of {self.in_keys} over {num_iter} frames are not finite.")
+        std = std.clamp_min(self.eps)
+        self.loc, self.scale = (mean, std) if self.standard_normal else (-mean / std, 1 / std)
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        if not self.loc.numel():
+            raise RuntimeError("ObservationNorm has no statistics: give loc and scale, or call init_stats.")
+        value = _floating(value)
+        loc, scale = self.loc.to(value), self.scale.to(value)
+        return (value - loc) / scale.clamp_min(self.eps) if self.standard_normal else value * scale + loc
+
+    def _leaf_spec(self, spec: Any) -> TensorSpec:
+        return _float_spec(spec)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # The saved statistics decide the shape, so that they load before init_stats has run.
+        for name in ("loc", "scale"):
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name]))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class VecNorm(Transform):
+    """Standardises entries by their running mean and deviation, shared by all rows of the env.
+
+    It learns at every step until `freeze()` or `env.eval()`. Its statistics are in `state_dict()`.
+    """
+
+    def __init__(
+        self, in_keys: Any = None, out_keys: Any = None, *, decay: float = 0.9999, eps: float = 1e-4
+    ) -> None:
+        super().__init__(in_keys or ["observation", "reward"], out_keys)
+        self.decay, self.eps, self.frozen = decay, eps, False
+        self.moments: Any = nn.ModuleList()
+
+    def _attach(self, parent: EnvBase) -> None:
+        super()._attach(parent)
+        if not self.moments:
+            specs, dims = parent._layout.leaves("observation", "reward"), len(parent.batch_size)
+            self.moments.extend(RunningMoments(specs[key].shape[dims:], self.decay) for key in self.in_keys)
+
+    def freeze(self) -> "VecNorm":
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> "VecNorm":
+        self.frozen = False
+        return self
+
+    def frozen_copy(self) -> "VecNorm":
+        """A transform for an evaluation env, which follows these statistics and never changes them."""
+        if not self.moments:
+            raise RuntimeError("VecNorm has no statistics until it is part of a TransformedEnv.")
+        twin = VecNorm(self.in_keys, self.out_keys, decay=self.decay, eps=self.eps).freeze()
+        twin.moments = self.moments
+        return twin
+
+    def to_observation_norm(self) -> Transform:
+        """The current statistics, fixed."""
+        norms = [
+            ObservationNorm(
+                moments.mean, moments.var.sqrt(), [source], [target], standard_normal=True, eps=self.eps
+            )
+            for source, target, moments in self._entries()
+        ]
+        return norms[0] if len(norms) == 1 else Compose(*norms)
+
+    def _entries(self) -> list[tuple[Key, Key, RunningMoments]]:
+        return list(zip(self.in_keys, self.out_keys, self.moments, strict=True))
+
+    def _standardised(self, value: Tensor, moments: RunningMoments) -> Tensor:
+        result = (value - moments.mean.to(value.device)) / moments.var.sqrt().clamp_min(self.eps).to(
+            value.device
+        )
+        return result.to(_floating(value).dtype)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Standardise stored data, at the root and under "next", without learning from it."""
+        for source, target, moments in self._entries():
+            for read, write in ((source, target), (under("next", source), under("next", target))):
+                if (value := tensordict.get(read, None)) is not None:
+                    tensordict.set(write, self._standardised(value, moments))
+        return tensordict
+
+    def _map_specs(self, spec: Composite) -> Composite:
+        return spec.update(
+            {target: _float_spec(spec[source]) for source, target, _ in self._entries() if source in spec}
+        )
+
+    def _normalise(self, row: Row, counted: Any) -> Row:
+        for source, target, moments in self._entries():
+            if source in row:
+                if self.training and not self.frozen:
+                    moments.update(to_leaf(row[source][counted]))
+                row[target] = to_array(self._standardised(to_leaf(row[source]), moments))
+        return row
+
+    def _after_step(self, row: Row, following: Row) -> Row:
+        return self._normalise(following, ...)
+
+    def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
+        return self._normalise(fresh, mask)

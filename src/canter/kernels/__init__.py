@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: Numba on the CPU, Triton on CUDA."""

@@ -1,0 +1,77 @@
+"""Actors and critics: tensordict's modules with the usual keys filled in."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
+
+from canter.data.composite import Composite
+from canter.data.keys import Key, as_keys
+
+
+class Actor(TensorDictModule):
+    """A deterministic policy, from "observation" to "action" by default. `spec` describes the action."""
+
+    def __init__(
+        self, module: Callable[..., Any], in_keys: Any = None, out_keys: Any = None, *, spec: Any = None
+    ) -> None:
+        super().__init__(module, in_keys or ["observation"], out_keys or ["action"])
+        self.spec = _by_key(spec, self.out_keys[0])
+
+
+class ProbabilisticActor(ProbabilisticTensorDictSequential):
+    """`module` writes the distribution's parameters under `in_keys`, and an action is drawn from them.
+
+    Other keywords go to `ProbabilisticTensorDictModule`: `distribution_class`, `distribution_kwargs`,
+    `return_log_prob`, `log_prob_key` and `default_interaction_type`, among others.
+    """
+
+    def __init__(
+        self, module: Any, in_keys: Any, out_keys: Any = None, *, spec: Any = None, **kwargs: Any
+    ) -> None:
+        if out_keys is None and kwargs.get("distribution_class") is not CompositeDistribution:
+            out_keys = ["action"]
+        head = ProbabilisticTensorDictModule(in_keys, out_keys, **kwargs)
+        super().__init__(module, head)
+        self.spec = _by_key(spec, head.out_keys[0])
+
+
+class ValueOperator(TensorDictModule):
+    """A critic. It writes "state_action_value" if it reads "action", and "state_value" if not."""
+
+    def __init__(self, module: Callable[..., Any], in_keys: Any = None, out_keys: Any = None) -> None:
+        in_keys = in_keys or ["observation"]
+        default = "state_action_value" if "action" in as_keys(in_keys) else "state_value"
+        super().__init__(module, in_keys, out_keys or [default])
+
+
+class ActorValueOperator(TensorDictSequential):
+    """An actor and a critic on one trunk."""
+
+    def __init__(self, common_operator: Any, policy_operator: Any, value_operator: Any) -> None:
+        super().__init__(common_operator, policy_operator, value_operator)
+
+    def get_policy_operator(self) -> Any:
+        trunk, policy, _ = self.module
+        if isinstance(policy, ProbabilisticTensorDictSequential):
+            return ProbabilisticTensorDictSequential(trunk, *policy.module)
+        return TensorDictSequential(trunk, policy)
+
+    def get_value_operator(self) -> Any:
+        return TensorDictSequential(self.module[0], self.module[2])
+
+    def get_policy_head(self) -> Any:
+        return self.module[1]
+
+    def get_value_head(self) -> Any:
+        return self.module[2]
+
+
+def _by_key(spec: Any, key: Key) -> Composite | None:
+    return spec if spec is None or isinstance(spec, Composite) else Composite({key: spec})

@@ -1,0 +1,264 @@
+"""Action distributions that cost next to nothing to build: they hold their tensors and check no values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.nn.functional import one_hot, softplus
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def _sum_last(value: Tensor, dims: int) -> Tensor:
+    return value.sum(tuple(range(-dims, 0))) if dims else value
+
+
+def _check_scored(value: Tensor, shape: Sequence[int]) -> None:
+    """Refuse a value that would broadcast against the batch and so score every pair."""
+    tail = value.shape[max(value.ndim - len(shape), 0) :]
+    if tail != shape and any(v == 1 and s != 1 for v, s in zip(tail[::-1], shape[::-1], strict=False)):
+        raise ValueError(
+            f"Cannot score a value of shape {list(value.shape)}: samples have shape {list(shape)}."
+        )
+
+
+class _Light(Distribution):
+    arg_constraints: dict[str, Any] = {}
+    _validate_args = False
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+
+class IndependentNormal(_Light):
+    """A normal with a diagonal covariance over the last `event_dim` dimensions.
+
+    With `tanh_loc`, the mean is `upscale * tanh(loc / upscale)`.
+    """
+
+    has_rsample = True
+
+    def __init__(
+        self, loc: Tensor, scale: Tensor, upscale: float = 5.0, tanh_loc: bool = False, event_dim: int = 1
+    ) -> None:
+        if tanh_loc:
+            loc = upscale * (loc / upscale).tanh()
+        if not isinstance(scale, Tensor):
+            scale = torch.full_like(loc, scale)
+        if loc.shape != scale.shape:
+            loc, scale = torch.broadcast_tensors(loc, scale)
+        self.loc, self.scale = loc, scale
+        split = max(loc.ndim - event_dim, 0)
+        self._batch_shape, self._event_shape = loc.shape[:split], loc.shape[split:]
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, len(self._event_shape))
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    mean = mode
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale.square()
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        noise = torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
+        return torch.addcmul(self.loc, noise, self.scale)
+
+    def _log_densities(self, value: Tensor) -> Tensor:
+        z = (value - self.loc) / self.scale
+        return torch.addcmul(-_LOG_SQRT_2PI - self.scale.log(), z, z, value=-0.5)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        _check_scored(value, self.loc.shape)
+        return _sum_last(self._log_densities(value), len(self._event_shape))
+
+    def entropy(self) -> Tensor:
+        return _sum_last(self.scale.log() + (0.5 + _LOG_SQRT_2PI), len(self._event_shape))
+
+
+class TanhNormal(_Light):
+    """A normal squashed by tanh into [low, high].
+
+    Its latest sample is scored from the value before squashing, which stays exact where tanh has
+    rounded to 1. Any other value is first moved just inside the bounds.
+    """
+
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor,
+        upscale: float = 5.0,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        event_dims: int | None = None,
+        tanh_loc: bool = False,
+    ) -> None:
+        self._normal = IndependentNormal(
+            loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims
+        )
+        self.loc, self.scale = self._normal.loc, self._normal.scale
+        self._batch_shape, self._event_shape = self._normal._batch_shape, self._normal._event_shape
+        numbers = isinstance(low, int | float) and isinstance(high, int | float)
+        if numbers and not low < high:
+            raise ValueError(f"TanhNormal needs low < high, but low={low} and high={high}.")
+        self._unit = numbers and low == -1 and high == 1
+        if not self._unit:
+            low, high = (torch.as_tensor(x, dtype=loc.dtype, device=loc.device) for x in (low, high))
+            self._centre, self._radius = (high + low) / 2, (high - low) / 2
+        self.low, self.high = low, high
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.interval(self.low, self.high), len(self._event_shape))
+
+    def _squash(self, x: Tensor) -> Tensor:
+        y = x.tanh()
+        if not self._unit:
+            y = torch.addcmul(self._centre, self._radius, y).clamp(self.low, self.high)
+        self._latest = y, x
+        return y
+
+    @property
+    def mode(self) -> Tensor:
+        """The squashed mean of the normal. Strictly this is the median."""
+        return self._squash(self.loc)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self._squash(self._normal.rsample(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._latest is not None and value is self._latest[0]:
+            x = self._latest[1]
+        else:
+            _check_scored(value, self.loc.shape)
+            y = value if self._unit else (value - self._centre) / self._radius
+            edge = 1 - torch.finfo(y.dtype).resolution
+            x = y.clamp(-edge, edge).atanh()
+        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which does not overflow.
+        densities = torch.add(self._normal._log_densities(x), x + softplus(-2 * x) - math.log(2), alpha=2)
+        return _sum_last(densities if self._unit else densities - self._radius.log(), len(self._event_shape))
+
+
+class Categorical(_Light):
+    """A choice along the last dimension, as an index. It draws what torch's own would."""
+
+    def __init__(self, logits: Tensor | None = None, probs: Tensor | None = None) -> None:
+        self.logits = _as_logits(logits, probs).log_softmax(-1)
+        self._batch_shape, self._event_shape = self.logits.shape[:-1], torch.Size()
+
+    @property
+    def support(self) -> Any:
+        return constraints.integer_interval(0, self.logits.shape[-1] - 1)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    @property
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        race = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
+        return (self.logits.detach().exp() / race).argmax(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        logits = self.logits
+        if value.shape != self._batch_shape:
+            _check_scored(value, self._batch_shape)
+            shape = torch.broadcast_shapes(value.shape, self._batch_shape)
+            logits, value = logits.expand(*shape, -1), value.expand(shape)
+        return logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        # The floor keeps an impossible choice from giving 0 * inf, forward or backward.
+        return -(self.probs * self.logits.clamp_min(-1e4)).sum(-1)
+
+
+def _as_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
+    if logits is not None and probs is None:
+        return logits
+    if probs is not None and logits is None:
+        return probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+    raise ValueError("Pass either logits or probs.")
+
+
+class OneHotCategorical(Categorical):
+    """A choice along the last dimension, as a one-hot vector. `mask` is True where a choice is allowed."""
+
+    def __init__(
+        self, logits: Tensor | None = None, probs: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> None:
+        super().__init__(_as_logits(logits, probs) if mask is None else _masked(logits, probs, mask))
+
+    @property
+    def support(self) -> Any:
+        return constraints.one_hot
+
+    @property
+    def event_shape(self) -> torch.Size:
+        return self.logits.shape[-1:]
+
+    @property
+    def mode(self) -> Tensor:
+        return one_hot(super().mode, self.logits.shape[-1])
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return one_hot(super().sample(sample_shape), self.logits.shape[-1])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.shape[-1:] != self.event_shape:
+            raise ValueError(
+                f"Expected one-hot vectors of {self.event_shape[0]}, got shape {list(value.shape)}."
+            )
+        return super().log_prob(value.long().argmax(-1))
+
+
+def _masked(logits: Tensor | None, probs: Tensor | None, mask: Tensor) -> Tensor:
+    # A finite floor: a row with nothing allowed, as for an absent agent, is then uniform, not NaN.
+    logits = _as_logits(logits, probs)
+    return torch.where(mask.bool(), logits, torch.finfo(logits.dtype).min / 2)
+
+
+class MaskedCategorical(Categorical):
+    """A choice among the entries where `mask` is True, as an index."""
+
+    def __init__(self, logits: Tensor | None = None, probs: Tensor | None = None, *, mask: Tensor) -> None:
+        super().__init__(_masked(logits, probs, mask))
+        self.mask = mask
+
+
+class MultiCategorical(_Light):
+    """Several independent choices. `logits`, and `mask` if given, hold those of each choice end to end."""
+
+    def __init__(self, logits: Tensor, nvec: Sequence[int], mask: Tensor | None = None) -> None:
+        if mask is not None:
+            logits = _masked(logits, None, mask)
+        self._parts = [Categorical(part) for part in logits.split(list(nvec), -1)]
+        self._batch_shape, self._event_shape = logits.shape[:-1], torch.Size([len(nvec)])
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.stack([part.mode for part in self._parts], -1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return torch.stack([part.sample(sample_shape) for part in self._parts], -1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        pairs = zip(self._parts, value.unbind(-1), strict=True)
+        return torch.stack([part.log_prob(choice) for part, choice in pairs]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self._parts]).sum(0)

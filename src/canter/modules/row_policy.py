@@ -1,0 +1,91 @@
+"""Running a policy on the rollout loop's rows."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.data.columns import Row, to_array, to_leaf
+from canter.data.keys import Key, Leaves, path_of
+from canter.modules.program import Batch, Call, Step, flatten, inputs_of
+from canter.modules.random_policy import RandomPolicy, mask_key
+
+# Given a row, it returns what the policy wrote.
+RowPolicy = Callable[[Row], Row]
+_RANDOM_BLOCK = 1 << 16  # About how many numbers a random policy draws at once.
+
+
+def device_of(policy: Any) -> torch.device:
+    tensors = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> list[Step]:
+    """Flatten a policy. A plain `nn.Module` of tensors is given the observations and returns the actions."""
+    if not callable(policy):
+        raise TypeError(f"A policy must be callable, and a {type(policy).__name__} is not.")
+    if not isinstance(policy, nn.Module) or hasattr(policy, "in_keys"):
+        return flatten(policy)
+    parameters = inspect.signature(policy.forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    if any(p.name in ("td", "tensordict") or "TensorDict" in str(p.annotation) for p in required):
+        return flatten(policy)
+    inputs: list[Key] = [p.name for p in required]
+    if not set(inputs) <= set(observations):
+        if len(inputs) != 1 or not ("observation" in observations or len(observations) == 1):
+            raise TypeError(
+                f"Cannot tell which of {observations} to pass to {type(policy).__name__}.forward. "
+                "Wrap it in a TensorDictModule."
+            )
+        inputs = ["observation" if "observation" in observations else observations[0]]
+    return [Call(policy, tuple(inputs), tuple(actions))]
+
+
+def row_policy(steps: list[Step], batch: Batch, device: torch.device) -> RowPolicy:
+    """Only the leaves that the steps read are turned into tensors."""
+    inputs = inputs_of(steps)
+    roots = None if inputs is None else {path_of(key)[0] for key in inputs}
+    on_cpu = device.type == "cpu"
+
+    def act(row: Row) -> Row:
+        given: Leaves = {
+            key: to_leaf(array)
+            for key, array in row.items()
+            if roots is None or (key if isinstance(key, str) else key[0]) in roots
+        }
+        if not on_cpu:
+            given = {
+                key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()
+            }
+        values = given.copy()
+        for step in steps:
+            step(values, batch)
+        return {key: to_array(value) for key, value in values.items() if value is not given.get(key)}
+
+    return act
+
+
+def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:
+    """A policy for the next `steps` steps that draws many actions at a time, unless they are masked."""
+    masks = {mask_key(key, spec) for key, spec in policy._specs.items()} - {None}
+    size = sum(spec.shape.numel() for spec in policy._specs.values()) * int(np.prod(lacking))
+    block = max(1, min(steps, _RANDOM_BLOCK // max(size, 1)))
+
+    def draws() -> Iterator[Row]:
+        while True:
+            columns = {key: to_array(value) for key, value in policy._draw({}, (block, *lacking)).items()}
+            for i in range(block):
+                yield {key: column[i, ...] for key, column in columns.items()}
+
+    unmasked = draws()
+
+    def act(row: Row) -> Row:
+        if masks.isdisjoint(row):
+            return next(unmasked)
+        return {key: to_array(value) for key, value in policy._draw(row, lacking).items()}
+
+    return act

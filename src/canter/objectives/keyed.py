@@ -1,0 +1,79 @@
+"""Modules that fetch their inputs by keys which the user can rename."""
+
+from types import SimpleNamespace
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from canter.data.keys import Key, Leaves, as_key, as_keys, missing_key, under
+from canter.errors import suggest
+
+KeyedT = TypeVar("KeyedT", bound="KeyedModule")
+
+
+class KeyedModule(nn.Module):
+    """`tensor_keys` holds the keys in use. Rewards and flags are named as they are under "next"."""
+
+    default_keys: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensor_keys = SimpleNamespace(**self.default_keys)
+
+    def set_keys(self: KeyedT, **keys: Any) -> KeyedT:
+        """Rename keys, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
+        for name in keys:
+            if name not in self.default_keys:
+                raise KeyError(
+                    f"{type(self).__name__} has no key {name!r}. {suggest(name, self.default_keys)}"
+                )
+        for name, key in keys.items():
+            chosen = (
+                self.default_keys[name]
+                if key is None
+                else as_keys(key)
+                if isinstance(key, list)
+                else as_key(key)
+            )
+            setattr(self.tensor_keys, name, chosen)
+        return self
+
+    def _fetch(self, values: Leaves, key: Key) -> Tensor:
+        if key not in values:
+            raise missing_key(key, values, type(self).__name__)
+        return values[key]
+
+    def _outcome(self, values: Leaves) -> tuple[Tensor, Tensor, Tensor]:
+        """The step's reward, done and terminated. An env's flags are shared by all its agents."""
+        keys = self.tensor_keys
+        reward, done = (
+            self._fetch(values, under("next", keys.reward)),
+            self._fetch(values, under("next", keys.done)),
+        )
+        terminated = values.get(under("next", keys.terminated))
+        if terminated is None:
+            truncated = values.get(("next", "truncated"))
+            terminated = done if truncated is None else done.bool() & ~truncated.bool()
+        return reward, aligned(done, reward), aligned(terminated, reward)
+
+
+def aligned(tensor: Tensor, like: Tensor) -> Tensor:
+    """Add trailing dimensions of 1, so that `tensor` broadcasts along the batch and never across it."""
+    return (
+        tensor
+        if tensor.ndim >= like.ndim
+        else tensor.reshape(tensor.shape + (1,) * (like.ndim - tensor.ndim))
+    )
+
+
+def per_sample(tensor: Tensor, shape: Any, key: Key) -> Tensor:
+    """`tensor` in the given shape, from which it may differ only by a trailing 1."""
+    if tensor.shape == shape:
+        return tensor
+    if tensor.shape == (*shape, 1):
+        return tensor.squeeze(-1)
+    if (*tensor.shape, 1) == shape:
+        return tensor.unsqueeze(-1)
+    raise ValueError(
+        f"{key!r} has shape {list(tensor.shape)}, where one value per sample, {list(shape)}, is needed."
+    )

@@ -1,0 +1,108 @@
+"""What every loss shares: keys, masks, weights and the reduction."""
+
+import enum
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.nn import functional
+
+from canter.data.keys import Key, Leaves, groups_of, leaves_of
+from canter.errors import suggest
+from canter.modules.program import Batch
+from canter.objectives.keyed import KeyedModule, aligned
+
+Terms = dict[str, Tensor]
+
+_DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "l1": partial(functional.l1_loss, reduction="none"),
+    "l2": partial(functional.mse_loss, reduction="none"),
+    "smooth_l1": partial(functional.smooth_l1_loss, reduction="none"),
+}
+
+
+class ValueEstimators(enum.Enum):
+    TD0 = "TD0"
+    TD1 = "TD1"
+    TDLambda = "TDLambda"
+    GAE = "GAE"
+
+
+def distance(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """The element-wise loss called "l1", "l2" or "smooth_l1"."""
+    if name not in _DISTANCES:
+        raise ValueError(f"Unknown loss function {name!r}. {suggest(name, _DISTANCES)}")
+    return _DISTANCES[name]
+
+
+class LossModule(KeyedModule):
+    """A loss. Add up its outputs named "loss_..." and call `backward`.
+
+    Samples count in proportion to "priority_weight", if the batch has it, and not at all where
+    ("collector", "mask") is False. Subclasses write `terms`.
+    """
+
+    default_keys = {
+        "reward": "reward",
+        "done": "done",
+        "terminated": "terminated",
+        "mask": ("collector", "mask"),
+        "priority_weight": "priority_weight",
+    }
+
+    def __init__(self, reduction: str | None = None) -> None:
+        super().__init__()
+        self.reduction = reduction or "mean"
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+
+    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+        """The outputs, from a batch's leaves. It may add to `values`.
+
+        Without `diagnose`, outputs that are only for logging may be left out.
+        """
+        raise NotImplementedError
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        return TensorDict(
+            self.terms(leaves_of(tensordict), Batch(tensordict.batch_size, groups_of(tensordict))), []
+        )
+
+    def _reduce(self, losses: Tensor, values: Leaves, reduction: str | None = None) -> Tensor:
+        """sum(w l) / n over the n samples that are not masked out, for the mean."""
+        keys, reduction = self.tensor_keys, reduction or self.reduction
+        if (weight := values.get(keys.priority_weight)) is not None:
+            losses = losses * _over(weight, losses, keys.priority_weight)
+        if (mask := self._mask(values, losses)) is not None:
+            losses = torch.where(mask, losses, 0)
+            if reduction == "mean":
+                return losses.sum() / mask.sum().clamp_min(1)
+        return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+    def _mask(self, values: Leaves, like: Tensor) -> Tensor | None:
+        mask = values.get(self.tensor_keys.mask)
+        return None if mask is None else _over(mask.bool(), like, self.tensor_keys.mask)
+
+    def _average(self, statistic: Tensor, values: Leaves) -> Tensor:
+        """The mean of a logged quantity over the samples that count."""
+        statistic, mask = statistic.detach(), self._mask(values, statistic)
+        return (
+            statistic.mean()
+            if mask is None
+            else torch.where(mask, statistic, 0).sum() / mask.sum().clamp_min(1)
+        )
+
+
+def _over(factor: Tensor, losses: Tensor, key: Key) -> Tensor:
+    """A per-sample factor, spread over any further dimensions that the losses have."""
+    shaped: Any = factor.squeeze(-1) if factor.ndim == losses.ndim + 1 else aligned(factor, losses)
+    if shaped.ndim != losses.ndim or any(
+        n not in (1, m) for n, m in zip(shaped.shape, losses.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{key!r} has shape {list(factor.shape)}, which does not fit losses of {list(losses.shape)}."
+        )
+    return shaped.expand(losses.shape)

@@ -1,0 +1,31 @@
+"""REINFORCE with a learnt baseline (Williams, 1992)."""
+
+from typing import Any
+
+from canter.data.keys import Leaves
+from canter.modules.program import Batch
+from canter.objectives.loss import Terms
+from canter.objectives.policy_gradient import PolicyGradientLoss
+
+
+class ReinforceLoss(PolicyGradientLoss):
+    """Outputs "loss_actor", -A log p(a), and "loss_value" for the baseline."""
+
+    def __init__(
+        self,
+        actor_network: Any,
+        critic_network: Any = None,
+        *,
+        loss_critic_type: str = "smooth_l1",
+        separate_losses: bool = False,
+        clip_value: float | None = None,
+        reduction: str | None = None,
+    ) -> None:
+        super().__init__(
+            actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction
+        )
+
+    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+        scores = self._score(values, batch)
+        actor = self._reduce(scores.log_prob * -scores.advantage, values)
+        return {"loss_actor": actor, **self._critic_terms("loss_value", scores.value, values)}

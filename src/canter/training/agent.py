@@ -1,0 +1,36 @@
+"""A trained policy, ready to act."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.envs import ExplorationType, set_exploration_type
+from canter.errors import InputError
+from canter.modules.program import Batch, flatten
+from canter.modules.row_policy import row_policy
+from canter.training.task import Task
+
+
+class Agent:
+    """`policy` is a TensorDict module from the env's observations to its actions, normalisation included."""
+
+    def __init__(self, policy: Any, task: Task) -> None:
+        self.policy, self.task = policy, task
+        self._act = row_policy(flatten(policy), Batch(()), torch.device("cpu"))
+        self._forms = {key: spec.zero().numpy() for key, spec in task.observation_specs.items()}
+
+    def act(self, observation: Any, deterministic: bool = True) -> Any:
+        """The action for one observation, both as the Gymnasium env has them.
+
+        For a Canter env, several leaves come and go as a dict, and a lone one as an array.
+        """
+        row = {key: np.empty_like(form) for key, form in self._forms.items()}
+        try:
+            self.task.observations.write(observation, row, ...)
+        except (KeyError, IndexError, TypeError) as error:
+            wanted = {part.path: part.spec for part in self.task.observations.parts}
+            raise InputError(f"The observation does not fit {wanted.get((), wanted)}: {error!r}.") from error
+        mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
+        with torch.no_grad(), set_exploration_type(mode):
+            return self.task.actions.read(self._act(row), ...)

@@ -1,0 +1,140 @@
+"""Training, resuming, evaluating and loading runs."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from canter.errors import InputError
+from canter.training.algorithms import find_algorithm
+from canter.training.config import Config, make_config
+from canter.training.driver import Driver, Progress, eval_seed, return_statistics, seed_everything
+from canter.training.folder import RunFolder, check_unused
+from canter.training.settings.base import changed
+from canter.training.sources import check_outside, name_of
+from canter.training.trainer import Trainer
+
+PathLike = str | os.PathLike[str]
+Watch = Callable[[Progress], Any] | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can be passed wherever a run's folder can."""
+
+    path: Path
+    summary: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(
+    algorithm: str,
+    env: Any,
+    *,
+    out: PathLike | None = None,
+    preset: str = "default",
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Run:
+    """Train an agent into a new run folder, `out` or one under runs/.
+
+    `env` is a name as on the command line, a function that makes a Gymnasium or Canter env, or an env
+    to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the preset.
+    """
+    chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
+    return start(chosen, env, None if out is None else Path(out))
+
+
+def load(run: PathLike) -> Any:
+    """The agent in a run's latest checkpoint. No env is made, and no code from the folder is run."""
+    folder = RunFolder(run)
+    config = folder.config()
+    checkpoint, state = folder.latest()
+    with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
+        return find_algorithm(config.algorithm).trainer.load_agent(
+            config.settings, state["trainer"], checkpoint
+        )
+
+
+def start(config: Config, env: Any, out: Path | None, watch: Watch = None) -> Run:
+    if out is not None:
+        check_unused(out)
+    # The trainer comes first, so that a run that cannot start leaves no folder behind.
+    with _trainer(config, env) as trainer:
+        folder = RunFolder.create(out, config)
+        with folder.locked():
+            return Run(folder.path, Driver(trainer, folder, watch).run())
+
+
+def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: Any) -> Run:
+    """Carry on from a run's latest checkpoint. `changes` may set `steps` and `device`, among others."""
+    folder = RunFolder(run)
+    config = folder.config()
+    config = dataclasses.replace(config, settings=changed(config.settings, changes))
+    with folder.locked():
+        # A run that was killed before its first checkpoint starts afresh.
+        saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
+        if saved is not None and "steps" in changes and config.settings.steps < saved[1]["steps"]:
+            raise InputError(
+                f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that."
+            )
+        with _trainer(config, _source(env, config, folder)) as trainer:
+            driver = Driver(trainer, folder, watch)
+            if saved is not None:
+                driver.restore(*saved)
+            folder.write_config(config)
+            return Run(folder.path, driver.run())
+
+
+def evaluate(
+    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None
+) -> dict[str, Any]:
+    """Play the latest checkpoint's deterministic policy."""
+    if episodes < 1 or (seed or 0) < 0:
+        raise InputError("Evaluation needs at least one episode, and a seed that is not negative.")
+    folder = RunFolder(run)
+    config = folder.config()
+    checkpoint, state = folder.latest()
+    trainer, settings = find_algorithm(config.algorithm).trainer, config.settings
+    with _threads(settings.threads):
+        chosen = eval_seed(settings.seed if seed is None else seed)
+        returns = trainer.evaluate_saved(
+            _source(env, config, folder), settings, state["trainer"], checkpoint, episodes, chosen
+        )
+    return {"steps": state["steps"], **return_statistics(returns)}
+
+
+def _source(given: Any, config: Config, folder: RunFolder) -> Any:
+    if given is not None:
+        return given
+    if not config.env:
+        raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
+    check_outside(config.env, folder.path)
+    return config.env
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
+    kind = find_algorithm(config.algorithm).trainer
+    trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
+    with _threads(config.settings.threads), contextlib.closing(trainer):
+        seed_everything(config.settings.seed)
+        trainer.__init__(env, config.settings)
+        yield trainer

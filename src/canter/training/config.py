@@ -1,0 +1,116 @@
+"""A run's configuration: presets, config files, and the `config.toml` in its folder."""
+
+import codecs
+import dataclasses
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from canter.errors import InputError, suggest
+from canter.training.algorithms import find_algorithm
+from canter.training.settings.base import Settings, canonical, changed
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+PRESETS = ("default", "zoo")
+
+
+@dataclass(frozen=True)
+class Config:
+    """`env` is empty for an env that was passed as an object and has no name to find it by."""
+
+    algorithm: str
+    env: str
+    settings: Settings
+
+    def as_toml(self) -> str:
+        entries = {
+            "format": FORMAT,
+            "algorithm": self.algorithm,
+            "env": self.env,
+            **dataclasses.asdict(self.settings),
+        }
+        # JSON spells these strings, numbers, booleans and lists just as TOML does.
+        return "".join(
+            f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in entries.items()
+        )
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file as editors save it: with any line ends, and with or without a byte-order mark."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(
+            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def preset_values(algorithm: str, env: str, preset: str) -> dict[str, Any]:
+    """The values in `presets/ALGORITHM.toml` for an env. Later tables that match it add to earlier ones."""
+    if preset not in PRESETS:
+        raise InputError(f"Unknown preset {preset!r}. {suggest(preset, PRESETS)}")
+    path = Path(__file__).parent / "presets" / f"{algorithm}.toml"
+    tables = read_toml(path).get(preset, {}) if path.exists() else {}
+    matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
+    if not matching and preset != "default":
+        raise InputError(
+            f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}."
+        )
+    return {name: value for values in matching for name, value in values.items()}
+
+
+def make_config(
+    algorithm: str,
+    env: str,
+    preset: str = "default",
+    file: Path | None = None,
+    overrides: Mapping[str, Any] = {},
+) -> Config:
+    """Defaults, then the preset, then the file, then `overrides`."""
+    defaults = find_algorithm(algorithm).settings()
+    settings = changed(defaults, preset_values(algorithm, env, preset))
+    if file is not None:
+        entries = read_toml(file)
+        # A run's own config.toml can be passed, but never decides which env's code runs.
+        header = {
+            canonical(name): entries.pop(name)
+            for name in list(entries)
+            if canonical(name) in ("format", "algorithm", "env")
+        }
+        for name, given in (("algorithm", algorithm), ("env", env)):
+            if header.get(name, given) not in (given, ""):
+                raise InputError(
+                    f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it."
+                )
+        settings = changed(settings, entries, f"{file}: ")
+    settings = changed(settings, overrides)
+    settings.check()
+    return Config(algorithm, env, settings)
+
+
+def read_config(path: Path) -> Config:
+    entries = read_toml(path)
+    version, algorithm, env = (entries.pop(name, None) for name in ("format", "algorithm", "env"))
+    if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
+        raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter."
+        )
+    return Config(algorithm, env, changed(find_algorithm(algorithm).settings(), entries, f"{path}: "))

@@ -1,0 +1,77 @@
+"""From an env's observations to the vector that networks read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.keys import Key, Leaves
+from canter.data.specs import Bounded, Categorical, MultiCategorical, Unbounded
+from canter.modules.moments import RunningMoments
+
+FEATURES = "_features"
+_CLIP = 10.0  # Deviations. A feature that was constant so far would otherwise explode when it first moves.
+
+
+class Encoder(nn.Module):
+    """Joins leaves into one float32 vector: choices one-hot, bytes scaled to [0, 1], the rest as they are.
+
+    With `normalize`, real-valued leaves are standardised. The statistics change only in `observe`, so
+    acting never moves them, and they travel with the policy's state dict.
+    """
+
+    scale: Tensor
+    shift: Tensor
+    real: Tensor
+
+    def __init__(self, specs: Mapping[Key, Any], normalize: bool) -> None:
+        super().__init__()
+        self.keys, self._specs = list(specs), list(specs.values())
+        widths = [_flattened(spec.zero(), spec).shape[-1] for spec in self._specs]
+        real = [
+            isinstance(spec, Bounded | Unbounded) and spec.dtype is not torch.uint8 for spec in self._specs
+        ]
+        self.width, self.normalize = sum(widths), normalize and any(real)
+        self.moments = RunningMoments([self.width])
+        self.register_buffer(
+            "real", torch.tensor(real).repeat_interleave(torch.tensor(widths)), persistent=False
+        )
+        self.register_buffer("scale", torch.ones(self.width))
+        self.register_buffer("shift", torch.zeros(self.width))
+
+    def _joined(self, leaves: Any) -> Tensor:
+        parts = [_flattened(leaf, spec) for leaf, spec in zip(leaves, self._specs, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        x = self._joined(leaves)
+        return torch.addcmul(self.shift, x, self.scale).clamp_(-_CLIP, _CLIP) if self.normalize else x
+
+    def encode(self, values: Leaves) -> Tensor:
+        return self(*[values[key] for key in self.keys])
+
+    @torch.no_grad()
+    def observe(self, values: Leaves) -> None:
+        """Learn the statistics of a batch."""
+        if self.normalize:
+            self.moments.update(self._joined([values[key] for key in self.keys]))
+            scale = (self.moments.var + 1e-8).rsqrt()
+            self.scale.copy_(torch.where(self.real, scale, 1))
+            self.shift.copy_(torch.where(self.real, -self.moments.mean * scale, 0))
+
+
+def _flattened(leaf: Tensor, spec: Any) -> Tensor:
+    if spec.ndim != 1:
+        leaf = leaf.unsqueeze(-1) if spec.ndim == 0 else leaf.flatten(-spec.ndim)
+    if isinstance(spec, Categorical | MultiCategorical):
+        counts = (
+            spec.nvec.flatten().tolist()
+            if isinstance(spec, MultiCategorical)
+            else [spec.n] * spec.shape.numel()
+        )
+        hot = [leaf[..., i, None] == torch.arange(n, device=leaf.device) for i, n in enumerate(counts)]
+        return torch.cat(hot, -1).float()
+    if leaf.dtype is torch.float32:
+        return leaf
+    return leaf / 255 if spec.dtype is torch.uint8 else leaf.float()

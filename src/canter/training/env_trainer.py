@@ -1,0 +1,126 @@
+"""What trainers of a policy for an env share: envs, evaluation, and saving the policy with its task."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from canter.collectors import Collector
+from canter.data.keys import Leaves, leaves_of, under
+from canter.envs import EnvBase
+from canter.envs.seeding import derive_seeds
+from canter.errors import InputError
+from canter.training.agent import Agent
+from canter.training.episodes import EpisodeTracker, evaluate
+from canter.training.networks import Policy
+from canter.training.sources import make_batch
+from canter.training.task import Task
+from canter.training.trainer import Trainer
+
+_EVAL_ENVS = 20
+
+
+class EnvTrainer(Trainer):
+    """Subclasses write `make_policy` and `iterate`, and list in `parts` whatever else has a state dict."""
+
+    def __init__(self, source: Any, settings: Any, num_envs: int) -> None:
+        super().__init__(source, settings)
+        self.env = make_batch(source, num_envs)
+        if (
+            len(self.env.reward_keys) != 1
+            or self.env.reward_spec.shape.numel() != self.env.batch_size.numel()
+        ):
+            raise InputError(
+                f"Training needs one reward a step, but the env has {self.env.full_reward_spec}."
+            )
+        self.task = Task.of(self.env)
+        self.policy = self.make_policy(self.task, settings).to(self.device)
+        self._seed_env()
+
+    @classmethod
+    def make_policy(cls, task: Task, settings: Any) -> Policy:
+        """The untrained policy. Raises an InputError if the algorithm does not fit the task."""
+        raise NotImplementedError
+
+    def parts(self) -> dict[str, Any]:
+        """The networks, optimisers and statistics to save, besides the policy."""
+        return {}
+
+    def _seed_env(self) -> None:
+        # A simulator's state is not saved, so a resumed run starts new episodes, from seeds of its own.
+        self.env._set_seed(derive_seeds(self.settings.seed, 1, self.steps)[0])
+        self._episodes = EpisodeTracker()
+
+    def make_collector(self, policy: Any, steps: int, **options: Any) -> Collector:
+        """A collector of `steps` steps of each env at a time."""
+        frames = steps * self.env.batch_size.numel()
+        return Collector(self.env, policy, frames_per_batch=frames, storing_device=self.device, **options)
+
+    def collect(self, collector: Collector) -> tuple[Leaves, list[float]]:
+        """The next batch's leaves, [envs, time, ...], and the returns of the episodes that ended in it."""
+        with self.timing("collect"):
+            collector.update_policy_weights_()
+            values = leaves_of(collector.next())
+            if self.env.reward_key != "reward":
+                values["next", "reward"] = values.pop(under("next", self.env.reward_key))
+            reward, done = values["next", "reward"], values["next", "done"]
+            self.steps += done.numel()
+            observed = [key for name in self.task.observation_specs for key in (under("next", name), name)]
+            self.check_finite({key: values[key] for key in (("next", "reward"), *observed)})
+            return values, self._episodes.finished(
+                reward.flatten(1).numpy(force=True), done.flatten(1).numpy(force=True)
+            )
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        return _play(
+            self.source, self.settings, self.task, self.policy, self.env.state_dict(), episodes, seed
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"policy": self.policy, "env": self.env, **self.parts()}
+        return {"task": self.task.state(), **{name: part.state_dict() for name, part in parts.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        Task.from_state(state["task"]).check_same(self.task)
+        for name, part in {"policy": self.policy, "env": self.env, **self.parts()}.items():
+            _restore(part, state, name)
+        self._seed_env()
+
+    def close(self) -> None:
+        if hasattr(self, "env"):
+            self.env.close()
+
+    @classmethod
+    def load_agent(cls, settings: Any, state: dict[str, Any], checkpoint: Path) -> Agent:
+        task = Task.from_state(state["task"])
+        policy = cls.make_policy(task, settings)
+        _restore(policy, state, "policy")
+        return Agent(policy.eval(), task)
+
+    @classmethod
+    def evaluate_saved(
+        cls, source: Any, settings: Any, state: dict[str, Any], checkpoint: Path, episodes: int, seed: int
+    ) -> list[float]:
+        agent = cls.load_agent(settings, state, checkpoint)
+        return _play(source, settings, agent.task, agent.policy, state["env"], episodes, seed)
+
+
+def _restore(part: Any, state: dict[str, Any], name: str) -> None:
+    try:
+        part.load_state_dict(state[name])
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The checkpoint's {name} does not fit config.toml: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _play(
+    source: Any, settings: Any, task: Task, policy: Policy, learnt: Any, episodes: int, seed: int
+) -> list[float]:
+    # No more envs than training had, so that each can take over one's normaliser.
+    count = min(episodes, _EVAL_ENVS, len(learnt) if any(learnt.values()) else _EVAL_ENVS)
+    env: EnvBase = make_batch(source, count)
+    with contextlib.closing(env):
+        task.check_same(Task.of(env))
+        if any(learnt.values()):
+            env.load_state_dict(learnt)
+        return evaluate(env, policy, episodes, seed, settings.eval_max_steps)

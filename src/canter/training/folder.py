@@ -1,0 +1,132 @@
+"""The run folder: config.toml, metrics.jsonl, checkpoints/ and summary.json."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from canter.data.files import load_state, save_state, sync, write_text
+from canter.errors import InputError
+from canter.training.config import Config, read_config
+
+CHECKPOINT_FORMAT = 1
+_KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        hint = f", or carry on with: canter resume {path}" if (path / "config.toml").exists() else ""
+        raise InputError(f"{path} is not an empty folder, and will not be overwritten. Choose another{hint}.")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return load_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    @classmethod
+    def create(cls, path: Path | None, config: Config) -> "RunFolder":
+        """Make the folder, or without `path` the first free one of runs/ALGORITHM-ENV-N."""
+        if path is None:
+            stem = re.sub(r"[^\w.-]+", "_", f"{config.algorithm}-{config.env or 'env'}")[:80]
+            for number in itertools.count(1):
+                with contextlib.suppress(FileExistsError):
+                    path = Path("runs") / f"{stem}-{number}"
+                    path.mkdir(parents=True)
+                    break
+        assert path is not None
+        check_unused(path)
+        try:
+            (path / "checkpoints").mkdir(parents=True)
+        except FileExistsError:
+            raise InputError(f"Another run has just taken {path}.") from None
+        folder = cls(path)
+        folder.write_config(config)
+        return folder
+
+    def config(self) -> Config:
+        if not (self.path / "config.toml").is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no config.toml.")
+        return read_config(self.path / "config.toml")
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.path / "config.toml", config.as_toml())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep any other process from training in this folder. The lock dies with its holder."""
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.path}.") from None
+        with held:
+            yield
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The logged rows, without a line that a crash cut short."""
+        path, rows = self.path / "metrics.jsonl", []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after a checkpoint, since training takes those steps again."""
+        rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
+        write_text(self.path / "metrics.jsonl", "".join(rows))
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
+        return sorted(found, key=lambda path: int(path.name[5:]))
+
+    def latest(self) -> tuple[Path, dict[str, Any]]:
+        """The newest checkpoint's folder and state."""
+        found = self.checkpoints()
+        if not found:
+            raise InputError(f"{self.path} has no checkpoint.")
+        try:
+            return found[-1], read_checkpoint(found[-1])
+        except InputError as error:
+            if len(found) == 1 or "Upgrade" in str(error):
+                raise
+            raise InputError(f"{error} Remove that folder to go back to {found[-2].name}.") from error
+
+    def save_checkpoint(self, step: int, state: dict[str, Any], save_more: Callable[[Path], None]) -> None:
+        """A checkpoint gets its name only once it is whole, and loses it before it is deleted."""
+        root = self.path / "checkpoints"
+        scratch, final = root / ".partial", root / f"step-{step:09d}"
+        if final.exists():
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            save_state(scratch, state, kind="checkpoint", version=CHECKPOINT_FORMAT)
+            save_more(scratch)
+            scratch.rename(final)
+            sync(root)
+        except OSError as error:
+            kept = f" {found[-1]} still stands." if (found := self.checkpoints()) else ""
+            raise OSError(
+                f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}"
+            ) from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        for old in self.checkpoints()[:-_KEPT]:
+            shutil.rmtree(old.rename(scratch))

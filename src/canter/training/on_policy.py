@@ -1,0 +1,169 @@
+"""The on-policy loop, and its three recipes: PPO, A2C and REINFORCE."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.keys import Leaves, inside
+from canter.kernels.scan import reverse_scan
+from canter.modules import ValueOperator
+from canter.modules.moments import RunningMoments
+from canter.modules.program import Batch, Draw, flatten, inputs_of
+from canter.objectives import GAE, A2CLoss, ClipPPOLoss, FlatAdam, LossModule, ReinforceLoss
+from canter.training.encoder import FEATURES
+from canter.training.env_trainer import EnvTrainer
+from canter.training.networks import Policy, make_mlp, stochastic_policy
+from canter.training.task import Task
+from canter.training.trainer import Report
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running deviation of the discounted return, so that values stay near 1."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.moments = gamma, RunningMoments()
+        self._carried: Any = 0.0
+
+    def forward(self, reward: Tensor, done: Tensor) -> Tensor:
+        """Inputs are [envs, time, 1]."""
+        decay, returns = self.gamma * ~done[..., 0], reward[..., 0].float().clone()
+        returns[:, 0] += self._carried
+        returns = reverse_scan(decay.roll(1, -1).flip(-1), returns.flip(-1))  # Latest step first.
+        self._carried = returns[:, 0] * decay[:, -1]
+        self.moments.update(returns)
+        return (reward * (self.moments.var + 1e-8).rsqrt().float()).clamp(-10, 10)
+
+
+class OnPolicyTrainer(EnvTrainer):
+    """Collect a batch, estimate its advantages, learn from it, and throw it away."""
+
+    def __init__(self, source: Any, settings: Any, gae_lambda: float) -> None:
+        super().__init__(source, settings, settings.num_envs)
+        network = make_mlp(self.policy.encoder.width, 1, settings, last_gain=1.0)
+        self.critic = ValueOperator(network, [FEATURES]).to(self.device)
+        self.loss = self.make_loss().to(self.device)
+        self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic)
+        self.optimizer = FlatAdam(
+            self.loss.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm or None
+        )
+        self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
+        self.collector = self.make_collector(self.policy, settings.rollout_steps)
+        steps = flatten(self.policy.actor)
+        drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
+        self._learnt_from = [*(inputs_of(steps) or ()), *drawn, "advantage", "value_target"]
+
+    @classmethod
+    def make_policy(cls, task: Task, settings: Any) -> Policy:
+        return stochastic_policy(task, settings, settings.log_std_init)
+
+    def make_loss(self) -> LossModule:
+        raise NotImplementedError
+
+    def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
+        yield samples
+
+    def anneal(self, remaining: float) -> None:
+        self.optimizer.lr = self.settings.lr * remaining
+
+    def parts(self) -> dict[str, Any]:
+        return {"critic": self.critic, "optimizer": self.optimizer, "reward_scaler": self.reward_scaler}
+
+    def iterate(self) -> Report:
+        if self.settings.anneal:
+            self.anneal(1 - self.steps / self.settings.steps)
+        values, returns = self.collect(self.collector)
+        with self.timing("advantage"):
+            samples = self._with_advantages(values)
+        with self.timing("update"):
+            metrics = self._learn(samples)
+            # Only now, so that the update saw the features that the actions were drawn from.
+            self.policy.encoder.observe(values)
+        return Report(metrics, returns)
+
+    @torch.no_grad()
+    def _with_advantages(self, values: Leaves) -> Leaves:
+        """What the loss reads, with envs and time as one dimension."""
+        reward, done = values["next", "reward"].float(), values["next", "done"]
+        values["next", "reward"] = (
+            self.reward_scaler(reward, done) if self.settings.normalize_rewards else reward
+        )
+        values["next", FEATURES] = self.policy.encoder.encode(inside(values, "next"))
+        values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))
+        return {key: values[key].flatten(0, 1) for key in self._learnt_from}
+
+    def _learn(self, samples: Leaves) -> dict[str, float]:
+        minibatches = list(self.minibatches(samples))
+        total: Any = 0.0
+        for minibatch in minibatches:
+            terms = self.loss.terms(
+                minibatch, Batch(minibatch["advantage"].shape[:1]), minibatch is minibatches[-1]
+            )
+            self.optimizer.zero_grad()
+            torch.autograd.backward([term for name, term in terms.items() if name.startswith("loss_")])
+            total = total + self.optimizer.step()
+        metrics = {name: term.item() for name, term in terms.items()}
+        metrics["grad_norm"] = float(total) / len(minibatches)
+        self.check_finite(
+            {name: value for name, value in metrics.items() if name.startswith(("loss_", "grad_"))}
+        )
+        return metrics
+
+
+class PPOTrainer(OnPolicyTrainer):
+    loss: ClipPPOLoss
+
+    def __init__(self, source: Any, settings: Any) -> None:
+        super().__init__(source, settings, settings.gae_lambda)
+
+    def make_loss(self) -> LossModule:
+        return ClipPPOLoss(
+            self.policy.actor,
+            self.critic,
+            clip_epsilon=self.settings.clip_epsilon,
+            entropy_coeff=self.settings.entropy_coeff,
+            critic_coeff=self.settings.critic_coeff,
+            loss_critic_type="l2",
+            normalize_advantage=True,
+        )
+
+    def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
+        count = len(samples["advantage"])
+        parts = max(1, round(count / self.settings.batch_size))
+        for _ in range(self.settings.epochs):
+            if parts == 1:
+                yield dict(samples)
+                continue
+            order = torch.randperm(count).to(self.device)
+            columns = [column.index_select(0, order).tensor_split(parts) for column in samples.values()]
+            yield from (dict(zip(samples, pieces, strict=True)) for pieces in zip(*columns, strict=True))
+
+    def anneal(self, remaining: float) -> None:
+        super().anneal(remaining)
+        self.loss.clip_epsilon.fill_(self.settings.clip_epsilon * remaining)
+
+
+class A2CTrainer(OnPolicyTrainer):
+    def __init__(self, source: Any, settings: Any) -> None:
+        super().__init__(source, settings, settings.gae_lambda)
+
+    def make_loss(self) -> LossModule:
+        return A2CLoss(
+            self.policy.actor,
+            self.critic,
+            entropy_coeff=self.settings.entropy_coeff,
+            critic_coeff=self.settings.critic_coeff,
+            loss_critic_type="l2",
+        )
+
+
+class ReinforceTrainer(OnPolicyTrainer):
+    """Returns are sums of real rewards. The baseline stands in only for what lies beyond the batch."""
+
+    def __init__(self, source: Any, settings: Any) -> None:
+        super().__init__(source, settings, gae_lambda=1.0)
+
+    def make_loss(self) -> LossModule:
+        return ReinforceLoss(self.policy.actor, self.critic, loss_critic_type="l2")

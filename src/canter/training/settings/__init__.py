@@ -1,0 +1,1 @@
+"""Each algorithm's settings as a dataclass. Nothing here imports torch."""

@@ -1,0 +1,124 @@
+"""Declaring settings, and reading their values from flags, files and keywords."""
+
+import dataclasses
+import math
+import numbers
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from canter.errors import InputError, suggest
+
+SettingsT = TypeVar("SettingsT", bound="Settings")
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+
+
+def setting(
+    default: Any, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()
+) -> Any:
+    """A field of type bool, int, float, str or tuple[int, ...]. Numbers lie from `low` to `high`."""
+    return dataclasses.field(
+        default=default, metadata={"help": help, "low": low, "high": high, "choices": choices}
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every run has."""
+
+    steps: int = setting(1_000_000, "steps to train for", low=1)
+    seed: int = setting(0, "seed of every random choice", high=2**32 - 1)
+    device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps")
+    threads: int = setting(1, "torch's threads", low=1)
+    eval_episodes: int = setting(100, "episodes of the final evaluation; 0 skips it")
+    eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
+    checkpoint_seconds: float = setting(60.0, "seconds between checkpoints")
+
+    def check(self) -> None:
+        """Raise an InputError if settings contradict each other."""
+
+
+@dataclass(frozen=True)
+class AgentSettings(Settings):
+    """What every run on an env has."""
+
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", low=1)
+    activation: str = setting("tanh", "between the layers", choices=("tanh", "relu"))
+    normalize_observations: bool = setting(True, "standardise observations by their running statistics")
+    gamma: float = setting(0.99, "discount", high=1)
+
+
+def canonical(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def changed(settings: SettingsT, changes: Mapping[str, Any], source: str = "") -> SettingsT:
+    """A copy with some values replaced. Values may be text. `source` starts any error's message."""
+    fields = {field.name: field for field in dataclasses.fields(settings)}
+    parsed = {}
+    for written, value in changes.items():
+        name = canonical(written)
+        if name not in fields:
+            raise InputError(f"{source}Unknown setting {written!r}. {suggest(name, fields)}".rstrip())
+        if name in parsed:
+            raise InputError(f"{source}The setting {name} is given twice.")
+        try:
+            parsed[name] = _parse(value, fields[name].type, fields[name].metadata)
+        except ValueError as error:
+            raise InputError(f"{source}The setting {name} must be {error}, not {value!r}.") from None
+    return dataclasses.replace(settings, **parsed)
+
+
+def _parse(value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
+    """Raises a ValueError whose message is what the value should have been."""
+    if typing.get_origin(kind) is tuple:
+        items = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
+        return tuple(
+            _parse(item, int, rules) for item in (items if isinstance(items, list | tuple) else [items])
+        )
+    if kind is bool:
+        if str(value).strip().lower() not in _TRUTH:
+            raise ValueError("true or false")
+        return _TRUTH[str(value).strip().lower()]
+    if kind is str:
+        # A torch.device is known by its name, without importing torch.
+        if not isinstance(value, str | os.PathLike) and type(value).__name__ != "device":
+            raise ValueError("text")
+        text = str(value).strip().lower() if rules["choices"] else str(value)
+        if rules["choices"] and text not in rules["choices"]:
+            raise ValueError(f"one of {', '.join(rules['choices'])}")
+        return text
+    return _number(value, kind, rules["low"], rules["high"])
+
+
+def _number(value: Any, kind: type, low: float, high: float) -> Any:
+    wanted = "a whole number" if kind is int else "a number"
+    wanted += (
+        f" from {low:g} to {high:.10g}"
+        if high < math.inf
+        else f" of at least {low:g}"
+        if low > -math.inf
+        else ""
+    )
+    try:
+        number = (
+            float(value)
+            if isinstance(value, str | numbers.Real) and not isinstance(value, bool)
+            else math.nan
+        )
+    except (ValueError, OverflowError):
+        number = math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (kind is int and not number.is_integer()):
+        raise ValueError(wanted)
+    return kind(number)

@@ -1,0 +1,107 @@
+"""From what the user names or passes to envs."""
+
+import copy
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from canter.envs import EnvBase, GymWrapper, SerialEnv
+from canter.envs.libs.gym import make_gymnasium
+from canter.errors import InputError, suggest
+
+
+def name_of(env: Any) -> str:
+    """A name that finds the env again, or "" if there is none."""
+    if isinstance(env, str):
+        return env
+    module, name = getattr(env, "__module__", None), getattr(env, "__qualname__", "")
+    findable = module not in (None, "__main__") and getattr(sys.modules.get(module or ""), name, None) is env
+    return f"{module}:{name}" if findable else ""
+
+
+def _search_working_folder() -> None:
+    # `python -m canter` has it on the path already, and the `canter` script does not.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    """The function that `module:function` names."""
+    module_name, _, attribute = name.partition(":")
+    if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
+        raise InputError(f"{name!r} must have the form module:function.")
+    _search_working_folder()
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"Cannot import {name}: there is no module named {error.name!r}.") from error
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise InputError(f"{module_name} has no function {attribute!r}. {suggest(attribute, known)}".rstrip())
+    return function
+
+
+def check_outside(name: str, run: Path) -> None:
+    """Opening a run may call the user's own `module:function`, but never code that came with the run."""
+    module_name, colon, _ = name.partition(":")
+    if not colon or not all(part.isidentifier() for part in module_name.split(".")):
+        return
+    _search_working_folder()
+    places = [Path(entry or ".").resolve().joinpath(*module_name.split(".")) for entry in sys.path]
+    shipped = any(
+        place.is_relative_to(run.resolve()) and (place.exists() or any(place.parent.glob(f"{place.name}.*")))
+        for place in places
+    )
+    if shipped or module_name.split(".")[0] in sys.stdlib_module_names:
+        where = "the run folder" if shipped else "Python's standard library"
+        raise InputError(
+            f"{run} names {name}, which is in {where} and is not run unasked. Pass it yourself to use it."
+        )
+
+
+def _from_name(name: str) -> Any:
+    # Gymnasium's own `module:Env-v0` has a version where a function has an identifier.
+    if ":" in name and name.partition(":")[2].isidentifier():
+        return import_function(name)()
+    _search_working_folder()
+    return make_gymnasium(name)
+
+
+def make_env(source: Any) -> EnvBase:
+    """A new env from a name, a function, or an env to copy."""
+    if isinstance(source, str):
+        env = _from_name(source)
+    elif isinstance(source, EnvBase | gymnasium.Env):
+        try:
+            env = copy.deepcopy(source)
+        except Exception as error:
+            raise InputError(
+                f"The env cannot be copied ({error}). Pass a function that makes one."
+            ) from error
+    else:
+        env = source() if callable(source) else source
+    if isinstance(env, gymnasium.Env):
+        return GymWrapper(env, categorical_action_encoding=True)
+    if not isinstance(env, EnvBase):
+        raise InputError(
+            f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}."
+        )
+    return env
+
+
+def make_batch(source: Any, count: int) -> EnvBase:
+    """`count` envs side by side. An env that is a batch already keeps its own size."""
+    made = [make_env(source)]
+    if len(made[0].batch_size) > 1:
+        raise InputError(
+            f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}."
+        )
+    return (
+        made[0] if made[0].batch_size else SerialEnv(count, lambda: made.pop() if made else make_env(source))
+    )

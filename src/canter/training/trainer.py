@@ -1,0 +1,97 @@
+"""What the training driver needs of an algorithm."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from canter.data.keys import Key
+from canter.errors import DivergedError, InputError
+
+
+@dataclass
+class Report:
+    """What one iteration has to log: losses and the like, and the returns of the episodes that ended."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    returns: list[float] = field(default_factory=list)
+
+
+class Trainer:
+    """All the state of a training run. It is built as `Trainer(env, settings)`, with torch already seeded.
+
+    `steps` counts toward `settings.steps`, and must grow with every iteration.
+    """
+
+    def __init__(self, source: Any, settings: Any) -> None:
+        self.source, self.settings, self.device = source, settings, find_device(settings.device)
+        self.steps = 0
+        self.seconds: Counter[str] = Counter()
+
+    def iterate(self) -> Report:
+        """Do a short piece of training. Checkpoints and Ctrl-C wait for it to end."""
+        raise NotImplementedError
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        """The returns of the present policy. It must not disturb training."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain data, for `canter.data.files.save_state`."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called with `steps` already restored."""
+        raise NotImplementedError
+
+    def save_files(self, checkpoint: Path) -> None:
+        """Write what has a format of its own, such as a replay buffer, into a checkpoint's folder."""
+
+    def load_files(self, checkpoint: Path) -> None:
+        """Read back what `save_files` wrote."""
+
+    def finish(self, run: Path) -> None:
+        """Write any final product into the run folder."""
+
+    def close(self) -> None:
+        """Release envs and workers. It is also called if `__init__` fails part of the way."""
+
+    @classmethod
+    def load_agent(cls, settings: Any, state: dict[str, Any], checkpoint: Path) -> Any:
+        """What `canter.load` returns, from a checkpoint alone: without an env, and on the CPU."""
+        raise NotImplementedError
+
+    @classmethod
+    def evaluate_saved(
+        cls, source: Any, settings: Any, state: dict[str, Any], checkpoint: Path, episodes: int, seed: int
+    ) -> list[float]:
+        """What `canter eval` reports."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Count a block's time toward the display's breakdown."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start  # type: ignore[assignment]
+
+    def check_finite(self, values: Mapping[Key, Any]) -> None:
+        """Stop the run at a NaN or an infinity, before it can reach a checkpoint."""
+        for key, value in values.items():
+            tensor = torch.as_tensor(value)
+            # A sum is the cheap test, but can overflow on its own.
+            if tensor.is_floating_point() and not (tensor.sum().isfinite() or tensor.isfinite().all()):
+                found = "NaN" if tensor.isnan().any() else "infinite"
+                raise DivergedError(f"{key!r} became {found} by step {self.steps}.")
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).add(1).cpu().new_empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
