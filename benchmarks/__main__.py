@@ -21,7 +21,10 @@ def measure(name: str, family: Family, sides: dict[str, Side], match: str, secon
             raise SystemExit(f"Canter failed at {name}: {row}. {timings['canter'].error}")
         ours, theirs = timings["canter"].median, timings[family.peers[0]].median
         ratio = theirs / ours if ours and theirs else None
-        found = {side: {"median": t.median, "first": t.first if t.median else None, "error": t.error} for side, t in timings.items()}
+        found = {
+            side: {"median": t.median, "first": t.first if t.median else None, "error": t.error}
+            for side, t in timings.items()
+        }
         rows.append({"name": row, "sides": found, "ratio": ratio, "reach": family.row_reach.get(row)})
         cells = "  ".join(f"{side} {t.error or report.duration(t.median)}" for side, t in timings.items())
         print(f"{name}: {row}: {cells}  {report.times(ratio)}", flush=True)

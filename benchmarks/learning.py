@@ -55,9 +55,16 @@ def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:
             seconds.append(run.summary["train_seconds"])
             print(f"{algorithm} {env} seed {seed}: {scores[-1]:.1f} after {seconds[-1]:.1f} s", flush=True)
         verdict = f"{target}, {'met' if min(scores) >= target else 'MISSED'}"
-        figures = [f"{run.summary['steps']:,}", f"{statistics.median(seconds):.0f} s", ", ".join(f"{s:.0f}" for s in scores)]
+        figures = [
+            f"{run.summary['steps']:,}",
+            f"{statistics.median(seconds):.0f} s",
+            ", ".join(f"{s:.0f}" for s in scores),
+        ]
         rows.append([algorithm, env, *figures, verdict])
-    print(f"\n{report.machine()}\n\n" + report.table(["Algorithm", "Env", "Steps", "Training", "Return by seed", "Target"], rows))
+    print(
+        f"\n{report.machine()}\n\n"
+        + report.table(["Algorithm", "Env", "Steps", "Training", "Return by seed", "Target"], rows)
+    )
     if not rows or any("MISSED" in row[-1] for row in rows):
         raise SystemExit(1)
 

@@ -33,7 +33,9 @@ def loss_work(lib: Library, setup: Setup, backward: bool, compile_mode: str | No
 
 def loss_rows(setups: dict[str, Setup], **options: Any) -> dict[str, Callable[[Library], Work]]:
     return {
-        f"{name}, {'with backward' if backward else 'forward'}": partial(loss_work, setup=setup, backward=backward, **options)
+        f"{name}, {'with backward' if backward else 'forward'}": partial(
+            loss_work, setup=setup, backward=backward, **options
+        )
         for name, setup in setups.items()
         for backward in (False, True)
     }

@@ -10,7 +10,11 @@ from typing import Any
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    names = (
+        [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        if info.exists()
+        else []
+    )
     parts = [names[0].split(":")[1].strip() if names else platform.processor(), f"{os.cpu_count()} cores"]
     parts.append(f"Python {platform.python_version()}")
     for package in ("torch", "tensordict", "torchrl"):
@@ -48,7 +52,9 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _verdict(ratio: float | None, reach: float | None) -> str:
-    return "-" if reach is None or ratio is None else f"{times(reach)}, {'met' if ratio >= reach else 'MISSED'}"
+    return (
+        "-" if reach is None or ratio is None else f"{times(reach)}, {'met' if ratio >= reach else 'MISSED'}"
+    )
 
 
 def summary(families: dict[str, Any]) -> str:
@@ -56,14 +62,33 @@ def summary(families: dict[str, Any]) -> str:
     for family in families.values():
         ratios = [row["ratio"] for row in family["rows"] if row["ratio"] and row["reach"] is None]
         cells = [family["title"], family["peers"][0], str(len(ratios)), times(figure(family))]
-        rows.append([*cells, times(min(ratios, default=None)), _verdict(figure(family), family["reach"]), times(family["aim"])])
+        rows.append(
+            [
+                *cells,
+                times(min(ratios, default=None)),
+                _verdict(figure(family), family["reach"]),
+                times(family["aim"]),
+            ]
+        )
         for row in family["rows"]:
             if row["reach"] is not None:
                 ratio = times(row["ratio"])
                 name = f"{family['title']}: {row['name']}"
-                rows.append([name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"])
+                rows.append(
+                    [name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"]
+                )
     counted = sum(family["headline"] for family in families.values())
-    rows.append([f"**Headline, over {counted} families**", "torchrl", "", f"**{times(headline(families))}**", "", "", ""])
+    rows.append(
+        [
+            f"**Headline, over {counted} families**",
+            "torchrl",
+            "",
+            f"**{times(headline(families))}**",
+            "",
+            "",
+            "",
+        ]
+    )
     return table(["Family", "Peer", "Rows", "Speed-up", "Worst row", "Reach", "Aim"], rows)
 
 
@@ -78,7 +103,10 @@ def details(family: dict[str, Any]) -> str:
             row["name"],
             *(_cell(row["sides"][name]) for name in names),
             times(row["ratio"]),
-            " / ".join(duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None) for name in names[:2]),
+            " / ".join(
+                duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None)
+                for name in names[:2]
+            ),
         ]
         for row in family["rows"]
     ]
@@ -87,4 +115,7 @@ def details(family: dict[str, Any]) -> str:
 
 def markdown(results: dict[str, Any]) -> str:
     families = results["families"]
-    return "\n\n".join(["# Benchmarks", results["machine"], summary(families), *map(details, families.values())]) + "\n"
+    return (
+        "\n\n".join(["# Benchmarks", results["machine"], summary(families), *map(details, families.values())])
+        + "\n"
+    )

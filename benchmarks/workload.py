@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("data", "envs", "modules", "objectives", "objectives.value", "objectives.value.functional", "collectors")
+_PACKAGES = (
+    "data",
+    "envs",
+    "modules",
+    "objectives",
+    "objectives.value",
+    "objectives.value.functional",
+    "collectors",
+)
 
 
 class Library:

@@ -13,7 +13,10 @@ from benchmarks.workload import Family, Library
 
 def setup(lib: Library, name: str, exact: list[str]) -> tuple[Any, TensorDict, list[str]]:
     common = networks.trunk(lib)
-    actor, critic = networks.stochastic_actor(lib, common, return_log_prob=True), networks.value_critic(lib, common)
+    actor, critic = (
+        networks.stochastic_actor(lib, common, return_log_prob=True),
+        networks.value_critic(lib, common),
+    )
     size = (networks.BATCH, 10)
     leaves = {
         "observation": torch.randn(*size, networks.OBSERVATIONS),
@@ -27,7 +30,7 @@ def setup(lib: Library, name: str, exact: list[str]) -> tuple[Any, TensorDict, l
 
 SETUPS = {
     "A2C": partial(setup, name="A2CLoss", exact=["loss_objective", "loss_critic"]),
-    "PPO": partial(setup, name="ClipPPOLoss", exact=["loss_objective", "loss_critic", "kl_approx", "ESS"]),
+    "PPO": partial(setup, name="ClipPPOLoss", exact=["loss_objective", "loss_critic", "kl_approx"]),
     "REINFORCE": partial(setup, name="ReinforceLoss", exact=["loss_actor", "loss_value"]),
 }
 

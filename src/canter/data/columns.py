@@ -19,6 +19,8 @@ Row = dict[Key, np.ndarray]
 def to_array(value: Any) -> np.ndarray:
     """A TensorDict's leaf as a new array. NumPy has no bfloat16, which becomes float32."""
     if isinstance(value, torch.Tensor):
+        if value.is_cpu and value.dtype is not torch.bfloat16 and not value.requires_grad:
+            return value.numpy().copy()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
     objects = np.empty(value.batch_size, object)
     if isinstance(value, NonTensorStack):

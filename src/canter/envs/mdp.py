@@ -18,13 +18,18 @@ class _Plan:
         self.keep_old: list[str] = []
         self.drop_new: list[str] = []
         self.below: dict[str, _Plan] = {}
+        self.visits_old: set[str] = set()  # The names that are in `keep_old`, or lead to one that is.
 
     def add(self, action: str, keys: Any) -> None:
         for key in keys:
             plan = self
             *above, name = path_of(as_key(key))
             for branch in above:
+                if action == "keep_old":
+                    plan.visits_old.add(branch)
                 plan = plan.below.setdefault(branch, _Plan())
+            if action == "keep_old":
+                plan.visits_old.add(name)
             getattr(plan, action).append(name)
 
 
@@ -42,27 +47,47 @@ def _plan(no_reward: bool, no_done: bool, no_action: bool, rewards: Any, dones: 
 
 def _merge(old: Any, new: Any, plan: _Plan, keep_other: bool) -> Any:
     """One level of the result, or None if it is empty. Either side may be None."""
-    before = {} if old is None or not (keep_other or plan.keep_old or plan.below) else dict(old.items())
-    after = {} if new is None else dict(new.items())
-    for name in plan.drop_new:
-        after.pop(name, None)
-    for name in plan.drop_old:
-        before.pop(name, None)
-    if keep_other:
-        entries = {**before, **after}
-    else:
-        entries = {name: before[name] for name in (*plan.keep_old, *plan.below) if name in before}
-        entries.update(after)
-    for name, value in tuple(entries.items()):
-        if type(value) is not Tensor and isinstance(value, TensorDictBase) and not is_non_tensor(value):
-            whole = keep_other or name in plan.keep_old
-            entries[name] = _merge(before.get(name), after.get(name), plan.below.get(name, _NOTHING), whole)
-            if entries[name] is None:
+    if old is None or not (keep_other or plan.visits_old):
+        entries = {}
+    elif keep_other:
+        entries = dict(old.items())
+        for name in plan.drop_old:
+            if name in entries:
                 del entries[name]
+    else:
+        entries = {name: value for name, value in old.items() if name in plan.visits_old}
+    if new is not None:
+        for name, value in new.items():
+            if name in plan.drop_new:
+                continue
+            if type(value) is not Tensor and _is_branch(value):
+                # Kept apart until the loop below, which merges the two sides.
+                value = entries.get(name), value
+            entries[name] = value
+    for value in entries.values():
+        if type(value) is not Tensor:
+            entries = _merge_branches(entries, plan, keep_other)
+            break
     if not entries:
         return None
-    source = old if new is None else new
-    return TensorDict(entries, source.batch_size, source.device)
+    source = new if old is None else old
+    # The entries were checked when they entered `source`, and checking again would double the cost.
+    return TensorDict._new_unsafe(entries, source.batch_size, source.device, nested=False)
+
+
+def _is_branch(value: Any) -> bool:
+    return type(value) is TensorDict or (isinstance(value, TensorDictBase) and not is_non_tensor(value))
+
+
+def _merge_branches(entries: dict[str, Any], plan: _Plan, keep_other: bool) -> dict[str, Any]:
+    merged = {}
+    for name, value in entries.items():
+        if type(value) is tuple or (type(value) is not Tensor and _is_branch(value)):
+            old, new = value if type(value) is tuple else (value, None)
+            value = _merge(old, new, plan.below.get(name, _NOTHING), keep_other or name in plan.keep_old)
+        if value is not None:
+            merged[name] = value
+    return merged
 
 
 def step_mdp(

@@ -1,8 +1,9 @@
-"""The work around a dense layer's matrix product, in one pass over float32 [rows, width] arrays."""
+"""Dense layers, with bias and activation in one pass, on float32 [rows, width] arrays."""
 
 import numpy as np
 
 from canter.kernels.jit import kernel
+from canter.kernels.matmul import copy_into, matmul
 
 IDENTITY, TANH, RELU = range(3)
 
@@ -41,9 +42,9 @@ def bias_activate(z: np.ndarray, bias: np.ndarray, activation: int) -> None:
 
 
 @kernel
-def activation_backward(grad: np.ndarray, y: np.ndarray, activation: int) -> np.ndarray:
-    """Take `grad` back through the activation that gave `y`, in place. Returns the bias's gradient."""
-    total = np.zeros(grad.shape[1], np.float32)
+def activation_backward(grad: np.ndarray, y: np.ndarray, activation: int, total: np.ndarray) -> None:
+    """Take `grad` back through the activation that gave `y`, in place. `total` gets the bias's gradient."""
+    total[:] = 0
     for i in range(grad.shape[0]):
         g, out = grad[i], y[i]
         if activation == TANH:
@@ -55,12 +56,10 @@ def activation_backward(grad: np.ndarray, y: np.ndarray, activation: int) -> np.
                 g[j] = f32(0) if out[j] <= f32(0) else passed
         for j in range(len(g)):
             total[j] += g[j]
-    return total
 
 
 @kernel(fastmath=_SUMS)
-def _product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    z = np.empty((x.shape[0], weight.shape[0]), np.float32)
+def _dots(x: np.ndarray, weight: np.ndarray, z: np.ndarray) -> None:
     width = len(weight)
     for i in range(x.shape[0]):
         for j in range(0, width, 4):
@@ -74,12 +73,67 @@ def _product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
                 z2 += row[k] * w2[k]
                 z3 += row[k] * w3[k]
             z[i, j], z[i, j1], z[i, j2], z[i, j3] = z0, z1, z2, z3
-    return z
 
 
 @kernel
-def small_layer(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: int) -> np.ndarray:
-    """A whole layer, for batches so small that calling BLAS costs more than the product."""
-    z = _product(x, weight)
-    bias_activate(z, bias, activation)
-    return z
+def layer_forward(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray
+) -> None:
+    """A whole layer that is too small for BLAS to pay."""
+    if len(x) < 8 or (len(x) < 16 and weight.size > 1024 * len(x)):  # Too few rows to repay a transpose.
+        _dots(x, weight, y)
+    else:
+        matmul(x, copy_into(weight.T, np.empty(weight.shape[::-1], np.float32)), y)
+    bias_activate(y, bias, activation)
+
+
+@kernel
+def gradient_of_weight(grad: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+    matmul(grad.T, x, out)
+
+
+# The next two run a whole stack in one call. `flat` holds each layer's weight and then its bias, and
+# `hidden` each hidden layer's output. Row i of `layers` is layer i's inputs, outputs and activation.
+
+
+@kernel
+def stack_forward(
+    x: np.ndarray, flat: np.ndarray, layers: np.ndarray, hidden: np.ndarray, y: np.ndarray
+) -> None:
+    rows, at, used = len(x), 0, 0
+    for i in range(len(layers)):
+        inputs, outputs, activation = layers[i]
+        weight, bias = (
+            flat[at : at + inputs * outputs],
+            flat[at + inputs * outputs : at + (inputs + 1) * outputs],
+        )
+        out = y if i == len(layers) - 1 else hidden[used : used + rows * outputs].reshape(rows, outputs)
+        layer_forward(x, weight.reshape(outputs, inputs), bias, activation, out)
+        x, at, used = out, at + (inputs + 1) * outputs, used + rows * outputs
+
+
+@kernel
+def stack_backward(
+    x: np.ndarray,
+    flat: np.ndarray,
+    layers: np.ndarray,
+    hidden: np.ndarray,
+    grad: np.ndarray,
+    flat_grad: np.ndarray,
+    x_grad: np.ndarray,
+) -> None:
+    """Fills `flat_grad` and `x_grad`, unless they are empty. The last layer has no activation."""
+    rows, end, used = len(x), len(flat), len(hidden)
+    y = g = grad.copy()
+    for i in range(len(layers) - 1, -1, -1):
+        inputs, outputs, activation = layers[i]
+        middle, start = end - outputs, end - (inputs + 1) * outputs
+        h = hidden[used - rows * inputs : used].reshape(rows, inputs) if i else x
+        activation_backward(
+            g, y, activation, flat_grad[middle:end] if len(flat_grad) else np.empty(outputs, np.float32)
+        )
+        if len(flat_grad):
+            gradient_of_weight(g, h, flat_grad[start:middle].reshape(outputs, inputs))
+        if i or len(x_grad):
+            g = matmul(g, flat[start:middle].reshape(outputs, inputs), np.empty_like(h) if i else x_grad)
+        y, end, used = h, start, used - rows * inputs

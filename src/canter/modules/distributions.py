@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import one_hot, softplus
 
+from canter.kernels.policy import categorical_draw, categorical_log_prob
+from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
+
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -155,36 +158,58 @@ class Categorical(_Light):
     """A choice along the last dimension, as an index. It draws what torch's own would."""
 
     def __init__(self, logits: Tensor | None = None, probs: Tensor | None = None) -> None:
-        self.logits = _as_logits(logits, probs).log_softmax(-1)
-        self._batch_shape, self._event_shape = self.logits.shape[:-1], torch.Size()
+        self._scores = _as_logits(logits, probs)
+        self._batch_shape, self._event_shape = self._scores.shape[:-1], torch.Size()
+        # torch's softmax is built for long rows.
+        self._fusable = (
+            runs_eagerly()
+            and is_plain(self._scores)
+            and self._scores.ndim == 2
+            and self._scores.shape[1] <= 32
+        )
 
     @property
     def support(self) -> Any:
-        return constraints.integer_interval(0, self.logits.shape[-1] - 1)
+        return constraints.integer_interval(0, self._scores.shape[-1] - 1)
+
+    @property
+    def logits(self) -> Tensor:
+        return self._scores.log_softmax(-1)
 
     @property
     def probs(self) -> Tensor:
-        return self.logits.exp()
+        return self._scores.softmax(-1)
 
     @property
     def mode(self) -> Tensor:
-        return self.logits.argmax(-1)
+        return self._scores.argmax(-1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        race = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
-        return (self.logits.detach().exp() / race).argmax(-1)
+        scores = self._scores.detach() if self._scores.requires_grad else self._scores
+        if self._fusable and not sample_shape:
+            race = torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_()
+            return torch.from_numpy(categorical_draw(scores.numpy(), race.numpy()))
+        race = scores.new_empty((*sample_shape, *scores.shape)).exponential_()
+        return (scores.softmax(-1) / race).argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        logits = self.logits
+        scores = self._scores
         if value.shape != self._batch_shape:
             _check_scored(value, self._batch_shape)
             shape = torch.broadcast_shapes(value.shape, self._batch_shape)
-            logits, value = logits.expand(*shape, -1), value.expand(shape)
-        return logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
+            scores, value = scores.expand(*shape, -1), value.expand(shape)
+        elif self._fusable and value.dtype is torch.int64:
+            return through_kernel(categorical_log_prob, _log_softmax_at, scores, value)
+        return _log_softmax_at(scores, value.long())
 
     def entropy(self) -> Tensor:
+        logits = self.logits
         # The floor keeps an impossible choice from giving 0 * inf, forward or backward.
-        return -(self.probs * self.logits.clamp_min(-1e4)).sum(-1)
+        return -(logits.exp() * logits.clamp_min(-1e4)).sum(-1)
+
+
+def _log_softmax_at(scores: Tensor, index: Tensor) -> Tensor:
+    return scores.log_softmax(-1).gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
 
 def _as_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
@@ -209,14 +234,14 @@ class OneHotCategorical(Categorical):
 
     @property
     def event_shape(self) -> torch.Size:
-        return self.logits.shape[-1:]
+        return self._scores.shape[-1:]
 
     @property
     def mode(self) -> Tensor:
-        return one_hot(super().mode, self.logits.shape[-1])
+        return one_hot(super().mode, self._scores.shape[-1])
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        return one_hot(super().sample(sample_shape), self.logits.shape[-1])
+        return one_hot(super().sample(sample_shape), self._scores.shape[-1])
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.shape[-1:] != self.event_shape:

@@ -1,96 +1,104 @@
 """A stack of dense layers as one autograd node on the CPU."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
-from canter.kernels.dense import IDENTITY, RELU, TANH, activation_backward, bias_activate, small_layer
+from canter.kernels import dense
+from canter.kernels.dense import IDENTITY, RELU, TANH
+from canter.kernels.matmul import matmul
+from canter.modules.kernel_autograd import (
+    applier,
+    is_plain,
+    needs_reference,
+    reference_gradients,
+    runs_eagerly,
+)
 
-_ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
-_PLAIN_TYPES = (Tensor, nn.Parameter)
-_SMALL_PRODUCT = 1 << 16  # Multiply-adds below which a layer is quicker without BLAS.
+ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
+BLAS_FROM = 1 << 21  # Multiply-adds in a layer from which BLAS, with its threads, is the quicker.
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
+    state = module.__dict__
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether NumPy can see this tensor as float32."""
-    return type(tensor) in _PLAIN_TYPES and tensor.dtype is torch.float32 and tensor.is_cpu
-
-
-def runs_eagerly() -> bool:
-    """Whether nothing is tracing, transforming or casting the operations, so kernels may replace them."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch.is_autocast_enabled("cpu")
-        or forward_ad._current_level >= 0
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
     )
 
 
 def fused_forward(layers: Iterable[nn.Module], x: Tensor) -> Tensor | None:
     """What the layers give for `x`, or None unless they are Linear, Tanh and ReLU on CPU float32."""
-    if not (runs_eagerly() and is_plain(x) and x.layout is torch.strided and x.ndim and x.numel()):
+    if not (runs_eagerly() and is_plain(x) and x.layout is torch.strided) or x.is_nested:
         return None
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks or x.is_nested:
+    if (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or not (x.ndim and x.numel())
+    ):
         return None
     params: list[Any] = []
     activations: list[int] = []
-    width, largest = x.shape[-1], 0
     for layer in layers:
+        kind = type(layer)
         if has_hooks(layer):
             return None
-        if type(layer) is nn.Linear:
-            weight: Any = layer._parameters.get("weight")
-            bias: Any = layer._parameters.get("bias")
-            if not (is_plain(weight) and is_plain(bias)) or weight.shape != (bias.numel(), width):
+        if kind is nn.Linear:
+            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+            if not (is_plain(weight) and is_plain(bias)):
                 return None
             params += weight, bias
             activations.append(IDENTITY)
-            width, largest = bias.numel(), max(largest, weight.numel())
-        elif type(layer) in _ACTIVATIONS and activations and activations[-1] == IDENTITY:
-            activations[-1] = _ACTIVATIONS[type(layer)]
+        elif kind in ACTIVATIONS and activations and activations[-1] == IDENTITY:
+            activations[-1] = ACTIVATIONS[kind]
         else:
             return None
-    if not params:
-        return None
+    return fused_stack(activations, x, params) if params else None
+
+
+def fused_stack(activations: list[int], x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """`params` holds each layer's weight and bias. All tensors are plain, and `x` is not empty."""
     if torch.is_grad_enabled():
-        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        y = _Stack.apply(activations, rows, *params)
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], width)
-    if x.numel() // x.shape[-1] * largest > _SMALL_PRODUCT:
-        return _outputs(activations, x.reshape(-1, x.shape[-1]), params)[-1].view(*x.shape[:-1], width)
-    array = x.contiguous().numpy().reshape(-1, x.shape[-1])
-    for i, activation in enumerate(activations):
-        array = small_layer(array, params[2 * i].numpy(), params[2 * i + 1].numpy(), activation)
-    return torch.from_numpy(array.reshape(*x.shape[:-1], width))
+        return _apply(activations, x, *params)
+    return like_batch(x, _activities(activations, x, [param.numpy() for param in params])[-1])
 
 
-def _outputs(activations: Sequence[int], x: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
-    outputs = []
-    for i, activation in enumerate(activations):
-        x = nn.functional.linear(x, params[2 * i])
-        bias_activate(x.numpy(), params[2 * i + 1].numpy(), activation)
-        outputs.append(x)
-    return outputs
+def like_batch(x: Tensor, rows: np.ndarray) -> Tensor:
+    return torch.from_numpy(rows if x.ndim == 2 else rows.reshape(*x.shape[:-1], -1))
 
 
-def _reference(activations: Sequence[int], x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def _blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # torch's BLAS rather than NumPy's, so that torch.set_num_threads holds.
+    return torch.mm(torch.from_numpy(a), torch.from_numpy(b)).numpy()
+
+
+def _activities(activations: Sequence[int], x: Tensor, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The input and each layer's output, as [rows, width] arrays."""
+    h = x.contiguous().numpy()
+    found = [h := h.reshape(-1, h.shape[-1])]
+    for activation, weight, bias in zip(activations, arrays[::2], arrays[1::2], strict=True):
+        if weight.shape != (bias.size, h.shape[1]):
+            raise RuntimeError(
+                f"A layer with weights of shape {list(weight.shape)} was given {h.shape[1]} features."
+            )
+        if len(h) * weight.size < BLAS_FROM:
+            dense.layer_forward(h, weight, bias, activation, h := np.empty((len(h), len(weight)), np.float32))
+        else:
+            dense.bias_activate(h := _blas(h, weight.T), bias, activation)
+        found.append(h)
+    return found
+
+
+def plain_stack(activations: Sequence[int], x: Tensor, *params: Tensor) -> Tensor:
     for i, activation in enumerate(activations):
         x = nn.functional.linear(x, params[2 * i], params[2 * i + 1])
         x = x.tanh() if activation == TANH else x.relu() if activation == RELU else x
@@ -100,44 +108,39 @@ def _reference(activations: Sequence[int], x: Tensor, params: Sequence[Tensor]) 
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activations: list[int], x: Tensor, *params: Tensor) -> Tensor:
-        *hidden, y = _outputs(activations, x, params)
-        ctx.activations = activations
-        # A linear last layer does not need its output, so the caller may change that in place.
-        ctx.save_for_backward(x, *hidden, None if activations[-1] == IDENTITY else y, *params)
+        arrays = [param.numpy() for param in params]
+        activities = _activities(activations, x, arrays)
+        y = like_batch(x, activities[-1])
+        ctx.stack = activations, activities, arrays[::2]
+        # Saved so that autograd notices changes in place. A linear last layer does not need its output.
+        ctx.save_for_backward(None if activations[-1] == IDENTITY else y, x, *params)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        activations, needed = ctx.activations, ctx.needs_input_grad[1:]
-        saved, depth = ctx.saved_tensors, len(activations)
-        values, params = saved[: depth + 1], saved[depth + 1 :]
-        if torch.is_grad_enabled() or not runs_eagerly() or torch._C._functorch.is_legacy_batchedtensor(grad):
-            return None, *_reference_gradients(activations, values[0], params, needed, grad)
+        inputs, needed = ctx.saved_tensors[1:], ctx.needs_input_grad[1:]
+        activations, activities, weights = ctx.stack
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.stack  # As autograd frees saved tensors, or a kept loss would keep every activity.
+        if needs_reference(grad):
+            return None, *reference_gradients(partial(plain_stack, activations), inputs, needed, grad)
         grads: list[Tensor | None] = [None] * len(needed)
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        for i in reversed(range(depth)):
-            array = grad.numpy()
-            output = array if activations[i] == IDENTITY else values[i + 1].numpy()
-            bias_grad = activation_backward(array, output, activations[i])
+        g = grad.numpy().copy().reshape(activities[-1].shape)
+        for i in reversed(range(len(activations))):
+            h, weight = activities[i], weights[i]
+            small, bias_grad = len(g) * weight.size < BLAS_FROM, np.empty(len(weight), np.float32)
+            dense.activation_backward(g, activities[i + 1], activations[i], bias_grad)
             if needed[2 * i + 2]:
                 grads[2 * i + 2] = torch.from_numpy(bias_grad)
-            if needed[2 * i + 1]:
-                grads[2 * i + 1] = grad.t().mm(values[i])
+            if needed[2 * i + 1] and small:
+                dense.gradient_of_weight(g, h, weight_grad := np.empty(weight.shape, np.float32))
+                grads[2 * i + 1] = torch.from_numpy(weight_grad)
+            elif needed[2 * i + 1]:
+                grads[2 * i + 1] = torch.from_numpy(_blas(g.T, h))
             if i or needed[0]:
-                grad = grad.mm(params[2 * i])
-        grads[0] = grad if needed[0] else None
+                g = matmul(g, np.ascontiguousarray(weight), np.empty_like(h)) if small else _blas(g, weight)
+        grads[0] = like_batch(inputs[0], g) if needed[0] else None
         return None, *grads
 
 
-def _reference_gradients(
-    activations: Sequence[int], x: Tensor, params: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
-) -> list[Tensor | None]:
-    """The backward pass in plain operations, which can be differentiated again or batched."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases keep a parameter that is used twice from being given its total gradient twice.
-        inputs = [tensor.view_as(tensor) for tensor in (x, *params)]
-        y = _reference(activations, inputs[0], inputs[1:])
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph))
-    return [next(found) if need else None for need in needed]
+_apply = applier(_Stack)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.kernels.adam import adam_step
-from canter.modules.fused import is_plain
+from canter.modules.kernel_autograd import is_plain
 
 
 class FlatAdam:
@@ -44,6 +44,7 @@ class FlatAdam:
         self._grads = self._views(1)
         for param, view in zip(self.params, self._views(0), strict=True):
             param.data = view.copy_(param.detach())
+        self._one = first.new_ones(())
         self._address = first.data_ptr()
 
     def _views(self, row: int) -> list[Tensor]:
@@ -54,27 +55,32 @@ class FlatAdam:
         for param in self.params:
             param.grad = None
 
+    def minimize(self, *losses: Tensor) -> float | Tensor:
+        """`zero_grad`, `backward` on the sum of scalar losses, and `step`. No other tensor gets a gradient."""
+        ones = [self._one if loss.dtype is self._one.dtype else None for loss in losses]
+        return self._step(torch.autograd.grad(losses, self.params, ones, allow_unused=True))  # type: ignore[arg-type]
+
     def step(self) -> float | Tensor:
         """Step the parameters that have a gradient. Returns the gradients' norm before clipping."""
+        return self._step([param.grad for param in self.params])
+
+    def _step(self, grads: Sequence[Tensor | None]) -> float | Tensor:
         if self.params[0].data_ptr() != self._address:
             raise RuntimeError(
                 "The parameters were moved or replaced after FlatAdam was built. Build a new one."
             )
-        grads = [param.grad for param in self.params]
         active = [grad is not None for grad in grads]
-        with torch.no_grad():
-            if not all(active):
-                self._state[1].zero_()
-            if any(active):
-                torch._foreach_copy_(
-                    list(itertools.compress(self._grads, active)), [g for g in grads if g is not None]
-                )
-            max_norm = math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
-            if is_plain(self._state):
-                state = self._state.numpy(), self._bounds, self._steps, np.array(active)
-                norm = adam_step(*state, float(self.lr), *self.betas, self.eps, max_norm)
-            else:
-                norm = self._step_in_torch(active, max_norm)
+        if not all(active):
+            self._state[1].zero_()
+        for view, grad in zip(self._grads, grads, strict=True):
+            if grad is not None:
+                view.copy_(grad.detach() if grad.requires_grad else grad)
+        max_norm = math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
+        if is_plain(self._state):
+            state = self._state.numpy(), self._bounds, self._steps, np.array(active)
+            norm = adam_step(*state, float(self.lr), *self.betas, self.eps, max_norm)
+        else:
+            norm = self._step_in_torch(active, max_norm)
         # Autograd must know that graphs which saved the old values are stale.
         torch.autograd.graph.increment_version(self.params)
         return norm

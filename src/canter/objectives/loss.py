@@ -17,7 +17,7 @@ from canter.objectives.keyed import KeyedModule, aligned
 
 Terms = dict[str, Tensor]
 
-_DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": partial(functional.l1_loss, reduction="none"),
     "l2": partial(functional.mse_loss, reduction="none"),
     "smooth_l1": partial(functional.smooth_l1_loss, reduction="none"),
@@ -31,7 +31,7 @@ class ValueEstimators(enum.Enum):
     GAE = "GAE"
 
 
-def distance(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+def distance(name: str) -> Callable[..., Tensor]:
     """The element-wise loss called "l1", "l2" or "smooth_l1"."""
     if name not in _DISTANCES:
         raise ValueError(f"Unknown loss function {name!r}. {suggest(name, _DISTANCES)}")
@@ -81,6 +81,10 @@ class LossModule(KeyedModule):
             if reduction == "mean":
                 return losses.sum() / mask.sum().clamp_min(1)
         return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+    def _is_plain_mean(self, values: Leaves) -> bool:
+        keys = self.tensor_keys
+        return self.reduction == "mean" and keys.mask not in values and keys.priority_weight not in values
 
     def _mask(self, values: Leaves, like: Tensor) -> Tensor | None:
         mask = values.get(self.tensor_keys.mask)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from canter.data.keys import Leaves
+from canter.kernels.policy import mean_squared_error
+from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
 from canter.modules.program import Batch, flatten, run, split_trunk
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance
@@ -51,7 +53,7 @@ class PolicyGradientLoss(LossModule):
         super().__init__(reduction)
         self.actor_network, self.critic_network = actor_network, critic_network
         self.separate_losses, self.clip_value = separate_losses, clip_value
-        self._distance = distance(loss_critic_type)
+        self.loss_critic_type, self._distance = loss_critic_type, distance(loss_critic_type)
         critic = [] if critic_network is None else flatten(critic_network)
         self._trunk, self._actor, self._critic = split_trunk(actor_steps(actor_network), critic)
         if separate_losses and not _parameters(self._actor + self._trunk).isdisjoint(
@@ -131,19 +133,34 @@ class PolicyGradientLoss(LossModule):
             return {}
         keys, terms = self.tensor_keys, {}
         target = per_sample(self._fetch(values, keys.value_target).detach(), value.shape, keys.value_target)
-        losses = self._distance(value, target.to(value.dtype))
-        if self.clip_value is not None:
-            old = per_sample(self._fetch(values, keys.value).detach(), value.shape, keys.value)
-            change = value - old
-            losses = torch.maximum(
-                losses, self._distance(old + change.clamp(-self.clip_value, self.clip_value), target)
+        target = target if target.dtype is value.dtype else target.to(value.dtype)
+        if self.clip_value is None and self._is_plain_mean(values):
+            fusable = (
+                value.ndim == 2
+                and type(coeff) is float
+                and runs_eagerly()
+                and is_plain(value)
+                and is_plain(target)
             )
-            terms["value_clip_fraction"] = self._average(
-                (change.abs() > self.clip_value).to(value.dtype), values
-            )
-        loss = self._reduce(losses, values)
-        loss = loss.squeeze(-1) if loss.ndim > 1 else loss
+            if fusable and self.loss_critic_type == "l2":
+                return {name: through_kernel(mean_squared_error, _mean_squared_error, value, target, coeff)}
+            loss = self._distance(value, target, reduction="mean")
+        else:
+            losses = self._distance(value, target)
+            if self.clip_value is not None:
+                old = per_sample(self._fetch(values, keys.value).detach(), value.shape, keys.value)
+                change = value - old
+                clipped = old + change.clamp(-self.clip_value, self.clip_value)
+                losses = torch.maximum(losses, self._distance(clipped, target))
+                terms["value_clip_fraction"] = self._average(
+                    (change.abs() > self.clip_value).to(value.dtype), values
+                )
+            loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
+
+
+def _mean_squared_error(value: Tensor, target: Tensor, weight: float) -> Tensor:
+    return weight * (value - target).square().mean()
 
 
 def _parameters(steps: list[Any]) -> set[int]:

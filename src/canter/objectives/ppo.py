@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from canter.data.keys import Leaves
+from canter.kernels.policy import mean_clipped_surrogate
+from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
 from canter.modules.program import Batch
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
@@ -38,6 +40,14 @@ def standardised(advantage: Tensor, mask: Tensor | None, exclude_dims: Sequence[
     centred = advantage - torch.where(mask, advantage, 0).sum(dims, keepdim=True) / count.clamp_min(1)
     variance = torch.where(mask, centred, 0).square().sum(dims, keepdim=True) / (count - 1).clamp_min(1)
     return torch.where(count > 1, centred / variance.sqrt().clamp_min(1e-6), advantage)
+
+
+def _mean_surrogate(
+    log_prob: Tensor, stored: Tensor, advantage: Tensor, epsilon: Tensor, standardise: bool
+) -> Tensor:
+    """What the kernel `mean_clipped_surrogate` computes."""
+    advantage = standardised(advantage, None, ()) if standardise else advantage
+    return clipped_surrogate(log_prob - stored, advantage, epsilon).mean()
 
 
 class ClipPPOLoss(PolicyGradientLoss):
@@ -79,23 +89,42 @@ class ClipPPOLoss(PolicyGradientLoss):
 
     def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
-        log_ratio, advantage = scores.log_prob - self._stored_log_prob(scores, values), scores.advantage
-        mask = self._mask(values, log_ratio)
-        if mask is not None:
-            log_ratio = torch.where(mask, log_ratio, 0)
-        if self.normalize_advantage:
-            # The dimensions are counted on the stored advantage, which ends in a 1.
-            kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]
-            advantage = standardised(advantage, mask, kept)
-        terms = {
-            "loss_objective": self._reduce(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), values)
-        }
+        stored = self._stored_log_prob(scores, values)
+        terms = {"loss_objective": self._objective(scores.log_prob, stored, scores.advantage, values)}
         if self.entropy_bonus and (diagnose or self.entropy_coeff):
             terms.update(self._entropy_terms(scores, values, self.entropy_coeff, self.samples_mc_entropy))
         terms.update(self._critic_terms("loss_critic", scores.value, values, self.critic_coeff))
         if diagnose:
-            terms.update(self._statistics(log_ratio.detach(), scores.value, values))
+            terms.update(
+                self._statistics(
+                    self._log_ratio(scores.log_prob.detach(), stored, values), scores.value, values
+                )
+            )
         return terms
+
+    def _log_ratio(self, log_prob: Tensor, stored: Tensor, values: Leaves) -> Tensor:
+        mask = self._mask(values, log_prob)
+        return log_prob - stored if mask is None else torch.where(mask, log_prob - stored, 0)
+
+    def _objective(self, log_prob: Tensor, stored: Tensor, advantage: Tensor, values: Leaves) -> Tensor:
+        inputs = log_prob, stored, advantage, self.clip_epsilon
+        simple = self._is_plain_mean(values) and not self.normalize_advantage_exclude_dims
+        if simple and runs_eagerly() and all(map(is_plain, inputs)) and log_prob.numel():
+            flat = [tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in inputs[:3]]
+            return through_kernel(
+                mean_clipped_surrogate,
+                _mean_surrogate,
+                flat[0],
+                *flat[1:],
+                inputs[3],
+                self.normalize_advantage,
+            )
+        if self.normalize_advantage:
+            # The dimensions are counted on the stored advantage, which ends in a 1.
+            kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]
+            advantage = standardised(advantage, self._mask(values, advantage), kept)
+        log_ratio = self._log_ratio(log_prob, stored, values)
+        return self._reduce(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), values)
 
     def _stored_log_prob(self, scores: Scores, values: Leaves) -> Tensor:
         own = [choice.log_prob for choice in scores.choices]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from canter.data.keys import Key
 from canter.modules import MLP
+from canter.modules.packed import PackedMLP
 from canter.training.encoder import FEATURES, Encoder
 from canter.training.heads import WithScale, head_for, mask_for
 from canter.training.settings.base import AgentSettings
@@ -16,7 +17,7 @@ from canter.training.task import Task
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
-def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: float | None = None) -> MLP:
+def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: float | None = None) -> PackedMLP:
     """With `last_gain`, weights start orthogonal and the last layer's are scaled by it."""
     mlp = MLP(inputs, outputs, num_cells=settings.hidden, activation_class=ACTIVATIONS[settings.activation])
     if last_gain is not None:
@@ -24,7 +25,7 @@ def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: floa
         for layer in layers:
             nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))  # type: ignore[arg-type]
             nn.init.zeros_(layer.bias)
-    return mlp
+    return PackedMLP(mlp)
 
 
 class Policy(TensorDictSequential):

@@ -101,9 +101,9 @@ class OnPolicyTrainer(EnvTrainer):
             terms = self.loss.terms(
                 minibatch, Batch(minibatch["advantage"].shape[:1]), minibatch is minibatches[-1]
             )
-            self.optimizer.zero_grad()
-            torch.autograd.backward([term for name, term in terms.items() if name.startswith("loss_")])
-            total = total + self.optimizer.step()
+            total = total + self.optimizer.minimize(
+                *[term for name, term in terms.items() if name.startswith("loss_")]
+            )
         metrics = {name: term.item() for name, term in terms.items()}
         metrics["grad_norm"] = float(total) / len(minibatches)
         self.check_finite(

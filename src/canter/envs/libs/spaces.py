@@ -33,6 +33,11 @@ class Codec:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = list(parts)
+        # Most spaces are one Box or one Discrete, and are moved without a walk.
+        first = self.parts[0]
+        bare = not first.path and first.start is None and type(first.spec) is not OneHot
+        self._bare_array = (first.key, tuple(first.spec.shape)) if bare else None
+        self._bare_index = first.key if bare and first.dtype is None else None
 
     @classmethod
     def of_space(
@@ -48,6 +53,9 @@ class Codec:
         return Composite({part.key: part.spec for part in self.parts})
 
     def write(self, value: Any, out: Row, index: Any) -> None:
+        if self._bare_array and type(value) is np.ndarray and value.shape == self._bare_array[1]:
+            out[self._bare_array[0]][index] = value
+            return
         for part in self.parts:
             leaf = value
             for step in part.path:
@@ -58,13 +66,15 @@ class Codec:
                 leaf = np.equal.outer(leaf, np.arange(part.spec.n))
             column = out[part.key]
             expected = column.shape if index is ... else column.shape[1:]
-            if (leaf.shape if type(leaf) is np.ndarray else np.shape(leaf)) != expected:
+            if np.shape(leaf) != expected:
                 raise InputError(
                     f"{part.key!r} has shape {list(np.shape(leaf))}, but its space has {list(expected)}."
                 )
             column[index] = leaf
 
     def read(self, row: Row, index: Any) -> Any:
+        if self._bare_index is not None and type(index) is int:
+            return int(row[self._bare_index].item(index))
         if len(self.parts) == 1 and not self.parts[0].path:
             return _native(self.parts[0], row, index)
         return _assemble([(part.path, _native(part, row, index)) for part in self.parts])

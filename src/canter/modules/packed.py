@@ -1,0 +1,96 @@
+"""An MLP with all its weights in one parameter."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.kernels import dense
+from canter.modules.fused import ACTIVATIONS, BLAS_FROM, fused_stack, like_batch, plain_stack
+from canter.modules.kernel_autograd import (
+    applier,
+    is_plain,
+    needs_reference,
+    reference_gradients,
+    runs_eagerly,
+)
+
+
+class PackedMLP(nn.Module):
+    """A copy of an MLP of Linear, Tanh and ReLU layers that ends in a Linear one.
+
+    Around a 64 x 64 network, what autograd and Python do for each parameter and layer costs more than
+    the arithmetic. With one parameter, and no layers to hook into, each pass is a single kernel call.
+    """
+
+    def __init__(self, mlp: nn.Sequential) -> None:
+        super().__init__()
+        layers: list[Any] = list(mlp)
+        if not (all(type(x) is nn.Linear for x in layers[::2]) and len(layers) % 2):
+            raise ValueError(f"Only Linear layers with one activation between them can be packed, not {mlp}.")
+        self.activations = [*(ACTIVATIONS[type(layer)] for layer in layers[1::2]), dense.IDENTITY]
+        self.shapes = [tuple(param.shape) for param in mlp.parameters()]
+        self.flat = nn.Parameter(torch.cat([param.detach().flatten() for param in mlp.parameters()]))
+        self._layers = np.array(
+            [(*shape[::-1], act) for shape, act in zip(self.shapes[::2], self.activations, strict=True)]
+        )
+        self._sizes = [param.numel() for param in mlp.parameters()]
+        self._largest, self._hidden = max(self._sizes), sum(self._sizes[1:-1:2])
+        self.in_features, self.out_features = self.shapes[0][1], self.shapes[-1][0]
+
+    def unpacked(self, flat: Tensor) -> list[Tensor]:
+        """Each layer's weight and bias, as views."""
+        return [part.view(shape) for part, shape in zip(flat.split(self._sizes), self.shapes, strict=True)]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x, flat = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1), self.flat
+        if (
+            not (runs_eagerly() and is_plain(x) and is_plain(flat))
+            or x.shape[-1] != self.in_features
+            or not x.numel()
+        ):
+            return self._plain(x, flat)
+        if x.numel() // self.in_features * self._largest >= BLAS_FROM:
+            return fused_stack(self.activations, x, self.unpacked(flat))
+        return _apply(x, flat, self) if torch.is_grad_enabled() else self._run(x, flat)[0]
+
+    def _plain(self, x: Tensor, flat: Tensor) -> Tensor:
+        return plain_stack(self.activations, x, *self.unpacked(flat))
+
+    def _run(self, x: Tensor, flat: Tensor) -> tuple[Tensor, tuple[np.ndarray, ...]]:
+        rows = np.ascontiguousarray(x.numpy()).reshape(-1, self.in_features)
+        arrays = rows, flat.numpy(), self._layers, np.empty(len(rows) * self._hidden, np.float32)
+        dense.stack_forward(*arrays, y := np.empty((len(rows), self.out_features), np.float32))
+        return like_batch(x, y), arrays
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, flat: Tensor, network: PackedMLP) -> Tensor:
+        y, ctx.arrays = network._run(x, flat)
+        ctx.network = network
+        ctx.save_for_backward(x, flat)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        if needs_reference(grad):
+            return *reference_gradients(ctx.network._plain, inputs, needed, grad), None
+        rows, flat = ctx.arrays[:2]
+        x_grad, flat_grad = (
+            np.empty_like(rows if needed[0] else rows[:0]),
+            np.empty_like(flat if needed[1] else flat[:0]),
+        )
+        dense.stack_backward(
+            *ctx.arrays, np.ascontiguousarray(grad.numpy()).reshape(len(rows), -1), flat_grad, x_grad
+        )
+        return (
+            like_batch(inputs[0], x_grad) if needed[0] else None,
+            torch.from_numpy(flat_grad) if needed[1] else None,
+            None,
+        )
+
+
+_apply = applier(_Packed)
