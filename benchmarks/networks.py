@@ -11,9 +11,7 @@ BATCH, OBSERVATIONS, ACTIONS, HIDDEN, CELLS = 128, 8, 4, 64, 128
 
 
 def trunk(lib: Library) -> TensorDictModule:
-    return TensorDictModule(
-        lib.MLP(OBSERVATIONS, HIDDEN, depth=3, num_cells=CELLS), ["observation"], ["hidden"]
-    )
+    return TensorDictModule(lib.MLP(OBSERVATIONS, HIDDEN, depth=3, num_cells=CELLS), ["observation"], ["hidden"])
 
 
 def head(lib: Library, inputs: int, outputs: int) -> Any:

@@ -10,11 +10,7 @@ from typing import Any
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
-    names = (
-        [line for line in info.read_text().splitlines() if line.startswith("model name")]
-        if info.exists()
-        else []
-    )
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     parts = [names[0].split(":")[1].strip() if names else platform.processor(), f"{os.cpu_count()} cores"]
     parts.append(f"Python {platform.python_version()}")
     for package in ("torch", "tensordict", "torchrl"):
@@ -52,9 +48,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _verdict(ratio: float | None, reach: float | None) -> str:
-    return (
-        "-" if reach is None or ratio is None else f"{times(reach)}, {'met' if ratio >= reach else 'MISSED'}"
-    )
+    return "-" if reach is None or ratio is None else f"{times(reach)}, {'met' if ratio >= reach else 'MISSED'}"
 
 
 def summary(families: dict[str, Any]) -> str:
@@ -74,9 +68,7 @@ def summary(families: dict[str, Any]) -> str:
             if row["reach"] is not None:
                 ratio = times(row["ratio"])
                 name = f"{family['title']}: {row['name']}"
-                rows.append(
-                    [name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"]
-                )
+                rows.append([name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"])
     counted = sum(family["headline"] for family in families.values())
     rows.append(
         [
@@ -104,8 +96,7 @@ def details(family: dict[str, Any]) -> str:
             *(_cell(row["sides"][name]) for name in names),
             times(row["ratio"]),
             " / ".join(
-                duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None)
-                for name in names[:2]
+                duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None) for name in names[:2]
             ),
         ]
         for row in family["rows"]
@@ -115,7 +106,4 @@ def details(family: dict[str, Any]) -> str:
 
 def markdown(results: dict[str, Any]) -> str:
     families = results["families"]
-    return (
-        "\n\n".join(["# Benchmarks", results["machine"], summary(families), *map(details, families.values())])
-        + "\n"
-    )
+    return "\n\n".join(["# Benchmarks", results["machine"], summary(families), *map(details, families.values())]) + "\n"

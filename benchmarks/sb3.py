@@ -62,9 +62,7 @@ def train_one(side: str, task: str, seed: int) -> None:
         import canter
 
         with tempfile.TemporaryDirectory() as folder:
-            run = canter.train(
-                algorithm, env, preset="zoo", steps=steps, seed=seed, eval_episodes=0, out=folder
-            )
+            run = canter.train(algorithm, env, preset="zoo", steps=steps, seed=seed, eval_episodes=0, out=folder)
             loop, ended, act = run.summary["train_seconds"], time.time(), canter.load(run).act
     from benchmarks.learning import play
 

@@ -56,9 +56,7 @@ def _serve(name: str, source: str | None, connection: Any) -> None:
         except NotApplicable:
             connection.send((False, ""))
         except Exception as error:
-            connection.send(
-                (False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:150]}")
-            )
+            connection.send((False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:150]}"))
 
 
 class CannotRun(Exception):
@@ -117,9 +115,7 @@ def _check_same(ours: Any, theirs: Any, tolerance: float, where: str) -> None:
         assert ours == theirs, f"{where}: the sides disagree.\n{ours}\n{theirs}"
 
 
-def time_row(
-    sides: dict[str, Side], family: str, row: str, tolerance: float, seconds: float
-) -> dict[str, Timing]:
+def time_row(sides: dict[str, Side], family: str, row: str, tolerance: float, seconds: float) -> dict[str, Timing]:
     """Check that the first two sides agree, warm up, and then alternate for about `seconds`."""
     timings = {name: Timing() for name in sides}
     results, repeats = {}, {}

@@ -55,9 +55,7 @@ def _panel(title: str, progress: "Progress", rate: float | None) -> Any:
     table.add_row("", ProgressBar(progress.total, progress.step, width=48))
     for name, text in _figures(progress, rate).items():
         table.add_row(name, text)
-    table.add_row(
-        "left", str(timedelta(seconds=round(max(progress.total - progress.step, 0) / rate))) if rate else "-"
-    )
+    table.add_row("left", str(timedelta(seconds=round(max(progress.total - progress.step, 0) / rate))) if rate else "-")
     table.add_row("run", Text(str(progress.run)))
     return Panel(table, title=Text(title), title_align="left", expand=False)
 

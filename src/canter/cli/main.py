@@ -18,9 +18,7 @@ def _print_return(summary: dict[str, Any]) -> None:
 
 
 def _print_run(run: Any) -> None:
-    print(
-        f"Trained for {run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s, into {run.path}"
-    )
+    print(f"Trained for {run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s, into {run.path}")
     _print_return(run.summary)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import canter
 from canter.errors import InputError, suggest
-from canter.training.algorithms import ALGORITHMS, find_algorithm
+from canter.training.algorithms import algorithms, find_algorithm, summaries
 from canter.training.config import PRESETS
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
@@ -35,32 +35,24 @@ def _add_setting(parser: Any, field: dataclasses.Field[Any]) -> None:
         options = {"action": argparse.BooleanOptionalAction}
     elif isinstance(default, tuple):
         options = {"nargs": "*", "metavar": "N"}
-    parser.add_argument(
-        f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options
-    )
+    parser.add_argument(f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options)
 
 
-def _add_train(commands: Any, algorithm: str | None) -> Parser:
-    listing = "".join(f"\n  {name:<10} {entry.summary}" for name, entry in ALGORITHMS.items())
+def _add_train(commands: Any, algorithm: str | None, env: str) -> Parser:
+    listing = "".join(f"\n  {name:<10} {summary}" for name, summary in summaries().items())
     parser = commands.add_parser(
         "train",
         help="train an agent",
-        epilog=None
-        if algorithm
-        else f"algorithms:{listing}\n\nFor an algorithm's settings: canter train ppo --help",
+        epilog=None if algorithm else f"algorithms:{listing}\n\nFor an algorithm's settings: canter train ppo --help",
     )
-    parser.add_argument("algorithm", metavar="ALGO", help=", ".join(ALGORITHMS))
+    parser.add_argument("algorithm", metavar="ALGO", help=", ".join(summaries()))
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:function that makes an env")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)"
-    )
-    parser.add_argument(
-        "--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)"
-    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)")
+    parser.add_argument("--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")
     if algorithm is not None:
         group = parser.add_argument_group("settings", "In brackets, the value for envs that have no preset.")
-        for field in dataclasses.fields(find_algorithm(algorithm).settings):
+        for field in dataclasses.fields(find_algorithm(algorithm, env).settings):
             _add_setting(group, field)
     return parser
 
@@ -72,18 +64,16 @@ def _add_run_command(commands: Any, name: str, summary: str) -> Parser:
     return parser
 
 
-def build(algorithm: str | None = None) -> tuple[Parser, dict[str, Parser]]:
+def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str, Parser]]:
     """The parser, with flags for one algorithm's settings, and each command's own."""
     parser = Parser(prog="canter", description="Fast reinforcement learning for PyTorch.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _add_train(commands, algorithm)
+    _add_train(commands, algorithm, env)
 
     resume = _add_run_command(commands, "resume", "carry on training from the latest checkpoint")
     for name, metavar, text in (("steps", "N", "a new total of steps"), ("device", "TEXT", "another device")):
-        resume.add_argument(
-            f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text
-        )
+        resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
     play.add_argument("--episodes", type=int, default=100, metavar="N", help="episodes to play (100)")
@@ -95,11 +85,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The arguments, with any settings that were given gathered in `settings`."""
     # --num_envs is as good as --num-envs.
     words = [_dashed(word) for word in arguments]
-    algorithm = None
+    algorithm, env = None, ""
     if words[:1] == ["train"]:
         named = len(words) > 1 and not words[1].startswith("-")
-        algorithm = words[1] if named else next((word for word in words if word in ALGORITHMS), None)
-    parser, commands = build(algorithm)
+        algorithm = words[1] if named else next((word for word in words if word in summaries()), None)
+        # Some kinds of env, such as unity:, bring settings of their own.
+        kinds = tuple(prefix for entry in algorithms() for prefix in entry.envs)
+        env = next((word for word in words if word.startswith(kinds)), "")
+    parser, commands = build(algorithm, env)
     if words and not words[0].startswith("-") and words[0] not in commands:
         raise InputError(f"Unknown command {words[0]!r}. {suggest(words[0], commands)}")
     parsed, unknown = parser.parse_known_args(words or ["--help"])

@@ -45,11 +45,7 @@ class Collector:
     ) -> None:
         if frames_per_batch < 1:
             raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
-        env = (
-            create_env_fn
-            if isinstance(create_env_fn, EnvBase)
-            else create_env_fn(**(create_env_kwargs or {}))
-        )
+        env = create_env_fn if isinstance(create_env_fn, EnvBase) else create_env_fn(**(create_env_kwargs or {}))
         if not isinstance(env, EnvBase):
             raise TypeError(f"A collector needs a Canter env, not {type(env).__name__}.")
         if max_frames_per_traj is not None and max_frames_per_traj > 0:
@@ -67,11 +63,12 @@ class Collector:
         storage = storing_device or device
         self.storing_device = None if storage is None else torch.device(storage)
         self._source = self.policy = policy
-        if isinstance(policy, nn.Module) and device is not None:
-            if device_of(policy) != torch.empty(0, device=device).device:
-                self.policy = copy.deepcopy(policy).to(device)
+        elsewhere = device is not None and device_of(policy) != torch.empty(0, device=device).device
+        if elsewhere and isinstance(policy, nn.Module):
+            self.policy = copy.deepcopy(policy).to(device)
         self._loop = Rollout(env, self.policy)
         self._frames = self._episodes = 0
+        self._current: np.ndarray  # Each row's episode number, or -1 before its next episode starts.
         self.reset()
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -99,9 +96,9 @@ class Collector:
 
     def _number_episodes(self, done: np.ndarray) -> np.ndarray:
         """Episodes are numbered in the order that they start."""
-        ended = done.reshape(len(self._current), self._steps, -1).any(-1).T
+        ended: Any = done.reshape(len(self._current), self._steps, -1).any(-1).T
         starts = np.concatenate([[self._current < 0], ended[:-1]])
-        numbers = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, self._current)
+        numbers: Any = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, self._current)
         numbers = np.maximum.accumulate(numbers, 0)
         self._episodes += int(starts.sum())
         self._current = np.where(ended[-1], -1, numbers[-1])
@@ -138,7 +135,7 @@ class Collector:
 def steps_per_batch(frames_per_batch: int, envs: int) -> int:
     steps = math.ceil(frames_per_batch / envs)
     if steps * envs != frames_per_batch:
-        message = f"frames_per_batch={frames_per_batch} is no multiple of {envs} envs: batches will hold {steps * envs}."
+        message = f"frames_per_batch={frames_per_batch} does not split over {envs} envs: it will hold {steps * envs}."
         warnings.warn(message, stacklevel=3)
     return steps
 

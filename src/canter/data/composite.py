@@ -23,7 +23,7 @@ class Composite:
         device: Device = None,
         **named: Any,
     ) -> None:
-        self.shape = specs.shape if shape is None and isinstance(specs, Composite) else as_size(shape)
+        self.shape: torch.Size = specs.shape if shape is None and isinstance(specs, Composite) else as_size(shape)
         self.device = None if device is None else torch.device(device)
         self._specs: dict[str, Any] = {}
         self.update(specs or {}).update(named)
@@ -108,8 +108,7 @@ class Composite:
     def is_in(self, value: TensorDictBase) -> bool:
         """Whether every entry is there and is a member. Other entries are ignored."""
         return all(
-            (entry := value.get(key, None)) is not None and spec.is_in(entry)
-            for key, spec in self.items(True, True)
+            (entry := value.get(key, None)) is not None and spec.is_in(entry) for key, spec in self.items(True, True)
         )
 
     def project(self, value: TensorDictBase) -> TensorDictBase:

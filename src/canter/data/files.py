@@ -68,9 +68,7 @@ def _pack(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         tensors[unique] = torch.as_tensor(value).detach().cpu().contiguous()
         return {kind: unique}
     if isinstance(value, Mapping):
-        return {
-            "dict": [[_pack(k, name, tensors), _pack(v, f"{name}/{k}", tensors)] for k, v in value.items()]
-        }
+        return {"dict": [[_pack(k, name, tensors), _pack(v, f"{name}/{k}", tensors)] for k, v in value.items()]}
     if isinstance(value, list | tuple):
         items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}

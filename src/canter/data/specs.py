@@ -104,9 +104,7 @@ class TensorSpec:
 def _brief(value: Any) -> str:
     if not isinstance(value, Tensor):
         return str(value)
-    flat = (
-        value.cpu().double().flatten().numpy() if value.is_floating_point() else value.cpu().flatten().numpy()
-    )
+    flat = value.cpu().double().flatten().numpy() if value.is_floating_point() else value.cpu().flatten().numpy()
     if flat.size and (flat == flat[0]).all():
         return f"{flat[0]:g}"
     return np.array2string(flat, separator=", ", threshold=8, precision=4, max_line_width=1000)
@@ -136,9 +134,7 @@ class Bounded(TensorSpec):
             self.shape = own
         expanded(own, (self.shape,))
         if not (self.low <= self.high).all():
-            raise ValueError(
-                f"low must not exceed high, but low={_brief(self.low)}, high={_brief(self.high)}."
-            )
+            raise ValueError(f"low must not exceed high, but low={_brief(self.low)}, high={_brief(self.high)}.")
 
     @property
     def low(self) -> Tensor:

@@ -165,9 +165,7 @@ class EnvBase(SpecSet):
     def _completed(self, output: TensorDictBase, method: str, size: Any, required: Forms) -> Leaves:
         """The output's leaves with every flag, and with rewards and flags in the specs' shapes."""
         if not isinstance(output, TensorDictBase):
-            raise TypeError(
-                f"{type(self).__name__}.{method} must return a TensorDict, not {type(output).__name__}."
-            )
+            raise TypeError(f"{type(self).__name__}.{method} must return a TensorDict, not {type(output).__name__}.")
         leaves, layout, leading = leaves_of(output), self._layout, self._leading(size)
         for key, (shape, _) in layout.signals.items():
             value = leaves.get(key)
@@ -180,21 +178,20 @@ class EnvBase(SpecSet):
         if not required.keys() <= leaves.keys():
             self._fill_flags(leaves, leading)
             if absent := [key for key in required if key not in leaves]:
-                raise KeyError(
-                    f"{type(self).__name__}.{method} did not return {absent[0]!r}, which is in the specs."
-                )
+                raise KeyError(f"{type(self).__name__}.{method} did not return {absent[0]!r}, which is in the specs.")
         return leaves
 
     def _fill_flags(self, leaves: Leaves, leading: tuple[int, ...]) -> None:
-        signals, groups = self._layout.signals, []
+        signals = self._layout.signals
+        groups: list[torch.Tensor] = []
         for key in self._layout.done_keys:
             terminated, truncated = beside(key, "terminated"), beside(key, "truncated")
             never = torch.zeros(leading + signals[key][0], dtype=torch.bool, device=self.device)
             if key not in leaves and terminated not in leaves and groups and key == "done":
                 # With flags in groups alone, an episode ends when all of them have.
-                leaves[key] = torch.stack(
-                    [done.reshape(*never.shape[:-1], -1).all(-1) for done in groups]
-                ).all(0)[..., None]
+                leaves[key] = torch.stack([done.reshape(*never.shape[:-1], -1).all(-1) for done in groups]).all(0)[
+                    ..., None
+                ]
             cut = leaves.get(truncated, never).bool()
             if key not in leaves:
                 leaves[key] = leaves.get(terminated, never).bool() | cut
@@ -227,8 +224,7 @@ def write_member(row: Row, out: Row, index: int) -> None:
             out[key] = blank((len(out["done"]), *value.shape), value.dtype)
         if value.shape != out[key].shape[1:]:
             raise ValueError(
-                f"{key!r} from env {index} has shape {list(value.shape)}, "
-                f"but its spec has {list(out[key].shape[1:])}."
+                f"{key!r} from env {index} has shape {list(value.shape)}, but its spec has {list(out[key].shape[1:])}."
             )
         out[key][index, ...] = value
 

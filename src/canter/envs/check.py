@@ -41,28 +41,20 @@ def _run(env: EnvBase, given: TensorDictBase | None, check_dtype: bool) -> list[
     leading, state = env._leading(data.batch_size), layout.leaves("state")
     from_user = {} if given is None else leaves_of(given)
     returned = {
-        key: value
-        for key, value in leaves_of(data).items()
-        if key not in from_user or key in layout.after_reset
+        key: value for key, value in leaves_of(data).items() if key not in from_user or key in layout.after_reset
     }
-    problems = _compare(
-        returned, {**state, **layout.leaves("observation", "done")}, leading, check_dtype, "reset"
-    )
+    problems = _compare(returned, {**state, **layout.leaves("observation", "done")}, leading, check_dtype, "reset")
     for _ in range(_STEPS):
         data = env.rand_step(data)
         specs = {**state, **layout.leaves("observation", "reward", "done")}
         problems += _compare(inside(leaves_of(data), "next"), specs, leading, check_dtype, "step")
         if problems or data["next", "done"].any():
             break
-        data = step_mdp(
-            data, reward_keys=env.reward_keys, done_keys=env.done_keys, action_keys=env.action_keys
-        )
+        data = step_mdp(data, reward_keys=env.reward_keys, done_keys=env.done_keys, action_keys=env.action_keys)
     return problems
 
 
-def _compare(
-    leaves: Leaves, specs: dict[Key, Any], leading: tuple[int, ...], dtypes: bool, call: str
-) -> list[str]:
+def _compare(leaves: Leaves, specs: dict[Key, Any], leading: tuple[int, ...], dtypes: bool, call: str) -> list[str]:
     faults = {key: _fault(value, specs.get(key), leading, dtypes) for key, value in leaves.items()}
     return [f"{key!r} from {call} {fault}" for key, fault in faults.items() if fault]
 

@@ -36,9 +36,7 @@ class Rollout:
     anything else that the policy left in the row is cleared.
     """
 
-    def __init__(
-        self, env: "EnvBase", policy: Any = None, given: Row | None = None, batch_size: Any = None
-    ) -> None:
+    def __init__(self, env: "EnvBase", policy: Any = None, given: Row | None = None, batch_size: Any = None) -> None:
         self.env = env
         self.batch_size = tuple(env.batch_size if batch_size is None else batch_size)
         self._layout = env._layout
@@ -52,7 +50,7 @@ class Rollout:
             self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy))
         self.row: Row = dict(given or {})
         self._given = set(self.row)
-        self._finished: np.ndarray | None = None
+        self._finished: Any = None  # The rows to reset before the next step, if any.
         self.restart()
 
     def restart(self, rows: np.ndarray | None = None) -> None:
@@ -142,9 +140,7 @@ def join_columns(parts: list[Row], dim: int) -> Row:
     for key, sample in {key: value for part in parts for key, value in part.items()}.items():
         lengths = [part["next", "done"].shape[dim] for part in parts]
         pieces = [
-            part[key]
-            if key in part
-            else blank((*sample.shape[:dim], n, *sample.shape[dim + 1 :]), sample.dtype)
+            part[key] if key in part else blank((*sample.shape[:dim], n, *sample.shape[dim + 1 :]), sample.dtype)
             for part, n in zip(parts, lengths, strict=True)
         ]
         joined[key] = np.concatenate(pieces, dim)

@@ -12,9 +12,7 @@ from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
 
 
-def per_member(
-    count: int, create_env_fn: Any, create_env_kwargs: Any
-) -> list[tuple[Callable[..., Any], Any]]:
+def per_member(count: int, create_env_fn: Any, create_env_kwargs: Any) -> list[tuple[Callable[..., Any], Any]]:
     """One (function, keywords) pair for each member, from one of each or a list of each."""
     if count < 1:
         raise ValueError(f"A batch needs at least one env, not {count}.")
@@ -22,9 +20,7 @@ def per_member(
     kwargs = create_env_kwargs or {}
     options = [kwargs] * count if isinstance(kwargs, Mapping) else list(kwargs)
     if not len(makers) == len(options) == count:
-        raise ValueError(
-            f"{count} envs need as many functions and keyword sets, not {len(makers)} and {len(options)}."
-        )
+        raise ValueError(f"{count} envs need as many functions and keyword sets, not {len(makers)} and {len(options)}.")
     if not all(map(callable, makers)):
         raise TypeError("create_env_fn must be a function that makes an env, or a list of such functions.")
     return list(zip(makers, options, strict=True))
@@ -62,9 +58,7 @@ class SerialEnv(ArrayEnv):
                 if not isinstance(env, EnvBase):
                     raise TypeError(f"create_env_fn must return a Canter env, not {type(env).__name__}.")
                 if any(env is other for other in self.envs):
-                    raise ValueError(
-                        "create_env_fn returned the same env twice. Each call must make a new one."
-                    )
+                    raise ValueError("create_env_fn returned the same env twice. Each call must make a new one.")
                 self.envs.append(env)
             check_alike([env._layout for env in self.envs])
         except BaseException:

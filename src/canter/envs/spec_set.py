@@ -65,9 +65,7 @@ class Layout:
     @cached_property
     def done_keys(self) -> list[Key]:
         """The "done" of each group that has flags, the root's last."""
-        return sorted(
-            {beside(key, "done") for key in self.leaves("done")}, key=lambda key: -len(path_of(key))
-        )
+        return sorted({beside(key, "done") for key in self.leaves("done")}, key=lambda key: -len(path_of(key)))
 
     @cached_property
     def groups(self) -> dict[tuple[str, ...], tuple[int, ...]]:
@@ -95,17 +93,13 @@ def _single_spec(kind: str) -> Any:
         leaves = full.values(True, True)
         return leaves[0] if len(leaves) == 1 else full
 
-    return property(
-        read, lambda env, spec: env._set_spec(kind, spec), doc=f"The {kind} leaf, or all if several."
-    )
+    return property(read, lambda env, spec: env._set_spec(kind, spec), doc=f"The {kind} leaf, or all if several.")
 
 
 class SpecSet:
     """The part of `EnvBase` that holds specs. Every spec's shape starts with `batch_size`."""
 
-    def __init__(
-        self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None
-    ) -> None:
+    def __init__(self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None) -> None:
         self.device = None if device is None else torch.device(device)
         self.batch_size = torch.Size(batch_size or ())
         self._specs: dict[str, Composite] = {}

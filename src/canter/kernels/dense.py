@@ -76,9 +76,7 @@ def _dots(x: np.ndarray, weight: np.ndarray, z: np.ndarray) -> None:
 
 
 @kernel
-def layer_forward(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray
-) -> None:
+def layer_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray) -> None:
     """A whole layer that is too small for BLAS to pay."""
     if len(x) < 8 or (len(x) < 16 and weight.size > 1024 * len(x)):  # Too few rows to repay a transpose.
         _dots(x, weight, y)
@@ -97,9 +95,7 @@ def gradient_of_weight(grad: np.ndarray, x: np.ndarray, out: np.ndarray) -> None
 
 
 @kernel
-def stack_forward(
-    x: np.ndarray, flat: np.ndarray, layers: np.ndarray, hidden: np.ndarray, y: np.ndarray
-) -> None:
+def stack_forward(x: np.ndarray, flat: np.ndarray, layers: np.ndarray, hidden: np.ndarray, y: np.ndarray) -> None:
     rows, at, used = len(x), 0, 0
     for i in range(len(layers)):
         inputs, outputs, activation = layers[i]

@@ -27,8 +27,7 @@ def _tile(typing: Any, a: Any, b: Any, out: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kinds = signature.args[:3]
         arrays = [
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(kinds, arguments, strict=False)
+            context.make_array(kind)(context, builder, value) for kind, value in zip(kinds, arguments, strict=False)
         ]
         first, column = arguments[3:]
         vector = ir.VectorType(ir.FloatType(), COLUMNS)

@@ -32,9 +32,7 @@ class ProbabilisticActor(ProbabilisticTensorDictSequential):
     `return_log_prob`, `log_prob_key` and `default_interaction_type`, among others.
     """
 
-    def __init__(
-        self, module: Any, in_keys: Any, out_keys: Any = None, *, spec: Any = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, module: Any, in_keys: Any, out_keys: Any = None, *, spec: Any = None, **kwargs: Any) -> None:
         if out_keys is None and kwargs.get("distribution_class") is not CompositeDistribution:
             out_keys = ["action"]
         head = ProbabilisticTensorDictModule(in_keys, out_keys, **kwargs)

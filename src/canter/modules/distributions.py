@@ -23,9 +23,7 @@ def _check_scored(value: Tensor, shape: Sequence[int]) -> None:
     """Refuse a value that would broadcast against the batch and so score every pair."""
     tail = value.shape[max(value.ndim - len(shape), 0) :]
     if tail != shape and any(v == 1 and s != 1 for v, s in zip(tail[::-1], shape[::-1], strict=False)):
-        raise ValueError(
-            f"Cannot score a value of shape {list(value.shape)}: samples have shape {list(shape)}."
-        )
+        raise ValueError(f"Cannot score a value of shape {list(value.shape)}: samples have shape {list(shape)}.")
 
 
 class _Light(Distribution):
@@ -107,9 +105,7 @@ class TanhNormal(_Light):
         event_dims: int | None = None,
         tanh_loc: bool = False,
     ) -> None:
-        self._normal = IndependentNormal(
-            loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims
-        )
+        self._normal = IndependentNormal(loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims)
         self.loc, self.scale = self._normal.loc, self._normal.scale
         self._batch_shape, self._event_shape = self._normal._batch_shape, self._normal._event_shape
         numbers = isinstance(low, int | float) and isinstance(high, int | float)
@@ -162,10 +158,7 @@ class Categorical(_Light):
         self._batch_shape, self._event_shape = self._scores.shape[:-1], torch.Size()
         # torch's softmax is built for long rows.
         self._fusable = (
-            runs_eagerly()
-            and is_plain(self._scores)
-            and self._scores.ndim == 2
-            and self._scores.shape[1] <= 32
+            runs_eagerly() and is_plain(self._scores) and self._scores.ndim == 2 and self._scores.shape[1] <= 32
         )
 
     @property
@@ -245,9 +238,7 @@ class OneHotCategorical(Categorical):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.shape[-1:] != self.event_shape:
-            raise ValueError(
-                f"Expected one-hot vectors of {self.event_shape[0]}, got shape {list(value.shape)}."
-            )
+            raise ValueError(f"Expected one-hot vectors of {self.event_shape[0]}, got shape {list(value.shape)}.")
         return super().log_prob(value.long().argmax(-1))
 
 

@@ -40,11 +40,7 @@ def fused_forward(layers: Iterable[nn.Module], x: Tensor) -> Tensor | None:
     """What the layers give for `x`, or None unless they are Linear, Tanh and ReLU on CPU float32."""
     if not (runs_eagerly() and is_plain(x) and x.layout is torch.strided) or x.is_nested:
         return None
-    if (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or not (x.ndim and x.numel())
-    ):
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks or not (x.ndim and x.numel()):
         return None
     params: list[Any] = []
     activations: list[int] = []
@@ -87,9 +83,7 @@ def _activities(activations: Sequence[int], x: Tensor, arrays: Sequence[np.ndarr
     found = [h := h.reshape(-1, h.shape[-1])]
     for activation, weight, bias in zip(activations, arrays[::2], arrays[1::2], strict=True):
         if weight.shape != (bias.size, h.shape[1]):
-            raise RuntimeError(
-                f"A layer with weights of shape {list(weight.shape)} was given {h.shape[1]} features."
-            )
+            raise RuntimeError(f"A layer with weights of shape {list(weight.shape)} was given {h.shape[1]} features.")
         if len(h) * weight.size < BLAS_FROM:
             dense.layer_forward(h, weight, bias, activation, h := np.empty((len(h), len(weight)), np.float32))
         else:

@@ -61,9 +61,7 @@ def reference_gradients(
     return [next(found) if need else None for need in needed]
 
 
-def through_kernel(
-    kernel: Callable[..., Any], reference: Callable[..., Tensor], x: Tensor, *fixed: Any
-) -> Tensor:
+def through_kernel(kernel: Callable[..., Any], reference: Callable[..., Tensor], x: Tensor, *fixed: Any) -> Tensor:
     """`reference(x, *fixed)` as one autograd node, differentiable by `x`.
 
     `kernel` takes the same arguments as arrays. It returns y and an array like x that holds the
@@ -89,13 +87,9 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         if needs_reference(grad):
-            return reference_gradients(
-                lambda x: ctx.reference(x, *ctx.fixed), ctx.saved_tensors, [True], grad
-            )[0], None
+            return reference_gradients(lambda x: ctx.reference(x, *ctx.fixed), ctx.saved_tensors, [True], grad)[0], None
         outer = grad.numpy()
-        return torch.from_numpy(
-            ctx.slopes * outer.reshape(outer.shape + (1,) * (ctx.slopes.ndim - outer.ndim))
-        ), None
+        return torch.from_numpy(ctx.slopes * outer.reshape(outer.shape + (1,) * (ctx.slopes.ndim - outer.ndim))), None
 
 
 _apply = applier(_Node)

@@ -45,9 +45,7 @@ class MLP(nn.Sequential):
         for i, (before, width) in enumerate(zip([in_features, *widths], widths, strict=False)):
             hidden = i < len(widths) - 1
             options: dict[str, Any] = {"bias": hidden or bias_last_layer, "device": device}
-            layers.append(
-                nn.LazyLinear(width, **options) if before is None else nn.Linear(before, width, **options)
-            )
+            layers.append(nn.LazyLinear(width, **options) if before is None else nn.Linear(before, width, **options))
             if hidden or activate_last_layer:
                 if dropout is not None:
                     layers.append(nn.Dropout(dropout))

@@ -45,11 +45,7 @@ class PackedMLP(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x, flat = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1), self.flat
-        if (
-            not (runs_eagerly() and is_plain(x) and is_plain(flat))
-            or x.shape[-1] != self.in_features
-            or not x.numel()
-        ):
+        if not (runs_eagerly() and is_plain(x) and is_plain(flat)) or x.shape[-1] != self.in_features or not x.numel():
             return self._plain(x, flat)
         if x.numel() // self.in_features * self._largest >= BLAS_FROM:
             return fused_stack(self.activations, x, self.unpacked(flat))
@@ -83,9 +79,7 @@ class _Packed(torch.autograd.Function):
             np.empty_like(rows if needed[0] else rows[:0]),
             np.empty_like(flat if needed[1] else flat[:0]),
         )
-        dense.stack_backward(
-            *ctx.arrays, np.ascontiguousarray(grad.numpy()).reshape(len(rows), -1), flat_grad, x_grad
-        )
+        dense.stack_backward(*ctx.arrays, np.ascontiguousarray(grad.numpy()).reshape(len(rows), -1), flat_grad, x_grad)
         return (
             like_batch(inputs[0], x_grad) if needed[0] else None,
             torch.from_numpy(flat_grad) if needed[1] else None,

@@ -151,9 +151,7 @@ Step = Opaque | Call | Draw
 def _behaves_as(module: Any, base: Any, *methods: str) -> bool:
     return (
         isinstance(module, base)
-        and all(
-            getattr(type(module), name) is getattr(base, name) for name in ("forward", "__call__", *methods)
-        )
+        and all(getattr(type(module), name) is getattr(base, name) for name in ("forward", "__call__", *methods))
         and not has_hooks(module)
         and getattr(module, "inplace", None) in (None, True)
     )

@@ -36,8 +36,11 @@ class RandomPolicy:
 
     def __init__(self, action_spec: TensorSpec | Composite, action_key: Any = "action") -> None:
         self.action_spec, self.action_key = action_spec, as_key(action_key)
-        several = isinstance(action_spec, Composite)
-        self._specs = dict(action_spec.items(True, True)) if several else {self.action_key: action_spec}  # type: ignore[union-attr]
+        self._specs: dict[Key, TensorSpec] = (
+            dict(action_spec.items(True, True))
+            if isinstance(action_spec, Composite)
+            else {self.action_key: action_spec}
+        )
 
     def _draw(self, values: Mapping[Key, Any], shape: tuple[int, ...] = ()) -> Leaves:
         return {

@@ -58,9 +58,7 @@ def row_policy(steps: list[Step], batch: Batch, device: torch.device) -> RowPoli
             if roots is None or (key if isinstance(key, str) else key[0]) in roots
         }
         if not on_cpu:
-            given = {
-                key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()
-            }
+            given = {key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()}
         values = given.copy()
         for step in steps:
             step(values, batch)

@@ -25,9 +25,7 @@ class A2CLoss(PolicyGradientLoss):
         clip_value: float | None = None,
         reduction: str | None = None,
     ) -> None:
-        super().__init__(
-            actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction
-        )
+        super().__init__(actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction)
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus, samples_mc_entropy
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
 

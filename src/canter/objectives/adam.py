@@ -57,8 +57,10 @@ class FlatAdam:
 
     def minimize(self, *losses: Tensor) -> float | Tensor:
         """`zero_grad`, `backward` on the sum of scalar losses, and `step`. No other tensor gets a gradient."""
-        ones = [self._one if loss.dtype is self._one.dtype else None for loss in losses]
-        return self._step(torch.autograd.grad(losses, self.params, ones, allow_unused=True))  # type: ignore[arg-type]
+        # The engine is called as `torch.autograd.grad` does, whose checks cost a twentieth of a small update.
+        ones = tuple(self._one if loss.dtype is self._one.dtype else torch.ones_like(loss) for loss in losses)
+        engine = torch.autograd.Variable._execution_engine
+        return self._step(engine.run_backward(losses, ones, False, False, tuple(self.params), True, False))
 
     def step(self) -> float | Tensor:
         """Step the parameters that have a gradient. Returns the gradients' norm before clipping."""
@@ -66,9 +68,7 @@ class FlatAdam:
 
     def _step(self, grads: Sequence[Tensor | None]) -> float | Tensor:
         if self.params[0].data_ptr() != self._address:
-            raise RuntimeError(
-                "The parameters were moved or replaced after FlatAdam was built. Build a new one."
-            )
+            raise RuntimeError("The parameters were moved or replaced after FlatAdam was built. Build a new one.")
         active = [grad is not None for grad in grads]
         if not all(active):
             self._state[1].zero_()
@@ -93,14 +93,10 @@ class FlatAdam:
         self._steps += active
         beta1, beta2 = self.betas
         # Neighbours that have taken equally many steps, usually all of them, move together.
-        for (moves, step), group in itertools.groupby(
-            range(len(active)), lambda i: (active[i], int(self._steps[i]))
-        ):
+        for (moves, step), group in itertools.groupby(range(len(active)), lambda i: (active[i], int(self._steps[i]))):
             if moves:
                 members = list(group)
-                param, grad, mean, square = self._state[
-                    :, self._bounds[members[0]] : self._bounds[members[-1] + 1]
-                ]
+                param, grad, mean, square = self._state[:, self._bounds[members[0]] : self._bounds[members[-1] + 1]]
                 mean.lerp_(grad, 1 - beta1)
                 square.lerp_(grad * grad, 1 - beta2)
                 scale = square.sqrt().div_(math.sqrt(1 - beta2**step)).add_(self.eps)
@@ -117,7 +113,5 @@ class FlatAdam:
         if saved != own:
             raise ValueError(f"The saved optimiser has parameters of shapes {saved}, but this one has {own}.")
         self._steps[:] = state["step"]
-        for view, value in zip(
-            self._views(2) + self._views(3), state["exp_avg"] + state["exp_avg_sq"], strict=True
-        ):
+        for view, value in zip(self._views(2) + self._views(3), state["exp_avg"] + state["exp_avg_sq"], strict=True):
             view.copy_(value)

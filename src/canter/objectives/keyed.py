@@ -24,17 +24,9 @@ class KeyedModule(nn.Module):
         """Rename keys, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
         for name in keys:
             if name not in self.default_keys:
-                raise KeyError(
-                    f"{type(self).__name__} has no key {name!r}. {suggest(name, self.default_keys)}"
-                )
+                raise KeyError(f"{type(self).__name__} has no key {name!r}. {suggest(name, self.default_keys)}")
         for name, key in keys.items():
-            chosen = (
-                self.default_keys[name]
-                if key is None
-                else as_keys(key)
-                if isinstance(key, list)
-                else as_key(key)
-            )
+            chosen = self.default_keys[name] if key is None else as_keys(key) if isinstance(key, list) else as_key(key)
             setattr(self.tensor_keys, name, chosen)
         return self
 
@@ -59,11 +51,7 @@ class KeyedModule(nn.Module):
 
 def aligned(tensor: Tensor, like: Tensor) -> Tensor:
     """Add trailing dimensions of 1, so that `tensor` broadcasts along the batch and never across it."""
-    return (
-        tensor
-        if tensor.ndim >= like.ndim
-        else tensor.reshape(tensor.shape + (1,) * (like.ndim - tensor.ndim))
-    )
+    return tensor if tensor.ndim >= like.ndim else tensor.reshape(tensor.shape + (1,) * (like.ndim - tensor.ndim))
 
 
 def per_sample(tensor: Tensor, shape: Any, key: Key) -> Tensor:
@@ -74,6 +62,4 @@ def per_sample(tensor: Tensor, shape: Any, key: Key) -> Tensor:
         return tensor.squeeze(-1)
     if (*tensor.shape, 1) == shape:
         return tensor.unsqueeze(-1)
-    raise ValueError(
-        f"{key!r} has shape {list(tensor.shape)}, where one value per sample, {list(shape)}, is needed."
-    )
+    raise ValueError(f"{key!r} has shape {list(tensor.shape)}, where one value per sample, {list(shape)}, is needed.")

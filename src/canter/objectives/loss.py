@@ -67,9 +67,7 @@ class LossModule(KeyedModule):
         raise NotImplementedError
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        return TensorDict(
-            self.terms(leaves_of(tensordict), Batch(tensordict.batch_size, groups_of(tensordict))), []
-        )
+        return TensorDict(self.terms(leaves_of(tensordict), Batch(tensordict.batch_size, groups_of(tensordict))), [])
 
     def _reduce(self, losses: Tensor, values: Leaves, reduction: str | None = None) -> Tensor:
         """sum(w l) / n over the n samples that are not masked out, for the mean."""
@@ -93,20 +91,12 @@ class LossModule(KeyedModule):
     def _average(self, statistic: Tensor, values: Leaves) -> Tensor:
         """The mean of a logged quantity over the samples that count."""
         statistic, mask = statistic.detach(), self._mask(values, statistic)
-        return (
-            statistic.mean()
-            if mask is None
-            else torch.where(mask, statistic, 0).sum() / mask.sum().clamp_min(1)
-        )
+        return statistic.mean() if mask is None else torch.where(mask, statistic, 0).sum() / mask.sum().clamp_min(1)
 
 
 def _over(factor: Tensor, losses: Tensor, key: Key) -> Tensor:
     """A per-sample factor, spread over any further dimensions that the losses have."""
     shaped: Any = factor.squeeze(-1) if factor.ndim == losses.ndim + 1 else aligned(factor, losses)
-    if shaped.ndim != losses.ndim or any(
-        n not in (1, m) for n, m in zip(shaped.shape, losses.shape, strict=True)
-    ):
-        raise ValueError(
-            f"{key!r} has shape {list(factor.shape)}, which does not fit losses of {list(losses.shape)}."
-        )
+    if shaped.ndim != losses.ndim or any(n not in (1, m) for n, m in zip(shaped.shape, losses.shape, strict=True)):
+        raise ValueError(f"{key!r} has shape {list(factor.shape)}, which does not fit losses of {list(losses.shape)}.")
     return shaped.expand(losses.shape)

@@ -56,9 +56,7 @@ class PolicyGradientLoss(LossModule):
         self.loss_critic_type, self._distance = loss_critic_type, distance(loss_critic_type)
         critic = [] if critic_network is None else flatten(critic_network)
         self._trunk, self._actor, self._critic = split_trunk(actor_steps(actor_network), critic)
-        if separate_losses and not _parameters(self._actor + self._trunk).isdisjoint(
-            _parameters(self._critic)
-        ):
+        if separate_losses and not _parameters(self._actor + self._trunk).isdisjoint(_parameters(self._critic)):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
                 "the critic start with, as ActorValueOperator arranges."
@@ -99,9 +97,7 @@ class PolicyGradientLoss(LossModule):
         found = choices(self._actor, dict(common), batch)
         actions = self._keys_of_parts(keys.action, [choice.action for choice in found])
         pairs = zip(found, actions, strict=True)
-        log_prob = total(
-            [choice.distribution.log_prob(self._fetch(values, key).detach()) for choice, key in pairs]
-        )
+        log_prob = total([choice.distribution.log_prob(self._fetch(values, key).detach()) for choice, key in pairs])
         advantage = self._fetch(values, keys.advantage).detach()
         if log_prob.shape == advantage.shape and log_prob.ndim > len(batch.size) and log_prob.shape[-1] == 1:
             log_prob = log_prob.squeeze(-1)
@@ -117,9 +113,7 @@ class PolicyGradientLoss(LossModule):
     @staticmethod
     def _keys_of_parts(chosen: Any, own: list[Any]) -> list[Any]:
         """The user's list of keys, or one key for an action in one part, or else the actor's own."""
-        return (
-            chosen if isinstance(chosen, list) else [chosen] if chosen is not None and len(own) == 1 else own
-        )
+        return chosen if isinstance(chosen, list) else [chosen] if chosen is not None and len(own) == 1 else own
 
     def _entropy_terms(self, scores: Scores, values: Leaves, coeff: Any, samples: int) -> Terms:
         entropy = total([entropy_of(choice.distribution, samples) for choice in scores.choices])
@@ -136,11 +130,7 @@ class PolicyGradientLoss(LossModule):
         target = target if target.dtype is value.dtype else target.to(value.dtype)
         if self.clip_value is None and self._is_plain_mean(values):
             fusable = (
-                value.ndim == 2
-                and type(coeff) is float
-                and runs_eagerly()
-                and is_plain(value)
-                and is_plain(target)
+                value.ndim == 2 and type(coeff) is float and runs_eagerly() and is_plain(value) and is_plain(target)
             )
             if fusable and self.loss_critic_type == "l2":
                 return {name: through_kernel(mean_squared_error, _mean_squared_error, value, target, coeff)}
@@ -152,9 +142,7 @@ class PolicyGradientLoss(LossModule):
                 change = value - old
                 clipped = old + change.clamp(-self.clip_value, self.clip_value)
                 losses = torch.maximum(losses, self._distance(clipped, target))
-                terms["value_clip_fraction"] = self._average(
-                    (change.abs() > self.clip_value).to(value.dtype), values
-                )
+                terms["value_clip_fraction"] = self._average((change.abs() > self.clip_value).to(value.dtype), values)
             loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
 

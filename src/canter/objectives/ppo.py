@@ -42,9 +42,7 @@ def standardised(advantage: Tensor, mask: Tensor | None, exclude_dims: Sequence[
     return torch.where(count > 1, centred / variance.sqrt().clamp_min(1e-6), advantage)
 
 
-def _mean_surrogate(
-    log_prob: Tensor, stored: Tensor, advantage: Tensor, epsilon: Tensor, standardise: bool
-) -> Tensor:
+def _mean_surrogate(log_prob: Tensor, stored: Tensor, advantage: Tensor, epsilon: Tensor, standardise: bool) -> Tensor:
     """What the kernel `mean_clipped_surrogate` computes."""
     advantage = standardised(advantage, None, ()) if standardise else advantage
     return clipped_surrogate(log_prob - stored, advantage, epsilon).mean()
@@ -78,9 +76,7 @@ class ClipPPOLoss(PolicyGradientLoss):
         if not clip_epsilon >= 0:
             raise ValueError(f"clip_epsilon must not be negative, but is {clip_epsilon}.")
         clip_value = clip_epsilon if clip_value is True else clip_value or None
-        super().__init__(
-            actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction
-        )
+        super().__init__(actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction)
         self.register_buffer("clip_epsilon", torch.tensor(float(clip_epsilon)))
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus, samples_mc_entropy
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
@@ -96,9 +92,7 @@ class ClipPPOLoss(PolicyGradientLoss):
         terms.update(self._critic_terms("loss_critic", scores.value, values, self.critic_coeff))
         if diagnose:
             terms.update(
-                self._statistics(
-                    self._log_ratio(scores.log_prob.detach(), stored, values), scores.value, values
-                )
+                self._statistics(self._log_ratio(scores.log_prob.detach(), stored, values), scores.value, values)
             )
         return terms
 
@@ -131,14 +125,10 @@ class ClipPPOLoss(PolicyGradientLoss):
         keys = self._keys_of_parts(self.tensor_keys.sample_log_prob, own)
         if len(keys) > 1 and not all(key in values for key in keys):  # The parts may be stored summed.
             summed = [
-                key
-                for key in (self.tensor_keys.sample_log_prob, "sample_log_prob")
-                if isinstance(key, str | tuple)
+                key for key in (self.tensor_keys.sample_log_prob, "sample_log_prob") if isinstance(key, str | tuple)
             ]
             keys = [key for key in summed if key in values][:1] or keys
-        return total(
-            [per_sample(self._fetch(values, key).detach(), scores.log_prob.shape, key) for key in keys]
-        )
+        return total([per_sample(self._fetch(values, key).detach(), scores.log_prob.shape, key) for key in keys])
 
     def _statistics(self, log_ratio: Tensor, value: Tensor | None, values: Leaves) -> Terms:
         ratio = log_ratio.exp()

@@ -21,9 +21,7 @@ class ReinforceLoss(PolicyGradientLoss):
         clip_value: float | None = None,
         reduction: str | None = None,
     ) -> None:
-        super().__init__(
-            actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction
-        )
+        super().__init__(actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction)
 
     def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)

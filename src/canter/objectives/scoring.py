@@ -21,9 +21,7 @@ class Choice(NamedTuple):
 def actor_steps(actor: Any) -> list[Step]:
     steps = flatten(actor)
     if not any(isinstance(step, Draw) or _builds_distribution(step) for step in steps):
-        raise TypeError(
-            f"The actor must be probabilistic, such as a ProbabilisticActor, not a {type(actor).__name__}."
-        )
+        raise TypeError(f"The actor must be probabilistic, such as a ProbabilisticActor, not a {type(actor).__name__}.")
     return steps
 
 
@@ -47,8 +45,8 @@ def choices(steps: Sequence[Step], values: Leaves, batch: Batch) -> list[Choice]
 
 def _opaque_choices(module: Any, values: Leaves, batch: Batch) -> list[Choice]:
     dist = module.get_dist(nest(values, batch.size, None, batch.groups))
-    heads = module.modules() if isinstance(module, nn.Module) else ()
-    heads = [head for head in heads if isinstance(head, ProbabilisticTensorDictModule)]
+    members = module.modules() if isinstance(module, nn.Module) else ()
+    heads: list[Any] = [head for head in members if isinstance(head, ProbabilisticTensorDictModule)]
     # Where each head stores log-probabilities, for those that write one per action.
     stored = {
         action: log_prob
@@ -61,8 +59,7 @@ def _opaque_choices(module: Any, values: Leaves, batch: Batch) -> list[Choice]:
     else:
         parts = {as_key(heads[-1].dist_sample_keys[0]) if heads else "action": dist}
     return [
-        Choice(part, key, stored.get(key, beside(key, f"{path_of(key)[-1]}_log_prob")))
-        for key, part in parts.items()
+        Choice(part, key, stored.get(key, beside(key, f"{path_of(key)[-1]}_log_prob"))) for key, part in parts.items()
     ]
 
 

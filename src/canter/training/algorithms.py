@@ -1,42 +1,28 @@
-"""The table of algorithms. Their code is named, not imported, so that the command line starts at once."""
+"""Finding algorithms. Each module in `settings/` lists its own, in ALGORITHMS."""
 
 import importlib
-from dataclasses import dataclass
-from typing import Any
+import pkgutil
+from functools import cache
 
 from canter.errors import InputError, suggest
+from canter.training import settings
+from canter.training.settings.base import Algorithm
 
 
-@dataclass(frozen=True)
-class Algorithm:
-    summary: str
-    settings_name: str  # Under canter.training.settings.
-    trainer_name: str  # Under canter.training.
-
-    @property
-    def settings(self) -> Any:
-        return _resolve(f"settings.{self.settings_name}")
-
-    @property
-    def trainer(self) -> Any:
-        return _resolve(self.trainer_name)
+@cache
+def algorithms() -> list[Algorithm]:
+    names = sorted(module.name for module in pkgutil.iter_modules(settings.__path__))
+    modules = [importlib.import_module(f"{settings.__name__}.{name}") for name in names]
+    return [entry for module in modules for entry in getattr(module, "ALGORITHMS", ())]
 
 
-def _resolve(name: str) -> Any:
-    module, attribute = name.split(":")
-    return getattr(importlib.import_module(f"canter.training.{module}"), attribute)
+def summaries() -> dict[str, str]:
+    return {entry.name: entry.summary for entry in algorithms() if not entry.envs}
 
 
-ALGORITHMS = {
-    "ppo": Algorithm("proximal policy optimisation", "on_policy:PPOSettings", "on_policy:PPOTrainer"),
-    "a2c": Algorithm("advantage actor-critic", "on_policy:A2CSettings", "on_policy:A2CTrainer"),
-    "reinforce": Algorithm(
-        "REINFORCE with a baseline", "on_policy:ReinforceSettings", "on_policy:ReinforceTrainer"
-    ),
-}
-
-
-def find_algorithm(name: str) -> Algorithm:
-    if name not in ALGORITHMS:
-        raise InputError(f"Unknown algorithm {name!r}. {suggest(name, ALGORITHMS)}")
-    return ALGORITHMS[name]
+def find_algorithm(name: str, env: str = "") -> Algorithm:
+    """The algorithm's form for this kind of env, or else its general one."""
+    fitting = [entry for entry in algorithms() if entry.name == name and (not entry.envs or env.startswith(entry.envs))]
+    if not fitting:
+        raise InputError(f"Unknown algorithm {name!r}. {suggest(name, summaries())}")
+    return max(fitting, key=lambda entry: bool(entry.envs))

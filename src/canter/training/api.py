@@ -58,7 +58,7 @@ def load(run: PathLike) -> Any:
     config = folder.config()
     checkpoint, state = folder.latest()
     with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
-        return find_algorithm(config.algorithm).trainer.load_agent(
+        return find_algorithm(config.algorithm, config.env).trainer.load_agent(
             config.settings, state["trainer"], checkpoint
         )
 
@@ -82,9 +82,7 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
         # A run that was killed before its first checkpoint starts afresh.
         saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
         if saved is not None and "steps" in changes and config.settings.steps < saved[1]["steps"]:
-            raise InputError(
-                f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that."
-            )
+            raise InputError(f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that.")
         with _trainer(config, _source(env, config, folder)) as trainer:
             driver = Driver(trainer, folder, watch)
             if saved is not None:
@@ -93,16 +91,14 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
             return Run(folder.path, driver.run())
 
 
-def evaluate(
-    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None
-) -> dict[str, Any]:
+def evaluate(run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None) -> dict[str, Any]:
     """Play the latest checkpoint's deterministic policy."""
     if episodes < 1 or (seed or 0) < 0:
         raise InputError("Evaluation needs at least one episode, and a seed that is not negative.")
     folder = RunFolder(run)
     config = folder.config()
     checkpoint, state = folder.latest()
-    trainer, settings = find_algorithm(config.algorithm).trainer, config.settings
+    trainer, settings = find_algorithm(config.algorithm, config.env).trainer, config.settings
     with _threads(settings.threads):
         chosen = eval_seed(settings.seed if seed is None else seed)
         returns = trainer.evaluate_saved(
@@ -132,7 +128,7 @@ def _threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
-    kind = find_algorithm(config.algorithm).trainer
+    kind = find_algorithm(config.algorithm, config.env).trainer
     trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
     with _threads(config.settings.threads), contextlib.closing(trainer):
         seed_everything(config.settings.seed)

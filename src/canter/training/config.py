@@ -39,18 +39,14 @@ class Config:
             **dataclasses.asdict(self.settings),
         }
         # JSON spells these strings, numbers, booleans and lists just as TOML does.
-        return "".join(
-            f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in entries.items()
-        )
+        return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in entries.items())
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file as editors save it: with any line ends, and with or without a byte-order mark."""
     try:
         raw = path.read_bytes()
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -69,9 +65,7 @@ def preset_values(algorithm: str, env: str, preset: str) -> dict[str, Any]:
     tables = read_toml(path).get(preset, {}) if path.exists() else {}
     matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
     if not matching and preset != "default":
-        raise InputError(
-            f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}."
-        )
+        raise InputError(f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}.")
     return {name: value for values in matching for name, value in values.items()}
 
 
@@ -83,7 +77,7 @@ def make_config(
     overrides: Mapping[str, Any] = {},
 ) -> Config:
     """Defaults, then the preset, then the file, then `overrides`."""
-    defaults = find_algorithm(algorithm).settings()
+    defaults = find_algorithm(algorithm, env).settings()
     settings = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
         entries = read_toml(file)
@@ -110,7 +104,5 @@ def read_config(path: Path) -> Config:
     if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
         raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
     if version > FORMAT:
-        raise InputError(
-            f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter."
-        )
-    return Config(algorithm, env, changed(find_algorithm(algorithm).settings(), entries, f"{path}: "))
+        raise InputError(f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter.")
+    return Config(algorithm, env, changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: "))

@@ -137,20 +137,12 @@ class Driver:
             try:
                 self._train(stop)
             except DivergedError as error:
-                raise DivergedError(
-                    f"{error} The last good checkpoint is {self.folder.checkpoints()[-1]}."
-                ) from None
+                raise DivergedError(f"{error} The last good checkpoint is {self.folder.checkpoints()[-1]}.") from None
             self.save()
         if stop.is_set():
-            raise Interrupted(
-                f"Saved at step {trainer.steps}. Carry on with: canter resume {self.folder.path}"
-            )
+            raise Interrupted(f"Saved at step {trainer.steps}. Carry on with: canter resume {self.folder.path}")
         trainer.finish(self.folder.path)
-        returns = (
-            trainer.evaluate(settings.eval_episodes, eval_seed(settings.seed))
-            if settings.eval_episodes
-            else []
-        )
+        returns = trainer.evaluate(settings.eval_episodes, eval_seed(settings.seed)) if settings.eval_episodes else []
         summary = {"steps": trainer.steps, "train_seconds": self.train_seconds, **return_statistics(returns)}
         self.folder.write_summary(summary)
         return summary
@@ -173,9 +165,7 @@ class Driver:
             if self.watch is not None:
                 recent = statistics.fmean(self.recent) if self.recent else None
                 self.watch(
-                    Progress(
-                        self.folder.path, trainer.steps, settings.steps, recent, dict(trainer.seconds), row
-                    )
+                    Progress(self.folder.path, trainer.steps, settings.steps, recent, dict(trainer.seconds), row)
                 )
             if now - saved_at >= settings.checkpoint_seconds:
                 self.save()
@@ -190,8 +180,6 @@ class Driver:
         if self._unlogged:
             row["return"] = statistics.fmean(self._unlogged)
             self._unlogged = []
-        row.update(
-            {name: value for name, value in metrics.items() if math.isfinite(value)}
-        )  # JSON has no NaN.
+        row.update({name: value for name, value in metrics.items() if math.isfinite(value)})  # JSON has no NaN.
         self.folder.log(row)
         return row

@@ -29,14 +29,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.keys, self._specs = list(specs), list(specs.values())
         widths = [_flattened(spec.zero(), spec).shape[-1] for spec in self._specs]
-        real = [
-            isinstance(spec, Bounded | Unbounded) and spec.dtype is not torch.uint8 for spec in self._specs
-        ]
+        real = [isinstance(spec, Bounded | Unbounded) and spec.dtype is not torch.uint8 for spec in self._specs]
         self.width, self.normalize = sum(widths), normalize and any(real)
         self.moments = RunningMoments([self.width])
-        self.register_buffer(
-            "real", torch.tensor(real).repeat_interleave(torch.tensor(widths)), persistent=False
-        )
+        self.register_buffer("real", torch.tensor(real).repeat_interleave(torch.tensor(widths)), persistent=False)
         self.register_buffer("scale", torch.ones(self.width))
         self.register_buffer("shift", torch.zeros(self.width))
 
@@ -65,11 +61,7 @@ def _flattened(leaf: Tensor, spec: Any) -> Tensor:
     if spec.ndim != 1:
         leaf = leaf.unsqueeze(-1) if spec.ndim == 0 else leaf.flatten(-spec.ndim)
     if isinstance(spec, Categorical | MultiCategorical):
-        counts = (
-            spec.nvec.flatten().tolist()
-            if isinstance(spec, MultiCategorical)
-            else [spec.n] * spec.shape.numel()
-        )
+        counts = spec.nvec.flatten().tolist() if isinstance(spec, MultiCategorical) else [spec.n] * spec.shape.numel()
         hot = [leaf[..., i, None] == torch.arange(n, device=leaf.device) for i, n in enumerate(counts)]
         return torch.cat(hot, -1).float()
     if leaf.dtype is torch.float32:

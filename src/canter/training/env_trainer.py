@@ -25,13 +25,8 @@ class EnvTrainer(Trainer):
     def __init__(self, source: Any, settings: Any, num_envs: int) -> None:
         super().__init__(source, settings)
         self.env = make_batch(source, num_envs)
-        if (
-            len(self.env.reward_keys) != 1
-            or self.env.reward_spec.shape.numel() != self.env.batch_size.numel()
-        ):
-            raise InputError(
-                f"Training needs one reward a step, but the env has {self.env.full_reward_spec}."
-            )
+        if len(self.env.reward_keys) != 1 or self.env.reward_spec.shape.numel() != self.env.batch_size.numel():
+            raise InputError(f"Training needs one reward a step, but the env has {self.env.full_reward_spec}.")
         self.task = Task.of(self.env)
         self.policy = self.make_policy(self.task, settings).to(self.device)
         self._seed_env()
@@ -71,9 +66,7 @@ class EnvTrainer(Trainer):
             )
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        return _play(
-            self.source, self.settings, self.task, self.policy, self.env.state_dict(), episodes, seed
-        )
+        return _play(self.source, self.settings, self.task, self.policy, self.env.state_dict(), episodes, seed)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"policy": self.policy, "env": self.env, **self.parts()}
@@ -108,14 +101,10 @@ def _restore(part: Any, state: dict[str, Any], name: str) -> None:
     try:
         part.load_state_dict(state[name])
     except (KeyError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"The checkpoint's {name} does not fit config.toml: {' '.join(str(error).split())}"
-        ) from error
+        raise InputError(f"The checkpoint's {name} does not fit config.toml: {' '.join(str(error).split())}") from error
 
 
-def _play(
-    source: Any, settings: Any, task: Task, policy: Policy, learnt: Any, episodes: int, seed: int
-) -> list[float]:
+def _play(source: Any, settings: Any, task: Task, policy: Policy, learnt: Any, episodes: int, seed: int) -> list[float]:
     # No more envs than training had, so that each can take over one's normaliser.
     count = min(episodes, _EVAL_ENVS, len(learnt) if any(learnt.values()) else _EVAL_ENVS)
     env: EnvBase = make_batch(source, count)

@@ -123,9 +123,7 @@ class RunFolder:
             sync(root)
         except OSError as error:
             kept = f" {found[-1]} still stands." if (found := self.checkpoints()) else ""
-            raise OSError(
-                f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}"
-            ) from error
+            raise OSError(f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}") from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         for old in self.checkpoints()[:-_KEPT]:

@@ -61,7 +61,7 @@ class ToSpec(nn.Module):
 
 
 def _shaped(flat: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    shaped = flat if len(shape) == 1 else flat.reshape(*flat.shape[:-1], *shape)
+    shaped = flat if len(shape) == 1 else flat.reshape(flat.shape[:-1] + shape)
     return shaped if shaped.dtype is dtype else shaped.to(dtype)
 
 
@@ -113,9 +113,7 @@ def head_for(spec: TensorSpec, masked: bool) -> Head:
 def mask_for(action: Key, spec: TensorSpec, observations: dict[Key, Any]) -> Key | None:
     """The "action_mask" observation that covers a discrete action's options, if there is one."""
     counts = choice_counts(spec)
-    for key in (
-        ("action_mask",) if isinstance(action, str) else ((*action[:-1], "action_mask"), "action_mask")
-    ):
+    for key in ("action_mask",) if isinstance(action, str) else ((*action[:-1], "action_mask"), "action_mask"):
         if counts is not None and key in observations and observations[key].shape == (sum(counts),):
             return key
     return None

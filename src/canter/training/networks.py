@@ -17,13 +17,24 @@ from canter.training.task import Task
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
+def make_network(
+    encoder: Encoder,
+    outputs: int,
+    settings: AgentSettings,
+    last_gain: float | None = None,
+    extra_inputs: int = 0,
+) -> nn.Module:
+    """A network of the encoder's features, and then of `extra_inputs` more values, such as an action."""
+    return make_mlp(encoder.width + extra_inputs, outputs, settings, last_gain)
+
+
 def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: float | None = None) -> PackedMLP:
     """With `last_gain`, weights start orthogonal and the last layer's are scaled by it."""
     mlp = MLP(inputs, outputs, num_cells=settings.hidden, activation_class=ACTIVATIONS[settings.activation])
     if last_gain is not None:
         layers = [layer for layer in mlp if isinstance(layer, nn.Linear)]
         for layer in layers:
-            nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))  # type: ignore[arg-type]
+            nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
     return PackedMLP(mlp)
 
@@ -58,20 +69,16 @@ def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Po
     masks = {key: mask_for(key, spec, task.observation_specs) for key, spec in task.action_specs.items()}
     heads = {key: head_for(spec, masks[key] is not None) for key, spec in task.action_specs.items()}
     widths, outputs = [head.width for head in heads.values()], [f"_output_{i}" for i in range(len(heads))]
-    network: nn.Module = make_mlp(encoder.width, sum(widths), settings, last_gain=0.01)
+    network = make_network(encoder, sum(widths), settings, last_gain=0.01)
     steps = [
-        TensorDictModule(
-            network if len(heads) == 1 else nn.Sequential(network, _Split(widths)), [FEATURES], outputs
-        )
+        TensorDictModule(network if len(heads) == 1 else nn.Sequential(network, _Split(widths)), [FEATURES], outputs)
     ]
     decoders = []
     for i, (key, head) in enumerate(heads.items()):
         inputs: dict[str, Key | None] = {"logits": outputs[i], "mask": masks[key]}
         if head.continuous:
             inputs = {"loc": outputs[i], "scale": f"_scale_{i}"}
-            steps.append(
-                TensorDictModule(WithScale(head.width, log_std), [outputs[i]], list(inputs.values()))
-            )
+            steps.append(TensorDictModule(WithScale(head.width, log_std), [outputs[i]], list(inputs.values())))
         draw = key if head.decoder is None else f"_draw_{i}"
         steps.append(
             ProbabilisticTensorDictModule(

@@ -14,7 +14,7 @@ from canter.modules.program import Batch, Draw, flatten, inputs_of
 from canter.objectives import GAE, A2CLoss, ClipPPOLoss, FlatAdam, LossModule, ReinforceLoss
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
-from canter.training.networks import Policy, make_mlp, stochastic_policy
+from canter.training.networks import Policy, make_network, stochastic_policy
 from canter.training.task import Task
 from canter.training.trainer import Report
 
@@ -42,7 +42,7 @@ class OnPolicyTrainer(EnvTrainer):
 
     def __init__(self, source: Any, settings: Any, gae_lambda: float) -> None:
         super().__init__(source, settings, settings.num_envs)
-        network = make_mlp(self.policy.encoder.width, 1, settings, last_gain=1.0)
+        network = make_network(self.policy.encoder, 1, settings, last_gain=1.0)
         self.critic = ValueOperator(network, [FEATURES]).to(self.device)
         self.loss = self.make_loss().to(self.device)
         self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic)
@@ -87,9 +87,7 @@ class OnPolicyTrainer(EnvTrainer):
     def _with_advantages(self, values: Leaves) -> Leaves:
         """What the loss reads, with envs and time as one dimension."""
         reward, done = values["next", "reward"].float(), values["next", "done"]
-        values["next", "reward"] = (
-            self.reward_scaler(reward, done) if self.settings.normalize_rewards else reward
-        )
+        values["next", "reward"] = self.reward_scaler(reward, done) if self.settings.normalize_rewards else reward
         values["next", FEATURES] = self.policy.encoder.encode(inside(values, "next"))
         values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))
         return {key: values[key].flatten(0, 1) for key in self._learnt_from}
@@ -98,17 +96,11 @@ class OnPolicyTrainer(EnvTrainer):
         minibatches = list(self.minibatches(samples))
         total: Any = 0.0
         for minibatch in minibatches:
-            terms = self.loss.terms(
-                minibatch, Batch(minibatch["advantage"].shape[:1]), minibatch is minibatches[-1]
-            )
-            total = total + self.optimizer.minimize(
-                *[term for name, term in terms.items() if name.startswith("loss_")]
-            )
+            terms = self.loss.terms(minibatch, Batch(minibatch["advantage"].shape[:1]), minibatch is minibatches[-1])
+            total = total + self.optimizer.minimize(*[term for name, term in terms.items() if name.startswith("loss_")])
         metrics = {name: term.item() for name, term in terms.items()}
         metrics["grad_norm"] = float(total) / len(minibatches)
-        self.check_finite(
-            {name: value for name, value in metrics.items() if name.startswith(("loss_", "grad_"))}
-        )
+        self.check_finite({name: value for name, value in metrics.items() if name.startswith(("loss_", "grad_"))})
         return metrics
 
 

@@ -60,9 +60,7 @@ def check_outside(name: str, run: Path) -> None:
     )
     if shipped or module_name.split(".")[0] in sys.stdlib_module_names:
         where = "the run folder" if shipped else "Python's standard library"
-        raise InputError(
-            f"{run} names {name}, which is in {where} and is not run unasked. Pass it yourself to use it."
-        )
+        raise InputError(f"{run} names {name}, which is in {where} and is not run unasked. Pass it yourself to use it.")
 
 
 def _from_name(name: str) -> Any:
@@ -81,17 +79,13 @@ def make_env(source: Any) -> EnvBase:
         try:
             env = copy.deepcopy(source)
         except Exception as error:
-            raise InputError(
-                f"The env cannot be copied ({error}). Pass a function that makes one."
-            ) from error
+            raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
     else:
         env = source() if callable(source) else source
     if isinstance(env, gymnasium.Env):
         return GymWrapper(env, categorical_action_encoding=True)
     if not isinstance(env, EnvBase):
-        raise InputError(
-            f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}."
-        )
+        raise InputError(f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}.")
     return env
 
 
@@ -99,9 +93,5 @@ def make_batch(source: Any, count: int) -> EnvBase:
     """`count` envs side by side. An env that is a batch already keeps its own size."""
     made = [make_env(source)]
     if len(made[0].batch_size) > 1:
-        raise InputError(
-            f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}."
-        )
-    return (
-        made[0] if made[0].batch_size else SerialEnv(count, lambda: made.pop() if made else make_env(source))
-    )
+        raise InputError(f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}.")
+    return made[0] if made[0].batch_size else SerialEnv(count, lambda: made.pop() if made else make_env(source))

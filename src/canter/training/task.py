@@ -38,9 +38,7 @@ class Task:
         member = env.envs[0] if isinstance(env, SerialEnv) else env
         if isinstance(member, GymWrapper):
             return cls(member._observations, member._actions)
-        seen = {
-            key: spec for key, spec in env._layout.leaves("observation").items() if key not in _BOOKKEEPING
-        }
+        seen = {key: spec for key, spec in env._layout.leaves("observation").items() if key not in _BOOKKEEPING}
         dims = len(env.batch_size)
         return cls(_codec(seen, dims, "observation"), _codec(env._layout.leaves("action"), dims, "action"))
 
@@ -79,9 +77,7 @@ def _codec(leaves: dict[Key, Any], batch_dims: int, kind: str) -> Codec:
         if type(spec).__name__ not in _SPECS:
             raise InputError(f"Cannot train on {key!r}, whose spec is a {type(spec).__name__}.")
         first = (0,) * batch_dims
-        fields = {
-            name: v[first].cpu() if isinstance(v, torch.Tensor) else v for name, v in spec._fields().items()
-        }
+        fields = {name: v[first].cpu() if isinstance(v, torch.Tensor) else v for name, v in spec._fields().items()}
         single = type(spec)(**fields, shape=spec.shape[batch_dims:], dtype=spec.dtype)
         parts.append(Part(key, path_of(key) if len(leaves) > 1 else (), single, None, _dtype_name(spec)))
     return Codec(parts)

@@ -18,9 +18,7 @@ from canter.errors import InputError, MissingExtraError, suggest
 class GymWrapper(ArrayEnv):
     """A Gymnasium env. Discrete spaces are one-hot, or indices with `categorical_action_encoding`."""
 
-    def __init__(
-        self, env: gymnasium.Env, categorical_action_encoding: bool = False, *, device: Device = None
-    ) -> None:
+    def __init__(self, env: gymnasium.Env, categorical_action_encoding: bool = False, *, device: Device = None) -> None:
         if not isinstance(env, gymnasium.Env):
             raise TypeError(f"GymWrapper needs a gymnasium.Env, not {type(env).__name__}.")
         super().__init__(device=device)
@@ -95,9 +93,7 @@ def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
     try:
         return gymnasium.make(env_name, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        raise InputError(
-            f"Unknown env {env_name!r}. {suggest(env_name, gymnasium.registry)}".rstrip()
-        ) from error
+        raise InputError(f"Unknown env {env_name!r}. {suggest(env_name, gymnasium.registry)}".rstrip()) from error
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise MissingExtraError(f"{env_name} needs a package that is missing: {error}") from error
     except gymnasium.error.Error as error:

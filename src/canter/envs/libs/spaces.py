@@ -40,9 +40,7 @@ class Codec:
         self._bare_index = first.key if bare and first.dtype is None else None
 
     @classmethod
-    def of_space(
-        cls, space: spaces.Space, name: str, categorical: bool, taken: Sequence[str] = ()
-    ) -> "Codec":
+    def of_space(cls, space: spaces.Space, name: str, categorical: bool, taken: Sequence[str] = ()) -> "Codec":
         """A Dict's entries sit at the root, unless a name there is taken. All else sits under `name`."""
         clashes = (_RESERVED - {name}) | set(taken)
         at_root = isinstance(space, spaces.Dict) and clashes.isdisjoint(space.keys())
@@ -67,9 +65,7 @@ class Codec:
             column = out[part.key]
             expected = column.shape if index is ... else column.shape[1:]
             if np.shape(leaf) != expected:
-                raise InputError(
-                    f"{part.key!r} has shape {list(np.shape(leaf))}, but its space has {list(expected)}."
-                )
+                raise InputError(f"{part.key!r} has shape {list(np.shape(leaf))}, but its space has {list(expected)}.")
             column[index] = leaf
 
     def read(self, row: Row, index: Any) -> Any:

@@ -33,17 +33,13 @@ class Transform(nn.Module):
         self.in_keys, self.out_keys = _paired(in_keys, out_keys)
         self.in_keys_inv, self.out_keys_inv = _paired(in_keys_inv, out_keys_inv)
         self.parent: Any = None  # The env as this transform finds it.
-        self._by_tensordict = any(
-            getattr(type(self), f) is not getattr(Transform, f) for f in _TENSORDICT_HOOKS
-        )
+        self._by_tensordict = any(getattr(type(self), f) is not getattr(Transform, f) for f in _TENSORDICT_HOOKS)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has in_keys, so it must define _apply_transform.")
 
     def _inv_apply_transform(self, value: Tensor) -> Tensor:
-        raise NotImplementedError(
-            f"{type(self).__name__} has in_keys_inv, so it must define _inv_apply_transform."
-        )
+        raise NotImplementedError(f"{type(self).__name__} has in_keys_inv, so it must define _inv_apply_transform.")
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         """Transform what a step or a reset returned."""

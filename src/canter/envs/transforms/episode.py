@@ -63,14 +63,9 @@ class StepCounter(Transform):
             following[key] = _carried(row, key, self) + 1
         count = following[key]
         self._with_flags(following)
-        if (
-            self.max_steps is not None
-            and (count.item() if count.size == 1 else count.max()) >= self.max_steps
-        ):
+        if self.max_steps is not None and (count.item() if count.size == 1 else count.max()) >= self.max_steps:
             for done, truncated in self._flags:
-                over = (count >= self.max_steps).reshape(
-                    count.shape + (1,) * (following[done].ndim - count.ndim)
-                )
+                over = (count >= self.max_steps).reshape(count.shape + (1,) * (following[done].ndim - count.ndim))
                 following[done], following[truncated] = following[done] | over, following[truncated] | over
         return following
 

@@ -45,13 +45,9 @@ class ObservationNorm(Transform):
             raise ValueError("Give both loc and scale, or neither and call init_stats.")
         self.standard_normal, self.eps = standard_normal, eps
         for name, value in (("loc", loc), ("scale", scale)):
-            self.register_buffer(
-                name, torch.empty(0) if value is None else _floating(torch.as_tensor(value)).clone()
-            )
+            self.register_buffer(name, torch.empty(0) if value is None else _floating(torch.as_tensor(value)).clone())
 
-    def init_stats(
-        self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None
-    ) -> None:
+    def init_stats(self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None) -> None:
         """Measure `num_iter` random frames, so that the output has mean 0 and deviation 1.
 
         `reduce_dim` names the dimensions of a rollout to average over: by default, envs and time.
@@ -96,9 +92,7 @@ class VecNorm(Transform):
     It learns at every step until `freeze()` or `env.eval()`. Its statistics are in `state_dict()`.
     """
 
-    def __init__(
-        self, in_keys: Any = None, out_keys: Any = None, *, decay: float = 0.9999, eps: float = 1e-4
-    ) -> None:
+    def __init__(self, in_keys: Any = None, out_keys: Any = None, *, decay: float = 0.9999, eps: float = 1e-4) -> None:
         super().__init__(in_keys or ["observation", "reward"], out_keys)
         self.decay, self.eps, self.frozen = decay, eps, False
         self.moments: Any = nn.ModuleList()
@@ -128,9 +122,7 @@ class VecNorm(Transform):
     def to_observation_norm(self) -> Transform:
         """The current statistics, fixed."""
         norms = [
-            ObservationNorm(
-                moments.mean, moments.var.sqrt(), [source], [target], standard_normal=True, eps=self.eps
-            )
+            ObservationNorm(moments.mean, moments.var.sqrt(), [source], [target], standard_normal=True, eps=self.eps)
             for source, target, moments in self._entries()
         ]
         return norms[0] if len(norms) == 1 else Compose(*norms)
@@ -139,9 +131,7 @@ class VecNorm(Transform):
         return list(zip(self.in_keys, self.out_keys, self.moments, strict=True))
 
     def _standardised(self, value: Tensor, moments: RunningMoments) -> Tensor:
-        result = (value - moments.mean.to(value.device)) / moments.var.sqrt().clamp_min(self.eps).to(
-            value.device
-        )
+        result = (value - moments.mean.to(value.device)) / moments.var.sqrt().clamp_min(self.eps).to(value.device)
         return result.to(_floating(value).dtype)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

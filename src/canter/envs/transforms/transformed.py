@@ -62,9 +62,7 @@ class TransformedEnv(ArrayEnv):
     def append_transform(self, transform: Transform) -> "TransformedEnv":
         self._last = _staged(self._last, transform)
         self._copy_specs(self._last)
-        members = [
-            t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])
-        ]
+        members = [t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])]
         self.transform = Compose(*members)
         return self
 

@@ -89,9 +89,7 @@ vec_td1_return_estimate = td1_return_estimate
 
 def _check_values(reward: Tensor, next_value: Tensor, value: Tensor | None) -> None:
     if next_value.shape != reward.shape or (value is not None and value.shape != reward.shape):
-        name, wrong = (
-            ("next_state_value", next_value) if next_value.shape != reward.shape else ("state_value", value)
-        )
+        name, wrong = ("next_state_value", next_value) if next_value.shape != reward.shape else ("state_value", value)
         raise ValueError(f"{name} has shape {list(wrong.shape)}, but reward has {list(reward.shape)}.")  # type: ignore[union-attr]
 
 
@@ -99,9 +97,7 @@ def _spread(tensor: Tensor, reward: Tensor, name: str) -> Tensor:
     """Broadcast to the reward's shape, but only where that cannot pair up the wrong dimensions."""
     if tensor.shape == reward.shape:
         return tensor
-    if tensor.ndim != reward.ndim or any(
-        n not in (1, m) for n, m in zip(tensor.shape, reward.shape, strict=True)
-    ):
+    if tensor.ndim != reward.ndim or any(n not in (1, m) for n, m in zip(tensor.shape, reward.shape, strict=True)):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but reward has {list(reward.shape)}.")
     return tensor.expand(reward.shape)
 
@@ -208,9 +204,5 @@ def _general(
     decay = (carries * (gamma * lmbda)).to(exact)
     future = torch.where(terminated, 0, next_value.to(exact))
     step = reward + (gamma - decay) * future if value is None else reward + gamma * future - value
-    out = (
-        scan.reverse_scan(decay.movedim(dim, -1), step.to(exact).movedim(dim, -1))
-        .movedim(-1, dim)
-        .contiguous()
-    )
+    out = scan.reverse_scan(decay.movedim(dim, -1), step.to(exact).movedim(dim, -1)).movedim(-1, dim).contiguous()
     return out.to(dtype), None if value is None else (out + value).to(dtype)

@@ -45,9 +45,7 @@ class GAE(KeyedModule):
         device: Any = None,
     ) -> None:
         super().__init__()
-        self.gamma, self.lmbda = (
-            x.to(device) if isinstance(x, Tensor) and device else x for x in (gamma, lmbda)
-        )
+        self.gamma, self.lmbda = (x.to(device) if isinstance(x, Tensor) and device else x for x in (gamma, lmbda))
         self.value_network = value_network
         self.average_gae, self.differentiable, self.shifted, self.time_dim = (
             average_gae,
@@ -85,9 +83,9 @@ class GAE(KeyedModule):
             gamma = self.gamma
             if (steps := values.get(keys.steps_to_next_obs)) is not None:
                 gamma = gamma ** aligned(steps, reward)
-            pair = (per_sample(v, reward.shape, keys.value) for v in (value, next_value))
+            now, following = (per_sample(v, reward.shape, keys.value) for v in (value, next_value))
             advantage, target = generalized_advantage_estimate(
-                gamma, self.lmbda, *pair, reward, done, terminated, time_dim=dim
+                gamma, self.lmbda, now, following, reward, done, terminated, time_dim=dim
             )
             if self.average_gae and advantage.numel() > 1:
                 advantage = (advantage - advantage.mean()) / advantage.std().clamp_min(1e-4)

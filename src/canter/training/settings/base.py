@@ -1,6 +1,7 @@
 """Declaring settings, and reading their values from flags, files and keywords."""
 
 import dataclasses
+import importlib
 import math
 import numbers
 import os
@@ -24,13 +25,9 @@ _TRUTH = {
 }
 
 
-def setting(
-    default: Any, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()
-) -> Any:
+def setting(default: Any, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
     """A field of type bool, int, float, str or tuple[int, ...]. Numbers lie from `low` to `high`."""
-    return dataclasses.field(
-        default=default, metadata={"help": help, "low": low, "high": high, "choices": choices}
-    )
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,22 @@ class AgentSettings(Settings):
     gamma: float = setting(0.99, "discount", high=1)
 
 
+@dataclass(frozen=True)
+class Algorithm:
+    """Its trainer is named, not imported, so that the command line starts without torch."""
+
+    name: str
+    summary: str
+    settings: type[Settings]
+    trainer_name: str  # module:class, under canter.training.
+    envs: tuple[str, ...] = ()  # If given, this form serves only envs whose names start so.
+
+    @property
+    def trainer(self) -> Any:
+        module, name = self.trainer_name.split(":")
+        return getattr(importlib.import_module(f"canter.training.{module}"), name)
+
+
 def canonical(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
@@ -84,9 +97,7 @@ def _parse(value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     """Raises a ValueError whose message is what the value should have been."""
     if typing.get_origin(kind) is tuple:
         items = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
-        return tuple(
-            _parse(item, int, rules) for item in (items if isinstance(items, list | tuple) else [items])
-        )
+        return tuple(_parse(item, int, rules) for item in (items if isinstance(items, list | tuple) else [items]))
     if kind is bool:
         if str(value).strip().lower() not in _TRUTH:
             raise ValueError("true or false")
@@ -104,19 +115,9 @@ def _parse(value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
 
 def _number(value: Any, kind: type, low: float, high: float) -> Any:
     wanted = "a whole number" if kind is int else "a number"
-    wanted += (
-        f" from {low:g} to {high:.10g}"
-        if high < math.inf
-        else f" of at least {low:g}"
-        if low > -math.inf
-        else ""
-    )
+    wanted += f" from {low:g} to {high:.10g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
     try:
-        number = (
-            float(value)
-            if isinstance(value, str | numbers.Real) and not isinstance(value, bool)
-            else math.nan
-        )
+        number = float(value) if isinstance(value, str | numbers.Real) and not isinstance(value, bool) else math.nan
     except (ValueError, OverflowError):
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high) or (kind is int and not number.is_integer()):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import AgentSettings, setting
+from canter.training.settings.base import AgentSettings, Algorithm, setting
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,7 @@ class OnPolicySettings(AgentSettings):
     anneal: bool = setting(True, "let the learning rate, and PPO's clip, fall linearly to 0")
     max_grad_norm: float = setting(0.5, "longest gradient; 0 for no limit")
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
-    log_std_init: float = setting(
-        -0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2
-    )
+    log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
 
 
 @dataclass(frozen=True)
@@ -42,3 +40,10 @@ class ReinforceSettings(OnPolicySettings):
     num_envs: int = setting(8, "envs stepped side by side", low=1)
     rollout_steps: int = setting(256, "steps of each env between updates", low=1)
     lr: float = setting(3e-3, "Adam's learning rate")
+
+
+ALGORITHMS = [
+    Algorithm("ppo", "proximal policy optimisation", PPOSettings, "on_policy:PPOTrainer"),
+    Algorithm("a2c", "advantage actor-critic", A2CSettings, "on_policy:A2CTrainer"),
+    Algorithm("reinforce", "REINFORCE with a baseline", ReinforceSettings, "on_policy:ReinforceTrainer"),
+]

@@ -1,0 +1,46 @@
+# Each target sets up what it needs. Choose the interpreter with: make test PYTHON=python3.12
+PYTHON ?= python3
+BIN := .venv/bin
+BENCH := .venv-bench/bin
+
+.PHONY: demo test lint format bench bench-sb3 learning
+
+demo: .venv/.core
+	$(BIN)/canter train ppo CartPole-v1
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks $(ARGS)
+
+bench-sb3: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks.sb3 $(ARGS)
+
+learning: .venv/.dev
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+.venv/.core: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# TorchRL 0.15's compiled part needs a newer torch than development is pinned to.
+.venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
+	test -x $(BENCH)/pip || $(PYTHON) -m venv .venv-bench
+	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[all]'
+	touch $@
