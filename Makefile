@@ -30,6 +30,8 @@ bench-sb3: .venv-bench/.ready
 learning: .venv/.dev
 	$(BIN)/python -m benchmarks.learning $(ARGS)
 
+-include mk/*.mk
+
 .venv/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .

@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from canter.kernels.policy import mean_squared_error
+from canter.modules import MLP
+from canter.modules.kernel_autograd import chain_gradient, through_kernel
+from canter.modules.packed import PackedMLP
 from canter.objectives import FlatAdam
 
 
@@ -61,3 +65,19 @@ def test_stale_graphs_and_moved_parameters_are_noticed():
     network.double()
     with pytest.raises(RuntimeError, match="moved"):
         optimizer.step()
+
+
+def test_walking_a_chain_of_kernels_equals_autograd():
+    networks = [PackedMLP(MLP(3, 2, depth=2))] * 2
+    networks[1] = copy.deepcopy(networks[0])
+    walked, plain = (FlatAdam(network.parameters(), 0.01) for network in networks)
+    for _ in range(3):
+        x, target = torch.randn(70, 3), torch.randn(70, 2)
+        chain = through_kernel(mean_squared_error, None, networks[0](x), target, 0.5)
+        assert chain_gradient(chain)[0] is networks[0].flat
+        assert chain_gradient(chain * 2) is None
+        norm = walked.minimize(chain, networks[0](x).mean())
+        (0.5 * (networks[1](x) - target).square().mean() + networks[1](x).mean()).backward()
+        assert norm == pytest.approx(plain.step(), rel=1e-5)
+        plain.zero_grad()
+    assert_close(networks[0].flat, networks[1].flat)

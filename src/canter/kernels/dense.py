@@ -3,9 +3,11 @@
 import numpy as np
 
 from canter.kernels.jit import kernel
-from canter.kernels.matmul import copy_into, matmul
+from canter.kernels.matmul import COLUMNS, copy_into, matmul
 
 IDENTITY, TANH, RELU = range(3)
+
+_BLOCK = 64
 
 f32 = np.float32
 _SUMS = {"contract", "reassoc"}  # Lets reductions use vector registers.
@@ -78,7 +80,8 @@ def _dots(x: np.ndarray, weight: np.ndarray, z: np.ndarray) -> None:
 @kernel
 def layer_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray) -> None:
     """A whole layer that is too small for BLAS to pay."""
-    if len(x) < 8 or (len(x) < 16 and weight.size > 1024 * len(x)):  # Too few rows to repay a transpose.
+    # Tiles need enough outputs to fill them, and enough rows to repay transposing the weights.
+    if len(weight) <= 4 or len(x) < 8 or (len(x) < 16 and weight.size > 1024 * len(x)):
         _dots(x, weight, y)
     else:
         matmul(x, copy_into(weight.T, np.empty(weight.shape[::-1], np.float32)), y)
@@ -87,7 +90,10 @@ def layer_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activatio
 
 @kernel
 def gradient_of_weight(grad: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
-    matmul(grad.T, x, out)
+    if x.shape[1] < COLUMNS <= grad.shape[1]:  # The transposed product fills its tiles.
+        copy_into(matmul(x.T, grad, np.empty(out.shape[::-1], np.float32)).T, out)
+    else:
+        matmul(grad.T, x, out)
 
 
 # The next two run a whole stack in one call. `flat` holds each layer's weight and then its bias, and
@@ -119,17 +125,23 @@ def stack_backward(
     x_grad: np.ndarray,
 ) -> None:
     """Fills `flat_grad` and `x_grad`, unless they are empty. The last layer has no activation."""
-    rows, end, used = len(x), len(flat), len(hidden)
-    y = g = grad.copy()
-    for i in range(len(layers) - 1, -1, -1):
-        inputs, outputs, activation = layers[i]
-        middle, start = end - outputs, end - (inputs + 1) * outputs
-        h = hidden[used - rows * inputs : used].reshape(rows, inputs) if i else x
-        activation_backward(
-            g, y, activation, flat_grad[middle:end] if len(flat_grad) else np.empty(outputs, np.float32)
-        )
-        if len(flat_grad):
-            gradient_of_weight(g, h, flat_grad[start:middle].reshape(outputs, inputs))
-        if i or len(x_grad):
-            g = matmul(g, flat[start:middle].reshape(outputs, inputs), np.empty_like(h) if i else x_grad)
-        y, end, used = h, start, used - rows * inputs
+    flat_grad[:] = 0
+    part = np.empty_like(flat)
+    # A few rows at a time, so that the gradients on their way down stay in the nearest cache.
+    for first in range(0, len(x), _BLOCK):
+        last, end, used = min(first + _BLOCK, len(x)), len(flat), len(hidden)
+        y = g = grad[first:last].copy()
+        for i in range(len(layers) - 1, -1, -1):
+            inputs, outputs, activation = layers[i]
+            middle, start, used = end - outputs, end - (inputs + 1) * outputs, used - len(x) * inputs
+            h = hidden[used + first * inputs : used + last * inputs].reshape(-1, inputs) if i else x[first:last]
+            activation_backward(g, y, activation, part[middle:end])
+            if len(flat_grad):
+                gradient_of_weight(g, h, part[start:middle].reshape(outputs, inputs))
+            if i or len(x_grad):
+                g = matmul(
+                    g, flat[start:middle].reshape(outputs, inputs), np.empty_like(h) if i else x_grad[first:last]
+                )
+            y, end = h, start
+        for j in range(len(flat_grad)):
+            flat_grad[j] += part[j]

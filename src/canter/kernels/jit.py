@@ -15,3 +15,8 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # Neither the install folder nor the user's cache folder is writable.
         return numba.njit(function, **options)
+
+
+@kernel
+def warm_up() -> None:
+    """Has Numba set itself up, which the first call of any kernel otherwise spends half a second on."""

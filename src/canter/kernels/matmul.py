@@ -73,7 +73,7 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
     whole = padded == b.shape[1]
     right = b if whole else copy_into(b, np.zeros((len(b), padded), np.float32))
     tiles = out if whole else np.empty((len(a), padded), np.float32)
-    for column in range(0, padded, COLUMNS):
-        for row in range(0, len(a), ROWS):
+    for row in range(0, len(a), ROWS):
+        for column in range(0, padded, COLUMNS):
             _tile(a, right, tiles, row, column)
     return out if whole else copy_into(tiles, out)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -64,8 +65,8 @@ def reference_gradients(
 def through_kernel(kernel: Callable[..., Any], reference: Callable[..., Tensor], x: Tensor, *fixed: Any) -> Tensor:
     """`reference(x, *fixed)` as one autograd node, differentiable by `x`.
 
-    `kernel` takes the same arguments as arrays. It returns y and an array like x that holds the
-    derivative of y[i] by x[i, ...]. The caller checks shapes, and that `x` is plain and runs eagerly.
+    `kernel` takes the same arguments as arrays. It returns y, a scalar or one value for each row
+    of a 2-D x, and its derivative by x. The caller checks shapes, and that `x` is plain and runs eagerly.
     """
     if x.requires_grad and torch.is_grad_enabled():
         return _apply(x, (kernel, reference, fixed))
@@ -88,8 +89,24 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         if needs_reference(grad):
             return reference_gradients(lambda x: ctx.reference(x, *ctx.fixed), ctx.saved_tensors, [True], grad)[0], None
-        outer = grad.numpy()
-        return torch.from_numpy(ctx.slopes * outer.reshape(outer.shape + (1,) * (ctx.slopes.ndim - outer.ndim))), None
+        return torch.from_numpy(_pull(ctx.slopes, grad.numpy())), None
+
+
+def _pull(slopes: np.ndarray, grad: np.ndarray | None) -> np.ndarray:
+    return slopes if grad is None else slopes * (grad[:, None] if grad.ndim else grad)
+
+
+def chain_gradient(loss: Tensor) -> tuple[Tensor, np.ndarray] | None:
+    """If `loss` is a chain of kernels from one parameter: that parameter, and the gradient by it.
+
+    Walking such a chain here costs far less than starting autograd's engine for it.
+    """
+    node: Any = loss.grad_fn
+    grad = None
+    while type(node) is _Node._backward_cls:
+        grad, node = _pull(node.slopes, grad), node.next_functions[0][0]
+    finish = None if grad is None else getattr(node, "parameter_gradient", None)
+    return None if finish is None else finish(grad)
 
 
 _apply = applier(_Node)

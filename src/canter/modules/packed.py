@@ -54,19 +54,36 @@ class PackedMLP(nn.Module):
     def _plain(self, x: Tensor, flat: Tensor) -> Tensor:
         return plain_stack(self.activations, x, *self.unpacked(flat))
 
+    def on_array(self, x: np.ndarray) -> np.ndarray | None:
+        flat: Any = self._parameters.get("flat")
+        fits = x.ndim == 2 and x.dtype == np.float32 and x.shape[1] == self.in_features
+        return self._on_rows(x, flat)[0] if fits and len(x) * self._largest < BLAS_FROM and is_plain(flat) else None
+
     def _run(self, x: Tensor, flat: Tensor) -> tuple[Tensor, tuple[np.ndarray, ...]]:
-        rows = np.ascontiguousarray(x.numpy()).reshape(-1, self.in_features)
-        arrays = rows, flat.numpy(), self._layers, np.empty(len(rows) * self._hidden, np.float32)
-        dense.stack_forward(*arrays, y := np.empty((len(rows), self.out_features), np.float32))
+        y, arrays = self._on_rows(x.numpy().reshape(-1, self.in_features), flat)
         return like_batch(x, y), arrays
+
+    def _on_rows(self, x: np.ndarray, flat: Tensor) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        arrays = np.ascontiguousarray(x), flat.numpy(), self._layers, np.empty(len(x) * self._hidden, np.float32)
+        dense.stack_forward(*arrays, y := np.empty((len(x), self.out_features), np.float32))
+        return y, arrays
+
+
+def _gradients(arrays: Any, grad: np.ndarray, of_input: bool, of_weights: bool) -> tuple[np.ndarray, np.ndarray]:
+    rows, flat = arrays[:2]
+    x_grad, flat_grad = np.empty_like(rows if of_input else rows[:0]), np.empty_like(flat if of_weights else flat[:0])
+    dense.stack_backward(*arrays, np.ascontiguousarray(grad).reshape(len(rows), -1), flat_grad, x_grad)
+    return x_grad, flat_grad
 
 
 class _Packed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, flat: Tensor, network: PackedMLP) -> Tensor:
-        y, ctx.arrays = network._run(x, flat)
-        ctx.network = network
+        y, arrays = network._run(x, flat)
+        ctx.arrays, ctx.network = arrays, network
         ctx.save_for_backward(x, flat)
+        if not ctx.needs_input_grad[0]:
+            ctx.parameter_gradient = lambda grad: (flat, _gradients(arrays, grad, False, True)[1])
         return y
 
     @staticmethod
@@ -74,12 +91,7 @@ class _Packed(torch.autograd.Function):
         inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[:2]
         if needs_reference(grad):
             return *reference_gradients(ctx.network._plain, inputs, needed, grad), None
-        rows, flat = ctx.arrays[:2]
-        x_grad, flat_grad = (
-            np.empty_like(rows if needed[0] else rows[:0]),
-            np.empty_like(flat if needed[1] else flat[:0]),
-        )
-        dense.stack_backward(*ctx.arrays, np.ascontiguousarray(grad.numpy()).reshape(len(rows), -1), flat_grad, x_grad)
+        x_grad, flat_grad = _gradients(ctx.arrays, grad.numpy(), *needed)
         return (
             like_batch(inputs[0], x_grad) if needed[0] else None,
             torch.from_numpy(flat_grad) if needed[1] else None,

@@ -74,11 +74,14 @@ class Call:
     outputs: tuple[Key, ...]
 
     def __call__(self, values: Leaves, batch: Batch) -> None:
-        arguments = [values.get(key) for key in self.inputs]
-        if all(isinstance(argument, Tensor) for argument in arguments):
-            result = self.function(*arguments)
+        arguments = []
+        for key in self.inputs:
+            if not isinstance(argument := values.get(key), Tensor):
+                result = self._call_irregular(values, batch)
+                break
+            arguments.append(argument)
         else:
-            result = self._call_irregular(values, batch)
+            result = self.function(*arguments)
         if isinstance(result, Tensor) and len(self.outputs) == 1:
             values[self.outputs[0]] = result
         else:
@@ -121,18 +124,19 @@ class Draw:
     log_prob: Key
 
     def distribution(self, values: Leaves) -> Any:
-        if absent := [key for key in self.inputs if key not in values]:
-            raise missing_key(absent[0], values, "The action distribution")
-        family = self.module.distribution_class
-        params = {name: values[key] for name, key in zip(self.names, self.inputs, strict=True)}
-        options = self.module.distribution_kwargs
+        family, options, params = self.module.distribution_class, self.module.distribution_kwargs, {}
+        for name, key in zip(self.names, self.inputs, strict=True):
+            if key not in values:
+                raise missing_key(key, values, "The action distribution")
+            params[name] = values[key]
         return (family if options else _LIGHTER.get(family, family))(**params, **options)
 
     def __call__(self, values: Leaves, batch: Batch) -> None:
         module = self.module
         mode = interaction_type() or module.default_interaction_type
-        if any(key not in values and inside(values, key) for key in self.inputs):
-            return Opaque(module)(values, batch)
+        for key in self.inputs:
+            if key not in values and inside(values, key):
+                return Opaque(module)(values, batch)
         dist = self.distribution(values)
         if mode is InteractionType.RANDOM and isinstance(dist, distributions._Light):
             action = dist.rsample() if dist.has_rsample else dist.sample()

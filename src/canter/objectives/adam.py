@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.kernels.adam import adam_step
-from canter.modules.kernel_autograd import is_plain
+from canter.modules.kernel_autograd import chain_gradient, is_plain
 
 
 class FlatAdam:
@@ -44,6 +44,8 @@ class FlatAdam:
         self._grads = self._views(1)
         for param, view in zip(self.params, self._views(0), strict=True):
             param.data = view.copy_(param.detach())
+        self._array = self._state.numpy() if is_plain(self._state) else None
+        self._positions = {id(param): i for i, param in enumerate(self.params)}
         self._one = first.new_ones(())
         self._address = first.data_ptr()
 
@@ -57,32 +59,45 @@ class FlatAdam:
 
     def minimize(self, *losses: Tensor) -> float | Tensor:
         """`zero_grad`, `backward` on the sum of scalar losses, and `step`. No other tensor gets a gradient."""
-        # The engine is called as `torch.autograd.grad` does, whose checks cost a twentieth of a small update.
-        ones = tuple(self._one if loss.dtype is self._one.dtype else torch.ones_like(loss) for loss in losses)
-        engine = torch.autograd.Variable._execution_engine
-        return self._step(engine.run_backward(losses, ones, False, False, tuple(self.params), True, False))
+        chained, others = [], []
+        for loss in losses:
+            if loss.ndim:
+                raise ValueError(f"A loss must be a scalar, but one has shape {list(loss.shape)}.")
+            found = None if self._array is None else chain_gradient(loss)
+            chained.append(found) if found else others.append(loss)
+        grads: Sequence[Tensor | None] = [None] * len(self.params)
+        if others:
+            # As `torch.autograd.grad` calls it, less checks that cost a twentieth of a small update.
+            ones = tuple(self._one if loss.dtype is self._one.dtype else torch.ones_like(loss) for loss in others)
+            engine = torch.autograd.Variable._execution_engine
+            grads = engine.run_backward(tuple(others), ones, False, False, tuple(self.params), True, False)
+        return self._step(grads, chained)
 
     def step(self) -> float | Tensor:
         """Step the parameters that have a gradient. Returns the gradients' norm before clipping."""
         return self._step([param.grad for param in self.params])
 
-    def _step(self, grads: Sequence[Tensor | None]) -> float | Tensor:
+    def _step(self, grads: Sequence[Tensor | None], more: Sequence[tuple[Tensor, np.ndarray]] = ()) -> float | Tensor:
         if self.params[0].data_ptr() != self._address:
             raise RuntimeError("The parameters were moved or replaced after FlatAdam was built. Build a new one.")
         active = [grad is not None for grad in grads]
         if not all(active):
-            self._state[1].zero_()
+            self._state[1].zero_() if self._array is None else self._array[1].fill(0)
         for view, grad in zip(self._grads, grads, strict=True):
             if grad is not None:
                 view.copy_(grad.detach() if grad.requires_grad else grad)
         max_norm = math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
-        if is_plain(self._state):
-            state = self._state.numpy(), self._bounds, self._steps, np.array(active)
-            norm = adam_step(*state, float(self.lr), *self.betas, self.eps, max_norm)
-        else:
+        if self._array is None:
             norm = self._step_in_torch(active, max_norm)
+        else:
+            for param, addition in more:
+                if (i := self._positions.get(id(param))) is not None:
+                    active[i], start = True, self._bounds[i]
+                    self._array[1, start : start + len(addition)] += addition
+            state = self._array, self._bounds, self._steps, np.array(active)
+            norm = adam_step(*state, float(self.lr), *self.betas, self.eps, max_norm)
         # Autograd must know that graphs which saved the old values are stale.
-        torch.autograd.graph.increment_version(self.params)
+        torch._C._increment_version(self.params)
         return norm
 
     def _step_in_torch(self, active: list[bool], max_norm: float) -> Tensor:

@@ -97,8 +97,8 @@ class PolicyGradientLoss(LossModule):
         found = choices(self._actor, dict(common), batch)
         actions = self._keys_of_parts(keys.action, [choice.action for choice in found])
         pairs = zip(found, actions, strict=True)
-        log_prob = total([choice.distribution.log_prob(self._fetch(values, key).detach()) for choice, key in pairs])
-        advantage = self._fetch(values, keys.advantage).detach()
+        log_prob = total([choice.distribution.log_prob(self._constant(values, key)) for choice, key in pairs])
+        advantage = self._constant(values, keys.advantage)
         if log_prob.shape == advantage.shape and log_prob.ndim > len(batch.size) and log_prob.shape[-1] == 1:
             log_prob = log_prob.squeeze(-1)
         value = None
@@ -109,6 +109,10 @@ class PolicyGradientLoss(LossModule):
                 common.pop(keys.value, None)
             value = self._fetch(run(self._critic, common, batch), keys.value)
         return Scores(found, log_prob, per_sample(advantage, log_prob.shape, keys.advantage), value)
+
+    def _constant(self, values: Leaves, key: Any) -> Tensor:
+        value = self._fetch(values, key)
+        return value.detach() if value.requires_grad else value
 
     @staticmethod
     def _keys_of_parts(chosen: Any, own: list[Any]) -> list[Any]:
@@ -126,7 +130,7 @@ class PolicyGradientLoss(LossModule):
         if value is None:
             return {}
         keys, terms = self.tensor_keys, {}
-        target = per_sample(self._fetch(values, keys.value_target).detach(), value.shape, keys.value_target)
+        target = per_sample(self._constant(values, keys.value_target), value.shape, keys.value_target)
         target = target if target.dtype is value.dtype else target.to(value.dtype)
         if self.clip_value is None and self._is_plain_mean(values):
             fusable = (
@@ -138,7 +142,7 @@ class PolicyGradientLoss(LossModule):
         else:
             losses = self._distance(value, target)
             if self.clip_value is not None:
-                old = per_sample(self._fetch(values, keys.value).detach(), value.shape, keys.value)
+                old = per_sample(self._constant(values, keys.value), value.shape, keys.value)
                 change = value - old
                 clipped = old + change.clamp(-self.clip_value, self.clip_value)
                 losses = torch.maximum(losses, self._distance(clipped, target))

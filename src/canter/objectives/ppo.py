@@ -104,15 +104,9 @@ class ClipPPOLoss(PolicyGradientLoss):
         inputs = log_prob, stored, advantage, self.clip_epsilon
         simple = self._is_plain_mean(values) and not self.normalize_advantage_exclude_dims
         if simple and runs_eagerly() and all(map(is_plain, inputs)) and log_prob.numel():
-            flat = [tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in inputs[:3]]
-            return through_kernel(
-                mean_clipped_surrogate,
-                _mean_surrogate,
-                flat[0],
-                *flat[1:],
-                inputs[3],
-                self.normalize_advantage,
-            )
+            flat = inputs[:3] if log_prob.ndim == 1 else [tensor.reshape(-1) for tensor in inputs[:3]]
+            arguments: Any = (*flat, inputs[3], self.normalize_advantage)
+            return through_kernel(mean_clipped_surrogate, _mean_surrogate, *arguments)
         if self.normalize_advantage:
             # The dimensions are counted on the stored advantage, which ends in a 1.
             kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]
@@ -128,7 +122,7 @@ class ClipPPOLoss(PolicyGradientLoss):
                 key for key in (self.tensor_keys.sample_log_prob, "sample_log_prob") if isinstance(key, str | tuple)
             ]
             keys = [key for key in summed if key in values][:1] or keys
-        return total([per_sample(self._fetch(values, key).detach(), scores.log_prob.shape, key) for key in keys])
+        return total([per_sample(self._constant(values, key), scores.log_prob.shape, key) for key in keys])
 
     def _statistics(self, log_ratio: Tensor, value: Tensor | None, values: Leaves) -> Terms:
         ratio = log_ratio.exp()

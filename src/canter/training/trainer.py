@@ -1,6 +1,7 @@
 """What the training driver needs of an algorithm."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import torch
 
 from canter.data.keys import Key
 from canter.errors import DivergedError, InputError
+from canter.kernels.jit import warm_up
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Trainer:
     def __init__(self, source: Any, settings: Any) -> None:
         self.source, self.settings, self.device = source, settings, find_device(settings.device)
         self.steps = 0
+        warm_up()
         self.seconds: Counter[str] = Counter()
 
     def iterate(self) -> Report:
@@ -83,6 +86,8 @@ class Trainer:
     def check_finite(self, values: Mapping[Key, Any]) -> None:
         """Stop the run at a NaN or an infinity, before it can reach a checkpoint."""
         for key, value in values.items():
+            if isinstance(value, float) and math.isfinite(value):
+                continue
             tensor = torch.as_tensor(value)
             # A sum is the cheap test, but can overflow on its own.
             if tensor.is_floating_point() and not (tensor.sum().isfinite() or tensor.isfinite().all()):
