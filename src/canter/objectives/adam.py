@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from canter.kernels.adam import adam_step
-from canter.modules.kernel_autograd import chain_gradient, is_plain
+from canter.modules.kernel_autograd import chain_gradient, is_plain, runs_eagerly
 
 
 class FlatAdam:
     """What `clip_grad_norm_` followed by `torch.optim.Adam` gives, in one pass.
 
     The parameters stay the same objects, but their data moves into one buffer: build the optimiser
-    after moving the modules to their device. `lr` may be changed between steps.
+    after moving the modules to their device. `lr` may be set between steps, captured ones included.
     """
 
     def __init__(
@@ -36,21 +36,34 @@ class FlatAdam:
         first = self.params[0]
         if any((p.dtype, p.device) != (first.dtype, first.device) for p in self.params):
             raise ValueError("FlatAdam needs all parameters on one device and of one dtype.")
-        self.lr, self.betas, self.eps, self.max_grad_norm = lr, betas, eps, max_grad_norm
+        self.betas, self.eps = betas, eps
+        self._max_norm = math.inf if max_grad_norm is None else float(max_grad_norm)
         # Each parameter starts on a cache line, which matrix products are quicker for.
-        self._bounds = np.array([0, *itertools.accumulate(-(-p.numel() // 16) * 16 for p in self.params)])
-        self._state = first.new_zeros(4, int(self._bounds[-1]))  # Parameters, gradients, both moments.
-        self._steps = np.zeros(len(self.params), np.int64)
+        self._bounds = [0, *itertools.accumulate(-(-p.numel() // 16) * 16 for p in self.params)]
+        self._state = first.new_zeros(4, self._bounds[-1])  # Parameters, gradients, both moments.
+        self._steps = first.new_zeros(len(self.params), dtype=torch.int64)
+        self._in_step = True  # Whether all parameters have taken equally many steps.
+        self._rate = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
+        self.lr = lr
         self._grads = self._views(1)
         for param, view in zip(self.params, self._views(0), strict=True):
             param.data = view.copy_(param.detach())
-        self._array = self._state.numpy() if is_plain(self._state) else None
+        self._arrays = (self._state.numpy(), np.array(self._bounds), self._steps.numpy()) if is_plain(first) else None
         self._positions = {id(param): i for i, param in enumerate(self.params)}
         self._one = first.new_ones(())
         self._address = first.data_ptr()
 
+    @property
+    def lr(self) -> float:
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = float(value)
+        self._rate.fill_(self._lr)
+
     def _views(self, row: int) -> list[Tensor]:
-        pairs = zip(self.params, self._bounds.tolist(), strict=False)
+        pairs = zip(self.params, self._bounds, strict=False)
         return [self._state[row, start : start + p.numel()].view(p.shape) for p, start in pairs]
 
     def zero_grad(self) -> None:
@@ -63,8 +76,10 @@ class FlatAdam:
         for loss in losses:
             if loss.ndim:
                 raise ValueError(f"A loss must be a scalar, but one has shape {list(loss.shape)}.")
-            found = None if self._array is None else chain_gradient(loss)
-            chained.append(found) if found else others.append(loss)
+            if self._arrays is not None and (found := chain_gradient(loss)):
+                chained.append(found)
+            else:
+                others.append(loss)
         grads: Sequence[Tensor | None] = [None] * len(self.params)
         if others:
             # As `torch.autograd.grad` calls it, less checks that cost a twentieth of a small update.
@@ -80,42 +95,42 @@ class FlatAdam:
     def _step(self, grads: Sequence[Tensor | None], more: Sequence[tuple[Tensor, np.ndarray]] = ()) -> float | Tensor:
         if self.params[0].data_ptr() != self._address:
             raise RuntimeError("The parameters were moved or replaced after FlatAdam was built. Build a new one.")
+        arrays = self._arrays if more or runs_eagerly() else None
         active = [grad is not None for grad in grads]
-        if not all(active):
-            self._state[1].zero_() if self._array is None else self._array[1].fill(0)
+        if not all(active) and arrays is None:
+            self._state[1].zero_()
+        elif not all(active) and arrays is not None:
+            arrays[0][1].fill(0)
         for view, grad in zip(self._grads, grads, strict=True):
             if grad is not None:
                 view.copy_(grad.detach() if grad.requires_grad else grad)
-        max_norm = math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
-        if self._array is None:
-            norm = self._step_in_torch(active, max_norm)
+        if arrays is None:
+            norm = self._step_in_torch(active)
         else:
             for param, addition in more:
                 if (i := self._positions.get(id(param))) is not None:
                     active[i], start = True, self._bounds[i]
-                    self._array[1, start : start + len(addition)] += addition
-            state = self._array, self._bounds, self._steps, np.array(active)
-            norm = adam_step(*state, float(self.lr), *self.betas, self.eps, max_norm)
+                    arrays[0][1, start : start + len(addition)] += addition
+            norm = adam_step(*arrays, np.array(active), self._lr, *self.betas, self.eps, self._max_norm)
+        self._in_step = self._in_step and all(active)
         # Autograd must know that graphs which saved the old values are stale.
-        torch._C._increment_version(self.params)
+        torch.autograd.graph.increment_version(self.params)
         return norm
 
-    def _step_in_torch(self, active: list[bool], max_norm: float) -> Tensor:
-        """The same step for any device and dtype."""
+    def _step_in_torch(self, active: list[bool]) -> Tensor:
+        """The same step for any device and dtype, with nothing read on the host."""
         norm = torch.linalg.vector_norm(self._state[1])
-        if max_norm != math.inf:
-            self._state[1].mul_((max_norm / (norm + 1e-6)).clamp_max(1))
-        self._steps += active
+        if self._max_norm != math.inf:
+            self._state[1].mul_((self._max_norm / (norm + 1e-6)).clamp_max(1))
         beta1, beta2 = self.betas
-        # Neighbours that have taken equally many steps, usually all of them, move together.
-        for (moves, step), group in itertools.groupby(range(len(active)), lambda i: (active[i], int(self._steps[i]))):
-            if moves:
-                members = list(group)
-                param, grad, mean, square = self._state[:, self._bounds[members[0]] : self._bounds[members[-1] + 1]]
-                mean.lerp_(grad, 1 - beta1)
-                square.lerp_(grad * grad, 1 - beta2)
-                scale = square.sqrt().div_(math.sqrt(1 - beta2**step)).add_(self.eps)
-                param.addcdiv_(mean, scale, value=-self.lr / (1 - beta1**step))
+        together = self._in_step and all(active)
+        for first, end in [(0, len(active))] if together else [(i, i + 1) for i, moves in enumerate(active) if moves]:
+            step = self._steps[first:end].add_(1)[0].to(self._rate.dtype)
+            param, grad, mean, square = self._state[:, self._bounds[first] : self._bounds[end]]
+            mean.lerp_(grad, 1 - beta1)
+            square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+            scale = (square / _unbiased(beta2, step)).sqrt_().add_(self.eps)
+            param.addcdiv_(mean * (self._rate / _unbiased(beta1, step)), scale, value=-1)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,6 +142,12 @@ class FlatAdam:
         saved, own = [tuple(t.shape) for t in state["exp_avg"]], [tuple(p.shape) for p in self.params]
         if saved != own:
             raise ValueError(f"The saved optimiser has parameters of shapes {saved}, but this one has {own}.")
-        self._steps[:] = state["step"]
+        self._steps.copy_(torch.tensor(state["step"]))
+        self._in_step = len(set(state["step"])) == 1
         for view, value in zip(self._views(2) + self._views(3), state["exp_avg"] + state["exp_avg_sq"], strict=True):
             view.copy_(value)
+
+
+def _unbiased(beta: float, step: Tensor) -> Tensor | float:
+    """1 - beta^step, without the rounding of subtracting two numbers near 1."""
+    return -(step * math.log(beta)).expm1() if beta else 1.0

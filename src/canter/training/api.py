@@ -15,6 +15,7 @@ from canter.training.algorithms import find_algorithm
 from canter.training.config import Config, make_config
 from canter.training.driver import Driver, Progress, eval_seed, return_statistics, seed_everything
 from canter.training.folder import RunFolder, check_unused
+from canter.training.hardware import choose_threads
 from canter.training.settings.base import changed
 from canter.training.sources import check_outside, name_of
 from canter.training.trainer import Trainer
@@ -99,7 +100,7 @@ def evaluate(run: PathLike, *, episodes: int = 100, seed: int | None = None, env
     config = folder.config()
     checkpoint, state = folder.latest()
     trainer, settings = find_algorithm(config.algorithm, config.env).trainer, config.settings
-    with _threads(settings.threads):
+    with _threads(choose_threads(settings, config.env)):
         chosen = eval_seed(settings.seed if seed is None else seed)
         returns = trainer.evaluate_saved(
             _source(env, config, folder), settings, state["trainer"], checkpoint, episodes, chosen
@@ -130,7 +131,7 @@ def _threads(count: int) -> Iterator[None]:
 def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
     kind = find_algorithm(config.algorithm, config.env).trainer
     trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
-    with _threads(config.settings.threads), contextlib.closing(trainer):
+    with _threads(choose_threads(config.settings, env)), contextlib.closing(trainer):
         seed_everything(config.settings.seed)
         trainer.__init__(env, config.settings)
         yield trainer

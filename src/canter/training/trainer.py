@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 
 from canter.data.keys import Key
-from canter.errors import DivergedError, InputError
+from canter.errors import DivergedError
 from canter.kernels.jit import warm_up
+from canter.modules.graphs import capture
+from canter.training.hardware import choose_device, has_cxx_compiler
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Trainer:
     """
 
     def __init__(self, source: Any, settings: Any) -> None:
-        self.source, self.settings, self.device = source, settings, find_device(settings.device)
+        self.source, self.settings, self.device = source, settings, choose_device(settings, source)
         self.steps = 0
         warm_up()
         self.seconds: Counter[str] = Counter()
@@ -76,6 +79,19 @@ class Trainer:
         """What `canter eval` reports."""
         raise NotImplementedError
 
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A forward pass, such as `loss.terms`, compiled with its backward pass if the settings ask for that."""
+        if not getattr(self.settings, "compile", False):
+            return function
+        if not has_cxx_compiler():
+            print("canter: no C++ compiler was found, so the update runs without compiling.", file=sys.stderr)
+            return function
+        return torch.compile(function, dynamic=False)
+
+    def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A whole update, replayed as one CUDA graph on a GPU. `canter.modules.capture` has the rules."""
+        return capture(function, self.device)
+
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         """Count a block's time toward the display's breakdown."""
@@ -93,10 +109,3 @@ class Trainer:
             if tensor.is_floating_point() and not (tensor.sum().isfinite() or tensor.isfinite().all()):
                 found = "NaN" if tensor.isnan().any() else "infinite"
                 raise DivergedError(f"{key!r} became {found} by step {self.steps}.")
-
-
-def find_device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).add(1).cpu().new_empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
