@@ -4,19 +4,28 @@ from tensordict.nn import NormalParamExtractor
 
 from canter.modules.actors import Actor, ActorValueOperator, ProbabilisticActor, ValueOperator
 from canter.modules.distributions import IndependentNormal, MaskedCategorical, OneHotCategorical, TanhNormal
+from canter.modules.exploration import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from canter.modules.graphs import capture
 from canter.modules.mlp import MLP
+from canter.modules.q_value import QValueActor, QValueModule
 from canter.modules.random_policy import RandomPolicy
 
 __all__ = [
     "MLP",
     "Actor",
     "ActorValueOperator",
+    "AdditiveGaussianModule",
+    "EGreedyModule",
     "IndependentNormal",
     "MaskedCategorical",
     "NormalParamExtractor",
     "OneHotCategorical",
+    "OrnsteinUhlenbeckProcessModule",
     "ProbabilisticActor",
+    "QValueActor",
+    "QValueModule",
     "RandomPolicy",
     "TanhNormal",
     "ValueOperator",
+    "capture",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -10,9 +11,11 @@ from tensordict.nn import (
     TensorDictModule,
     TensorDictSequential,
 )
+from torch import Tensor
 
 from canter.data.composite import Composite
-from canter.data.keys import Key, as_keys
+from canter.data.keys import Key, as_keys, missing_key
+from canter.data.specs import Bounded, Unbounded
 
 
 class Actor(TensorDictModule):
@@ -22,7 +25,7 @@ class Actor(TensorDictModule):
         self, module: Callable[..., Any], in_keys: Any = None, out_keys: Any = None, *, spec: Any = None
     ) -> None:
         super().__init__(module, in_keys or ["observation"], out_keys or ["action"])
-        self.spec = _by_key(spec, self.out_keys[0])
+        self.spec = spec_by_key(spec, self.out_keys[0])
 
 
 class ProbabilisticActor(ProbabilisticTensorDictSequential):
@@ -37,7 +40,7 @@ class ProbabilisticActor(ProbabilisticTensorDictSequential):
             out_keys = ["action"]
         head = ProbabilisticTensorDictModule(in_keys, out_keys, **kwargs)
         super().__init__(module, head)
-        self.spec = _by_key(spec, head.out_keys[0])
+        self.spec = spec_by_key(spec, head.out_keys[0])
 
 
 class ValueOperator(TensorDictModule):
@@ -71,5 +74,27 @@ class ActorValueOperator(TensorDictSequential):
         return self.module[2]
 
 
-def _by_key(spec: Any, key: Key) -> Composite | None:
+def spec_by_key(spec: Any, key: Key) -> Composite | None:
     return spec if spec is None or isinstance(spec, Composite) else Composite({key: spec})
+
+
+def action_leaf(spec: Any, key: Key) -> Any:
+    """The spec of the action under `key`, from a leaf spec, a Composite or None."""
+    if not isinstance(spec, Composite):
+        return spec
+    leaves = dict(spec.items(True, True))
+    if key not in leaves and len(leaves) != 1:
+        raise missing_key(key, leaves, "The action spec")
+    return leaves[key] if key in leaves else leaves.popitem()[1]
+
+
+def bounds_of(spec: Any) -> tuple[Tensor, Tensor]:
+    """A continuous spec's low and high, without leading dimensions that only repeat them, as for many envs."""
+    if not isinstance(spec, Bounded | Unbounded):
+        raise ValueError(f"A continuous action spec is needed, not {spec}.")
+    if isinstance(spec, Unbounded):
+        return torch.tensor(-torch.inf), torch.tensor(torch.inf)
+    low, high = spec.low, spec.high
+    while low.ndim and (low == low[0]).all() and (high == high[0]).all():
+        low, high = low[0], high[0]
+    return low.clone(), high.clone()

@@ -2,9 +2,17 @@
 
 from canter.objectives.a2c import A2CLoss
 from canter.objectives.adam import FlatAdam
+from canter.objectives.cql import CQLLoss
+from canter.objectives.ddpg import DDPGLoss
+from canter.objectives.dqn import DQNLoss
+from canter.objectives.iql import IQLLoss
 from canter.objectives.loss import LossModule, ValueEstimators
 from canter.objectives.ppo import ClipPPOLoss
+from canter.objectives.redq import REDQLoss, REDQLoss_deprecated
 from canter.objectives.reinforce import ReinforceLoss
+from canter.objectives.sac import SACLoss
+from canter.objectives.targets import HardUpdate, SoftUpdate
+from canter.objectives.td3 import TD3Loss
 from canter.objectives.value import (
     GAE,
     generalized_advantage_estimate,
@@ -19,10 +27,20 @@ from canter.objectives.value import (
 __all__ = [
     "GAE",
     "A2CLoss",
+    "CQLLoss",
     "ClipPPOLoss",
+    "DDPGLoss",
+    "DQNLoss",
     "FlatAdam",
+    "HardUpdate",
+    "IQLLoss",
     "LossModule",
+    "REDQLoss",
+    "REDQLoss_deprecated",
     "ReinforceLoss",
+    "SACLoss",
+    "SoftUpdate",
+    "TD3Loss",
     "ValueEstimators",
     "generalized_advantage_estimate",
     "td0_return_estimate",

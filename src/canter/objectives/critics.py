@@ -1,0 +1,149 @@
+"""Running an actor and several critics so that no network sees the same input twice."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.keys import Key, Leaves, missing_key
+from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run, split_trunk
+from canter.objectives.targets import copy_of
+
+
+def ensemble(critic: Any, count: int, others: Sequence[nn.Module]) -> nn.ModuleList:
+    """The user's list of critics, or their one critic followed by copies that start from other weights.
+
+    What the critic shares with `others` is not copied. The rest of a copy's parameters are shuffled,
+    which keeps whatever scale they were initialised to.
+    """
+    if isinstance(critic, list | tuple | nn.ModuleList):
+        if len(critic) != count:
+            raise ValueError(f"{len(critic)} critics were given, where num_qvalue_nets={count}.")
+        return nn.ModuleList(critic)
+    if count < 1:
+        raise ValueError(f"num_qvalue_nets must be at least 1, not {count}.")
+    shared = {id(part): part for other in others for part in (*other.modules(), *other.parameters())}
+    copies = nn.ModuleList(copy_of(critic, dict(shared)) for _ in range(count - 1))
+    with torch.no_grad():
+        for parameter in copies.parameters():
+            if id(parameter) not in shared and parameter.requires_grad:
+                order = torch.randperm(parameter.numel()).to(parameter.device)
+                parameter.copy_(parameter.flatten()[order].view_as(parameter))
+    return nn.ModuleList([critic, *copies])
+
+
+def parameter_owners(steps: Sequence[Step]) -> list[nn.Module]:
+    """The modules within the steps that hold parameters themselves."""
+    roots = [step.function if isinstance(step, Call) else step.module for step in steps]
+    modules = nn.ModuleList(root for root in roots if isinstance(root, nn.Module)).modules()
+    return [module for module in modules if module._parameters]
+
+
+def _shared(first: Sequence[Step], second: Sequence[Step]) -> int:
+    return len(split_trunk(first, second)[0])
+
+
+def _detached(values: Leaves) -> Leaves:
+    return {key: v.detach() if isinstance(v, Tensor) and v.requires_grad else v for key, v in values.items()}
+
+
+class Critics:
+    """Each network is cut in two. The first parts do not read the action: `encode` runs them, and any steps that
+    several of them start with only once. The critics' second parts are run by `values`, for any number of actions.
+
+    `encode` gives a dictionary for the actor, one for each critic, and one for each of `others`, which are run whole.
+    With `separate`, only the actor's losses train what it shares.
+    """
+
+    def __init__(
+        self,
+        actor: Any,
+        critics: Sequence[Any],
+        action: Key,
+        value: Key,
+        separate: bool = False,
+        others: Sequence[Any] = (),
+    ) -> None:
+        self.action, self.value, self.separate = action, value, separate
+        acting = [] if actor is None else flatten(actor)
+        starts: list[list[Step]] = []
+        self.heads: list[list[Step]] = []
+        for steps in map(flatten, critics):
+            cut = _shared(acting, steps)
+            while cut < len(steps) - 1 and isinstance(step := steps[cut], Call) and action not in step.inputs:
+                cut += 1
+            starts.append(steps[:cut])
+            self.heads.append(steps[cut:])
+        starts += map(flatten, others)
+        trunk = max(_shared(acting, steps) for steps in starts)
+        self.actor, starts = acting[trunk:], [acting[:trunk], *starts]
+        # For each first part: an earlier one, how many of its steps are the same, and the steps that remain.
+        self._plan: list[tuple[int, int, list[Step]]] = []
+        for i, steps in enumerate(starts):
+            lengths = [_shared(earlier, steps) for earlier in starts[:i]] or [0]
+            self._plan.append((lengths.index(max(lengths)), max(lengths), steps[max(lengths) :]))
+        self._owners = [parameter_owners(head) for head in self.heads]
+        self._inputs = [inputs_of(head) for head in self.heads]
+        own = [step for steps in (*self.heads, *(steps for _, _, steps in self._plan[1:])) for step in steps]
+        if separate and not set(parameter_owners(own)).isdisjoint(parameter_owners(acting)):
+            raise ValueError(
+                "separate_losses needs the shared parameters to be in modules that both the actor and "
+                "the critics start with."
+            )
+
+    def encode(self, values: Leaves, batch: Batch) -> list[Leaves]:
+        # A stored action or value must not pass for a network's.
+        given = {key: value for key, value in values.items() if key != self.action and key != self.value}
+        trails: list[list[Leaves]] = []
+        for source, shared, steps in self._plan:
+            trail = trails[source][: shared + 1] if shared else [given]
+            if self.separate and shared and source == 0:
+                trail[-1] = _detached(trail[-1])
+            for step in steps:
+                trail.append(run([step], dict(trail[-1]), batch))
+            trails.append(trail)
+        return [trail[-1] for trail in trails]
+
+    def values(
+        self,
+        encoded: list[Leaves],
+        action: Tensor,
+        batch: Batch,
+        members: Sequence[int] | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        """Q(s, a) by each critic, [critics, *samples]. If `frozen`, only the action gets a gradient."""
+        found = []
+        for i in range(len(self.heads)) if members is None else members:
+            values = {**(_detached(encoded[i + 1]) if frozen else encoded[i + 1]), self.action: action}
+            if frozen and torch.is_grad_enabled():
+                _run_frozen(self.heads[i], self._owners[i], values, batch)
+            else:
+                run(self.heads[i], values, batch)
+            if self.value not in values:
+                raise missing_key(self.value, values, "The loss")
+            found.append(values[self.value])
+        stacked = found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
+        return stacked.squeeze(-1) if stacked.ndim > len(batch.size) + 1 else stacked
+
+    def values_of_many(self, encoded: list[Leaves], actions: Tensor, batch: Batch) -> Tensor:
+        """For `actions` of [draws, *samples, ...], values of [critics, draws, *samples], in one pass of each critic."""
+        draws, repeated = len(actions), encoded[:1]
+        for values, inputs in zip(encoded[1:], self._inputs, strict=False):
+            read = [key for key in values if inputs is None or key in inputs or key[0] in inputs]
+            repeated.append({key: torch.cat([values[key]] * draws) for key in read})
+        larger = Batch((draws * batch.size[0], *batch.size[1:]), batch.groups)
+        return self.values(repeated, actions.flatten(0, 1), larger).unflatten(1, (draws, -1))
+
+
+def _run_frozen(steps: list[Step], owners: list[nn.Module], values: Leaves, batch: Batch) -> None:
+    """Run with detached parameters, as `torch.func.functional_call` would at several times the cost."""
+    held: list[Any] = [(owner._parameters, name, p) for owner in owners for name, p in owner._parameters.items()]
+    try:
+        for parameters, name, parameter in held:
+            parameters[name] = None if parameter is None else parameter.detach()
+        run(steps, values, batch)
+    finally:
+        for parameters, name, parameter in held:
+            parameters[name] = parameter

@@ -1,0 +1,168 @@
+"""What the losses that learn from replayed transitions share: target networks and the bootstrapped target."""
+
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, set_interaction_type
+from torch import Tensor, nn
+
+from canter.data.keys import Leaves, groups_of, inside, leaves_of
+from canter.modules.program import Batch, run
+from canter.modules.row_policy import device_of
+from canter.objectives.critics import Critics, ensemble
+from canter.objectives.keyed import aligned, per_sample
+from canter.objectives.loss import LossModule, ValueEstimators, distance
+from canter.objectives.scoring import choices
+from canter.objectives.targets import copy_of
+from canter.objectives.value import td_lambda_return_estimate
+
+LossT = TypeVar("LossT", bound="OffPolicyLoss")
+
+
+class OffPolicyLoss(LossModule):
+    """The target is r + gamma^n V(s'), without V where the episode terminated. n is "steps_to_next_obs", or 1.
+
+    Calling the loss writes each sample's "td_error" into the batch, for prioritised replay.
+    """
+
+    default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
+    squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
+
+    def __init__(self, loss_function: str, reduction: str | None) -> None:
+        super().__init__(reduction)
+        self.loss_function, self._distance = loss_function, distance(loss_function)
+        self.gamma, self.lmbda = 0.99, 0.0
+        self._delayed: list[str] = []
+
+    def _delay(self, **delayed: bool) -> None:
+        """Give each named network a `target_NAME`, which is None if it is not delayed."""
+        self._delayed = [name for name, delay in delayed.items() if delay]
+        memo: dict[int, Any] = {}
+        for name, delay in delayed.items():
+            target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delay else None
+            setattr(self, f"target_{name}", target)
+
+    def _target_of(self, name: str) -> Any:
+        return getattr(self, f"target_{name}" if name in self._delayed else name)
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each delayed network with its target."""
+        return [(getattr(self, name), self._target_of(name)) for name in self._delayed]
+
+    def train(self: LossT, mode: bool = True) -> LossT:
+        super().train(mode)
+        for _, target in self.target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
+            target.eval()
+        return self
+
+    def make_value_estimator(
+        self: LossT, value_type: ValueEstimators = ValueEstimators.TD0, *, gamma: float = 0.99, lmbda: float = 0.95
+    ) -> LossT:
+        """Set the discount. TD1 and TDLambda are for batches whose last dimension is time."""
+        shares = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0, ValueEstimators.TDLambda: lmbda}
+        if ValueEstimators(value_type) not in shares:
+            raise ValueError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}.")
+        if not (0 <= gamma <= 1 and 0 <= lmbda <= 1):
+            raise ValueError(f"gamma and lmbda must be from 0 to 1, not {gamma} and {lmbda}.")
+        self.gamma, self.lmbda = float(gamma), float(shares[ValueEstimators(value_type)])
+        return self
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        values = leaves_of(tensordict)
+        terms = self.terms(values, Batch(tensordict.batch_size, groups_of(tensordict)))
+        tensordict.set(self.tensor_keys.priority, values[self.tensor_keys.priority])
+        return TensorDict(terms, [])
+
+    def _bootstrap(self, next_value: Tensor, values: Leaves, batch: Batch) -> Tensor:
+        """The target, in the shape of `next_value`, which has one value per sample."""
+        reward, *flags = self._outcome(values)
+        shape = next_value.shape
+        # An env's flags are shared by all its agents.
+        flags = [flag if flag.numel() == reward.numel() else flag.expand_as(reward) for flag in flags]
+        reward = per_sample(reward, shape, self.tensor_keys.reward).to(next_value.dtype)
+        terminated, steps = per_sample(flags[1], shape, self.tensor_keys.terminated), values.get("steps_to_next_obs")
+        if self.lmbda:
+            if steps is not None or len(batch.size) < 1:
+                raise ValueError("TD1 and TDLambda need one-step transitions, with time as the last dimension.")
+            columns = [x.reshape(*shape, 1) for x in (next_value, reward, *flags)]
+            return td_lambda_return_estimate(self.gamma, self.lmbda, *columns, time_dim=len(batch.size) - 1)[..., 0]
+        future = torch.where(terminated.bool(), 0, next_value)
+        if steps is None:
+            return torch.add(reward, future, alpha=self.gamma)
+        steps = per_sample(steps, batch.size, "steps_to_next_obs").to(future.dtype)
+        return torch.addcmul(reward, aligned(self.gamma**steps, future), future)
+
+    def _errors(self, predicted: Tensor, target: Tensor, values: Leaves) -> Tensor:
+        """Each critic's distance to the target, [critics, *samples]. The largest error becomes the priority."""
+        gaps = predicted.detach() - target
+        values[self.tensor_keys.priority] = (gaps.square_() if self.squares_td_error else gaps.abs_()).amax(0)
+        return self._distance(predicted, target.expand_as(predicted))
+
+
+def following(values: Leaves, batch: Batch) -> tuple[Leaves, Batch]:
+    """What is under "next", as a batch of its own."""
+    groups = {path[1:]: dims for path, dims in (batch.groups or {}).items() if path[0] == "next" and path[1:]}
+    return inside(values, "next"), Batch(batch.size, groups)
+
+
+class ActorCriticLoss(OffPolicyLoss):
+    """An actor and Q-networks. A trunk that they start with runs once, and with `separate_losses` only the actor's
+    terms train it. `qvalue_network` lists the critics: those given, or the one given and then its copies.
+    """
+
+    default_keys = {**OffPolicyLoss.default_keys, "state_action_value": "state_action_value"}
+    _critics_name = "qvalue_network"
+
+    def __init__(
+        self,
+        actor_network: Any,
+        critic: Any,
+        count: int,
+        delays: tuple[bool, bool],
+        loss_function: str,
+        separate_losses: bool,
+        reduction: str | None,
+        **others: nn.Module,
+    ) -> None:
+        super().__init__(loss_function, reduction)
+        critics = ensemble(critic, count, [actor_network, *others.values()])
+        for name, network in {"actor_network": actor_network, self._critics_name: critics, **others}.items():
+            for part in network if network is critics else [network]:
+                if not hasattr(part, "in_keys"):
+                    raise TypeError(f"{name} must be a TensorDict module, not a {type(part).__name__}.")
+            setattr(self, name, network)
+        self.num_qvalue_nets, self.separate_losses, self._others = count, separate_losses, list(others)
+        self._delay(**dict(zip(("actor_network", self._critics_name), delays, strict=True)))
+        self.set_keys()
+
+    def set_keys(self, **keys: Any) -> Any:
+        super().set_keys(**keys)
+        names, used = ("actor_network", self._critics_name), self.tensor_keys
+        actor, critics = (getattr(self, name) for name in names)
+        others = [getattr(self, name) for name in self._others]
+        self._online = Critics(actor, critics, used.action, used.state_action_value, self.separate_losses, others)
+        slow_actor, slow_critics = (self._target_of(name) for name in names)
+        self._slow = Critics(slow_actor, slow_critics, used.action, used.state_action_value)
+        return self
+
+    @property
+    def _device(self) -> torch.device:
+        return device_of(self)
+
+    def _stored_action(self, values: Leaves) -> Tensor:
+        return self._fetch(values, self.tensor_keys.action).detach()
+
+    def _act(self, networks: Critics, encoded: list[Leaves], batch: Batch) -> Tensor:
+        """The actor's action, without exploration."""
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            return self._fetch(run(networks.actor, dict(encoded[0]), batch), self.tensor_keys.action)
+
+    def _distribution(self, networks: Critics, encoded: list[Leaves], batch: Batch) -> Any:
+        found = choices(networks.actor, dict(encoded[0]), batch)
+        if len(found) != 1 or found[0].action != self.tensor_keys.action:
+            raise KeyError(
+                f"{type(self).__name__} needs an actor that draws {self.tensor_keys.action!r} alone, but it draws "
+                f"{[choice.action for choice in found]}. See set_keys(action=...)."
+            )
+        return found[0].distribution

@@ -1,0 +1,84 @@
+"""What SAC, REDQ and CQL share: a stochastic actor, and the weight of its entropy."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.keys import Leaves
+from canter.modules.actors import action_leaf
+from canter.objectives.keyed import per_sample
+from canter.objectives.loss import Terms
+from canter.objectives.off_policy import ActorCriticLoss
+from canter.objectives.scoring import actor_steps
+
+
+class SoftLoss(ActorCriticLoss):
+    """ "loss_alpha" moves `log_alpha` until the policy's entropy is `target_entropy`.
+
+    "auto" is minus the size of one action, as the distribution draws it: however many envs or agents there are.
+    """
+
+    log_alpha: Tensor
+
+    def _regularise(
+        self,
+        alpha_init: float,
+        min_alpha: float | None,
+        max_alpha: float | None,
+        fixed_alpha: bool,
+        target_entropy: float | str,
+        action_spec: Any,
+    ) -> None:
+        actor_steps(self.actor_network)
+        if not (alpha_init > 0 and 0 <= (min_alpha or 0) <= (math.inf if max_alpha is None else max_alpha) > 0):
+            raise ValueError(
+                f"Need alpha_init > 0 and 0 <= min_alpha <= max_alpha, not {alpha_init}, {min_alpha} and {max_alpha}."
+            )
+        if isinstance(target_entropy, str) and target_entropy != "auto":
+            raise ValueError(f"target_entropy must be a number or 'auto', not {target_entropy!r}.")
+        self._entropy_goal = None if isinstance(target_entropy, str) else float(target_entropy)
+        self._log_limits = [math.log(limit) if limit else None for limit in (min_alpha, max_alpha)]
+        spec = getattr(self.actor_network, "spec", None) if action_spec is None else action_spec
+        self.action_spec, self.fixed_alpha = action_leaf(spec, self.tensor_keys.action), fixed_alpha
+        log_alpha = torch.tensor(math.log(alpha_init), device=self._device)
+        if fixed_alpha:
+            self.register_buffer("log_alpha", log_alpha)
+        else:
+            self.log_alpha = nn.Parameter(log_alpha)
+
+    @property
+    def target_entropy(self) -> float | None:
+        """For "auto", the value for actions that fill the spec's last dimension, or None without a spec."""
+        if self._entropy_goal is None and self.action_spec is not None:
+            return -float(math.prod(self.action_spec.shape[-1:]))
+        return self._entropy_goal
+
+    def _alpha(self) -> Tensor:
+        with torch.no_grad():
+            # In place, so that it leaves a limit as soon as its gradient turns.
+            if self._log_limits != [None, None]:
+                self.log_alpha.clamp_(*self._log_limits)
+            return self.log_alpha.exp()
+
+    def _draw(self, distribution: Any, draws: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+        if not distribution.has_rsample:
+            raise TypeError(f"{type(self).__name__} needs continuous actions, not a {type(distribution).__name__}.")
+        action = distribution.rsample(draws)
+        return action, distribution.log_prob(action)
+
+    @staticmethod
+    def _soft(value: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+        """Q - alpha log pi."""
+        return torch.addcmul(value, per_sample(log_prob, value.shape, "The log-probability"), alpha, value=-1)
+
+    def _alpha_terms(self, weight: Tensor, action: Tensor, log_prob: Tensor, values: Leaves) -> Terms:
+        """`weight` is what carries the gradient: log alpha, or alpha."""
+        goal = -math.prod(action.shape[log_prob.ndim :]) if self._entropy_goal is None else self._entropy_goal
+        entropy = -log_prob.detach()
+        return {
+            "loss_alpha": weight * self._reduce(entropy - goal, values),
+            "alpha": self.log_alpha.detach().exp(),
+            "entropy": self._average(entropy, values),
+        }
