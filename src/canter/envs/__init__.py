@@ -1,6 +1,8 @@
 """Envs, batches of envs, transforms and simulators."""
 
 from canter.envs.base import EnvBase
+from canter.envs.libs.dm_control import DMControlEnv
+from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
 from canter.envs.serial import SerialEnv
 from canter.envs.transforms import (
@@ -24,12 +26,14 @@ from canter.envs.utils import (
 
 __all__ = [
     "Compose",
+    "DMControlEnv",
     "DoubleToFloat",
     "EnvBase",
     "ExplorationType",
     "GymEnv",
     "GymWrapper",
     "InitTracker",
+    "MultiThreadedEnv",
     "ObservationNorm",
     "RewardSum",
     "SerialEnv",

@@ -4,32 +4,61 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.keys import path_of
 from canter.data.specs import Device
 from canter.envs.base import ArrayEnv
+from canter.envs.libs.atari import is_atari
 from canter.envs.libs.spaces import Codec
+from canter.envs.libs.vector import VectorStepper
 from canter.envs.spec_set import blank_row, flag_spec
 from canter.errors import InputError, MissingExtraError, suggest
 
 
 class GymWrapper(ArrayEnv):
-    """A Gymnasium env. Discrete spaces are one-hot, or indices with `categorical_action_encoding`."""
+    """A Gymnasium env, or a vector env in any autoreset mode.
 
-    def __init__(self, env: gymnasium.Env, categorical_action_encoding: bool = False, *, device: Device = None) -> None:
-        if not isinstance(env, gymnasium.Env):
-            raise TypeError(f"GymWrapper needs a gymnasium.Env, not {type(env).__name__}.")
-        super().__init__(device=device)
-        self._env = env
+    Discrete spaces are one-hot, or indices with `categorical_action_encoding`. An observation that is an RGB image
+    is called "pixels". For other envs `from_pixels` renders one, and `pixels_only` then leaves out the rest.
+    Each step repeats the action `frame_skip` times and adds up the rewards.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env | VectorEnv,
+        categorical_action_encoding: bool = False,
+        *,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        frame_skip: int = 1,
+        device: Device = None,
+    ) -> None:
+        if isinstance(env, VectorEnv):
+            if from_pixels or frame_skip != 1:
+                raise ValueError("A vector env takes neither from_pixels nor frame_skip. Use GymEnv's num_envs.")
+            size, seen, acted = [env.num_envs], env.single_observation_space, env.single_action_space
+        elif isinstance(env, gymnasium.Env):
+            env = _wrapped(env, from_pixels, pixels_only, frame_skip)
+            size, seen, acted = [], env.observation_space, env.action_space
+        else:
+            raise TypeError(f"GymWrapper needs a gymnasium.Env or VectorEnv, not {type(env).__name__}.")
+        super().__init__(device=device, batch_size=size)
         self._seed: int | None = None
-        self._observations = Codec.of_space(env.observation_space, "observation", categorical_action_encoding)
+        name = "pixels" if _is_rgb(seen) else "observation"
+        self._observations = Codec.of_space(seen, name, categorical_action_encoding)
         taken = [path_of(part.key)[0] for part in self._observations.parts]
-        self._actions = Codec.of_space(env.action_space, "action", categorical_action_encoding, taken)
-        self.observation_spec = self._observations.spec
-        self.action_spec = self._actions.spec
-        self.done_spec = Composite({name: flag_spec(()) for name in ("done", "terminated", "truncated")})
+        self._actions = Codec.of_space(acted, "action", categorical_action_encoding, taken)
+        self.observation_spec = self._observations.spec.expand(size)
+        self.action_spec = self._actions.spec.expand(size)
+        self.done_spec = Composite({name: flag_spec(size) for name in ("done", "terminated", "truncated")})
+        self._use(env)
+
+    def _use(self, env: Any) -> None:
+        self._env, forms = env, self._layout.forms("observation")
+        self._vector = VectorStepper(env, self._observations, self._actions, forms) if self.batch_size else None
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `unwrapped`.
@@ -39,7 +68,10 @@ class GymWrapper(ArrayEnv):
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         out = blank_row(self._layout.after_reset)
-        if mask:
+        if self._vector is not None:
+            seed, self._seed = (self._seed, None) if mask.all() else (None, self._seed)
+            self._vector.reset(mask, seed, out)
+        elif mask:
             observation, _ = self._env.reset(seed=self._seed)
             self._seed = None
             self._observations.write(observation, out, ...)
@@ -47,11 +79,14 @@ class GymWrapper(ArrayEnv):
 
     def _step_arrays(self, row: Row) -> Row:
         out = blank_row(self._layout.after_step)
-        self._simulate(row, out, ...)
+        if self._vector is None:
+            self._simulate(row, out, ...)
+        else:
+            self._vector.step(row, out)
         return out
 
     def _step_into(self, row: Row, out: Row, index: int) -> None:
-        if type(self)._step is ArrayEnv._step:
+        if self._vector is None and type(self)._step is ArrayEnv._step:
             self._simulate(row, out, index)
         else:
             super()._step_into(row, out, index)
@@ -75,21 +110,75 @@ class GymWrapper(ArrayEnv):
 
 
 class GymEnv(GymWrapper):
-    """A Gymnasium env by its id. Other keywords go to `gymnasium.make`."""
+    """A Gymnasium env by its id, or `num_envs` of them. Other keywords go to `gymnasium.make`.
+
+    For an Atari game, `frame_skip` takes the place of the one that its id implies.
+    """
 
     def __init__(
         self,
         env_name: str,
         *,
         categorical_action_encoding: bool = False,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        frame_skip: int | None = None,
+        num_envs: int | None = None,
         device: Device = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(make_gymnasium(env_name, **kwargs), categorical_action_encoding, device=device)
+        if num_envs is not None and num_envs < 1:
+            raise ValueError(f"A batch needs at least one env, not {num_envs}.")
+        if from_pixels:
+            kwargs.setdefault("render_mode", "rgb_array")
+        if frame_skip is not None and frame_skip > 0 and is_atari(env_name):
+            kwargs["frameskip"], frame_skip = frame_skip, None
+
+        def make() -> gymnasium.Env:
+            env = make_gymnasium(env_name, **kwargs)
+            return _wrapped(env, from_pixels, pixels_only, 1 if frame_skip is None else frame_skip)
+
+        env = make() if num_envs is None else SyncVectorEnv([make] * num_envs, copy=False)
+        super().__init__(env, categorical_action_encoding, device=device)
         self.env_name = env_name
 
 
+class _Repeated(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, times: int) -> None:
+        super().__init__(env)
+        self._times = times
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self._times):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+def _is_rgb(space: gymnasium.Space) -> bool:
+    return isinstance(space, gymnasium.spaces.Box) and space.dtype == np.uint8 and space.shape[2:] == (3,)
+
+
+def _wrapped(env: gymnasium.Env, from_pixels: bool, pixels_only: bool, frame_skip: int) -> gymnasium.Env:
+    if frame_skip < 1:
+        raise ValueError(f"frame_skip must be at least 1, not {frame_skip}.")
+    if frame_skip > 1:
+        env = _Repeated(env, frame_skip)
+    if not from_pixels or _is_rgb(env.observation_space):
+        return env
+    if env.render_mode != "rgb_array":
+        raise InputError(f"from_pixels needs an env made with render_mode='rgb_array', not {env.render_mode!r}.")
+    try:
+        return gymnasium.wrappers.AddRenderObservation(env, pixels_only, "pixels", "observation")
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MissingExtraError(f"Rendering needs a package from Canter's 'video' extra: {error}") from error
+
+
 def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
+    is_atari(env_name)  # Registers the games, if it may be one.
     try:
         return gymnasium.make(env_name, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
