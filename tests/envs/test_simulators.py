@@ -138,7 +138,7 @@ def test_atari_preprocessing(ale):
         screen = bare.step(0)[0]
     assert np.abs(stack - shrunk(screen)).max() < 0.51
     rewards = []
-    for _ in range(60):
+    for _ in range(100):
         before, (stack, reward, *_) = stack, env.step(1)
         steps = [bare.step(1) for _ in range(4)]
         assert env.observation_space.contains(stack)
@@ -156,7 +156,7 @@ def test_from_pixels_renders_any_env(monkeypatch, only, keys):
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
     with GymEnv("CartPole-v1", from_pixels=True, pixels_only=only) as env:
         check_env_specs(env)
-        pixels = env.rollout(4)["next", "pixels"]
+        pixels = env.rollout(6, lambda data: torch.tensor([0, 1]))["next", "pixels"]
         assert set(env.observation_keys) == keys
         np.testing.assert_array_equal(pixels[-1], env.render())
         assert (pixels[0] != pixels[-1]).any()

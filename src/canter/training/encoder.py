@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from canter.data.keys import Key, Leaves
 from canter.data.specs import Bounded, Categorical, MultiCategorical, Unbounded
 from canter.modules.moments import RunningMoments
+from canter.training.vision import Image
 
 FEATURES = "_features"
 _CLIP = 10.0  # Deviations. A feature that was constant so far would otherwise explode when it first moves.
@@ -19,6 +21,9 @@ class Encoder(nn.Module):
 
     With `normalize`, real-valued leaves are standardised. The statistics change only in `observe`, so
     acting never moves them, and they travel with the policy's state dict.
+
+    `images` come first, flattened, with values up to 255, for `Vision` to read. If there is nothing else the
+    vector is uint8 like them, and for one image it is a view.
     """
 
     scale: Tensor
@@ -27,22 +32,47 @@ class Encoder(nn.Module):
 
     def __init__(self, specs: Mapping[Key, Any], normalize: bool) -> None:
         super().__init__()
-        self.keys, self._specs = list(specs), list(specs.values())
+        images = {key: image for key, spec in specs.items() if (image := Image.of(spec)) is not None}
+        others = {key: spec for key, spec in specs.items() if key not in images}
+        self.keys, self.images, self._specs = [*images, *others], list(images.values()), list(others.values())
         widths = [_flattened(spec.zero(), spec).shape[-1] for spec in self._specs]
         real = [isinstance(spec, Bounded | Unbounded) and spec.dtype is not torch.uint8 for spec in self._specs]
-        self.width, self.normalize = sum(widths), normalize and any(real)
-        self.moments = RunningMoments([self.width])
-        self.register_buffer("real", torch.tensor(real).repeat_interleave(torch.tensor(widths)), persistent=False)
-        self.register_buffer("scale", torch.ones(self.width))
-        self.register_buffer("shift", torch.zeros(self.width))
+        self.width, self.normalize = sum(widths) + sum(image.size for image in self.images), normalize and any(real)
+        self.moments = RunningMoments([sum(widths)])
+        self.register_buffer("real", torch.from_numpy(np.repeat(np.array(real, bool), widths)), persistent=False)
+        self.register_buffer("scale", torch.ones(sum(widths)))
+        self.register_buffer("shift", torch.zeros(sum(widths)))
+        self._lone_vector = len(specs) == 1 and real == [True] and self._specs[0].ndim == 1
 
     def _joined(self, leaves: Any) -> Tensor:
         parts = [_flattened(leaf, spec) for leaf, spec in zip(leaves, self._specs, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def forward(self, *leaves: Tensor) -> Tensor:
+    def _vector(self, leaves: Any) -> Tensor:
         x = self._joined(leaves)
         return torch.addcmul(self.shift, x, self.scale).clamp_(-_CLIP, _CLIP) if self.normalize else x
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        if not self.images:
+            return self._vector(leaves)
+        flats = [leaf.flatten(-len(image.shape)) for leaf, image in zip(leaves, self.images, strict=False)]
+        parts = [flat.float() * 255 if flat.is_floating_point() else flat for flat in flats]
+        if self._specs:
+            parts = [*(part.float() for part in parts), self._vector(leaves[len(parts) :])]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def on_array(self, x: np.ndarray) -> np.ndarray | None:
+        """What `forward` gives for a lone vector on the CPU, or else None."""
+        if not self._lone_vector:
+            return None
+        if not self.normalize:
+            return x.view() if x.dtype == np.float32 else x.astype(np.float32)
+        scale, shift = self._buffers["scale"], self._buffers["shift"]
+        if scale is None or shift is None or not scale.is_cpu:
+            return None
+        y = np.multiply(x, scale.numpy(), dtype=np.float32)
+        y += shift.numpy()
+        return np.maximum(np.minimum(y, _CLIP, out=y), -_CLIP, out=y)
 
     def encode(self, values: Leaves) -> Tensor:
         return self(*[values[key] for key in self.keys])
@@ -51,7 +81,7 @@ class Encoder(nn.Module):
     def observe(self, values: Leaves) -> None:
         """Learn the statistics of a batch."""
         if self.normalize:
-            self.moments.update(self._joined([values[key] for key in self.keys]))
+            self.moments.update(self._joined([values[key] for key in self.keys[len(self.images) :]]))
             scale = (self.moments.var + 1e-8).rsqrt()
             self.scale.copy_(torch.where(self.real, scale, 1))
             self.shift.copy_(torch.where(self.real, -self.moments.mean * scale, 0))

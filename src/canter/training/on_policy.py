@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from canter.data.keys import Leaves, inside
 from canter.kernels.scan import reverse_scan
-from canter.modules import ValueOperator
 from canter.modules.moments import RunningMoments
 from canter.modules.program import Batch, Draw, flatten, inputs_of
 from canter.objectives import GAE, A2CLoss, ClipPPOLoss, FlatAdam, LossModule, ReinforceLoss
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
-from canter.training.networks import Policy, make_network, stochastic_policy
+from canter.training.networks import Policy, critic_for, stochastic_policy
 from canter.training.task import Task
 from canter.training.trainer import Report
 
@@ -42,10 +41,11 @@ class OnPolicyTrainer(EnvTrainer):
 
     def __init__(self, source: Any, settings: Any, gae_lambda: float) -> None:
         super().__init__(source, settings, settings.num_envs)
-        network = make_network(self.policy.encoder, 1, settings, last_gain=1.0)
-        self.critic = ValueOperator(network, [FEATURES]).to(self.device)
+        self.critic = critic_for(self.policy, settings).to(self.device)
         self.loss = self.make_loss().to(self.device)
-        self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic)
+        # With images, each state's value is worked out once, rather than again as the next state.
+        shifted = bool(self.policy.encoder.images)
+        self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic, shifted=shifted)
         self.optimizer = FlatAdam(
             self.loss.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm or None
         )
@@ -87,6 +87,10 @@ class OnPolicyTrainer(EnvTrainer):
     def _with_advantages(self, values: Leaves) -> Leaves:
         """What the loss reads, with envs and time as one dimension."""
         reward, done = values["next", "reward"].float(), values["next", "done"]
+        if self.settings.clip_rewards:
+            reward = reward.clamp(-1, 1)
+        if self.policy.encoder.images:  # Their features are not stored.
+            values[FEATURES] = self.policy.encoder.encode(values)
         values["next", "reward"] = self.reward_scaler(reward, done) if self.settings.normalize_rewards else reward
         values["next", FEATURES] = self.policy.encoder.encode(inside(values, "next"))
         values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))

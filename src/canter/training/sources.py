@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
-from canter.envs import EnvBase, GymWrapper, SerialEnv
+from canter.envs import DMControlEnv, EnvBase, GymWrapper, SerialEnv
+from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
 from canter.errors import InputError, suggest
 
@@ -64,10 +66,17 @@ def check_outside(name: str, run: Path) -> None:
 
 
 def _from_name(name: str) -> Any:
+    if name.startswith("dmc:"):
+        domain, dash, task = name.removeprefix("dmc:").partition("-")
+        if not dash:
+            raise InputError(f"{name!r} must have the form dmc:DOMAIN-TASK, as dmc:cheetah-run does.")
+        return DMControlEnv(domain, task)
     # Gymnasium's own `module:Env-v0` has a version where a function has an identifier.
     if ":" in name and name.partition(":")[2].isidentifier():
         return import_function(name)()
     _search_working_folder()
+    if is_atari(name) and "-ram" not in name:
+        return AtariFrames(make_gymnasium(name, frameskip=1, obs_type="grayscale"))
     return make_gymnasium(name)
 
 
@@ -75,14 +84,14 @@ def make_env(source: Any) -> EnvBase:
     """A new env from a name, a function, or an env to copy."""
     if isinstance(source, str):
         env = _from_name(source)
-    elif isinstance(source, EnvBase | gymnasium.Env):
+    elif isinstance(source, EnvBase | gymnasium.Env | VectorEnv):
         try:
             env = copy.deepcopy(source)
         except Exception as error:
             raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
     else:
         env = source() if callable(source) else source
-    if isinstance(env, gymnasium.Env):
+    if isinstance(env, gymnasium.Env | VectorEnv):
         return GymWrapper(env, categorical_action_encoding=True)
     if not isinstance(env, EnvBase):
         raise InputError(f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}.")

@@ -13,6 +13,7 @@ class OnPolicySettings(AgentSettings):
     anneal: bool = setting(True, "let the learning rate, and PPO's clip, fall linearly to 0")
     max_grad_norm: float = setting(0.5, "longest gradient; 0 for no limit")
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
+    clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; returns are reported unclipped")
     log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
 
 

@@ -1,0 +1,68 @@
+"""The convolutional network."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.specs import Device
+
+
+class ConvNet(nn.Sequential):
+    """Convolutions over [*batch, channels, height, width], each with an activation, flattened to [*batch, features].
+
+    `num_cells` lists each layer's channels, or is one number (32 by default) to repeat `depth` times (3 by default).
+    Kernel sizes, strides and paddings are likewise one for all layers or a list. Without `in_features`, the first
+    call fixes the input's channels. uint8 images are scaled to [0, 1] here, so they can be stored as they are.
+    `aggregator_class` takes the place of flattening, and None leaves the feature maps.
+    """
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        depth: int | None = None,
+        num_cells: int | Sequence[int] | None = None,
+        kernel_sizes: Any = 3,
+        strides: Any = 1,
+        paddings: Any = 0,
+        activation_class: Callable[..., nn.Module] = nn.ELU,
+        activation_kwargs: dict[str, Any] | None = None,
+        norm_class: Callable[..., nn.Module] | None = None,
+        norm_kwargs: dict[str, Any] | None = None,
+        bias_last_layer: bool = True,
+        aggregator_class: Callable[..., nn.Module] | None = nn.Flatten,
+        aggregator_kwargs: dict[str, Any] | None = None,
+        *,
+        device: Device = None,
+    ) -> None:
+        given = {"num_cells": num_cells or 32, "kernel_sizes": kernel_sizes, "strides": strides, "paddings": paddings}
+        lists = {name: v for name, v in given.items() if isinstance(v, Sequence) and not isinstance(v, str)}
+        if depth is None:
+            depth = next(map(len, lists.values()), 3)
+        if depth < 1 or any(len(values) != depth for values in lists.values()):
+            raise ValueError(f"ConvNet needs at least one layer, and one value for each of its {depth}: {lists}.")
+        layers: list[nn.Module] = []
+        before = in_features
+        for i, sizes in enumerate(zip(*[lists.get(name, [v] * depth) for name, v in given.items()], strict=True)):
+            options: dict[str, Any] = {"bias": i < depth - 1 or bias_last_layer, "device": device}
+            layers.append(nn.LazyConv2d(*sizes, **options) if before is None else nn.Conv2d(before, *sizes, **options))
+            layers.append(activation_class(**(activation_kwargs or {})).to(device))
+            if norm_class is not None:
+                layers.append(norm_class(**(norm_kwargs or {})).to(device))
+            before = sizes[0]
+        if aggregator_class is not None:
+            layers.append(aggregator_class(**(aggregator_kwargs or {})).to(device))
+        super().__init__(*layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim < 3:
+            raise ValueError(f"ConvNet needs [*batch, channels, height, width], not {list(images.shape)}.")
+        x = images.reshape(-1, *images.shape[-3:])
+        if not x.is_floating_point():
+            x = x.to(self[0].weight.dtype).div_(255 if x.dtype is torch.uint8 else 1)
+        y = super().forward(x)
+        return y.reshape(*images.shape[:-3], *y.shape[1:])
