@@ -1,5 +1,6 @@
 """The on-policy loop, and its three recipes: PPO, A2C and REINFORCE."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,6 +55,7 @@ class OnPolicyTrainer(EnvTrainer):
         steps = flatten(self.policy.actor)
         drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
         self._learnt_from = [*(inputs_of(steps) or ()), *drawn, "advantage", "value_target"]
+        self._terms, self._update = self.compiled(self.loss.terms), self.captured(self.update)
 
     @classmethod
     def make_policy(cls, task: Task, settings: Any) -> Policy:
@@ -96,14 +98,21 @@ class OnPolicyTrainer(EnvTrainer):
         values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))
         return {key: values[key].flatten(0, 1) for key in self._learnt_from}
 
+    def update(self, minibatch: Leaves, diagnose: bool) -> dict[str, Any]:
+        """One gradient step. It reads nothing back from the device, so that it can be captured."""
+        terms = self._terms(dict(minibatch), Batch(minibatch["advantage"].shape[:1]), diagnose)
+        terms["grad_norm"] = self.optimizer.minimize(*[t for name, t in terms.items() if name.startswith("loss_")])
+        return terms
+
     def _learn(self, samples: Leaves) -> dict[str, float]:
-        minibatches = list(self.minibatches(samples))
+        minibatches, updates = self.minibatches(samples), 0
         total: Any = 0.0
-        for minibatch in minibatches:
-            terms = self.loss.terms(minibatch, Batch(minibatch["advantage"].shape[:1]), minibatch is minibatches[-1])
-            total = total + self.optimizer.minimize(*[term for name, term in terms.items() if name.startswith("loss_")])
-        metrics = {name: term.item() for name, term in terms.items()}
-        metrics["grad_norm"] = float(total) / len(minibatches)
+        # Drawn as they are used: every epoch's shuffled copy of a batch of images would be large.
+        for minibatch, following in itertools.pairwise(itertools.chain(minibatches, [None])):
+            terms = self._update(minibatch, following is None)
+            total, updates = total + terms["grad_norm"], updates + 1
+        metrics = {name: term.item() for name, term in terms.items() if name != "grad_norm"}
+        metrics["grad_norm"] = float(total) / updates
         self.check_finite({name: value for name, value in metrics.items() if name.startswith(("loss_", "grad_"))})
         return metrics
 
