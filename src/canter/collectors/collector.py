@@ -1,30 +1,135 @@
-"""Collecting in this process."""
+"""What every collector does, and collecting in this process."""
 
 import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from canter.collectors.weights import check_weights, load_weights, weights_of
 from canter.data.columns import Row
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.rollout import Rollout
 from canter.modules.row_policy import device_of
 
+CollectorT = TypeVar("CollectorT", bound="BaseCollector")
+Postproc = Callable[[TensorDictBase], TensorDictBase]
+TRAJ_IDS, POLICY_VERSION = ("collector", "traj_ids"), ("collector", "policy_version")
 
-class Collector:
+
+class BaseCollector:
+    """An iterable of batches, and a context manager that shuts it down."""
+
+    def __init__(
+        self,
+        frames_per_batch: int,
+        total_frames: int,
+        init_random_frames: int | None,
+        storing_device: Device,
+        postproc: Postproc | None,
+    ) -> None:
+        if frames_per_batch < 1:
+            raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
+        self.frames_per_batch, self.postproc = frames_per_batch, postproc
+        self.total_frames = math.inf if total_frames < 0 else total_frames
+        self.init_random_frames = init_random_frames or 0
+        self.storing_device = None if storing_device is None else torch.device(storing_device)
+        self.policy_version = 0  # How often the weights have been updated.
+        self._frames = self._episodes = 0
+
+    def _batch(self) -> TensorDictBase:
+        raise NotImplementedError
+
+    def shutdown(self) -> None:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while self._frames < self.total_frames:
+            yield self.next()
+
+    def next(self) -> TensorDictBase | None:
+        """The next batch, or None after the last."""
+        if self._frames >= self.total_frames:
+            return None
+        batch = self._batch()
+        self._frames += self.frames_per_batch
+        return batch if self.postproc is None else self.postproc(batch)
+
+    def __len__(self) -> int:
+        if self.total_frames == math.inf:
+            raise TypeError("A collector without total_frames has no length.")
+        return math.ceil(self.total_frames / self.frames_per_batch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self: CollectorT) -> CollectorT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _split_over(self, envs: int) -> None:
+        self._steps = math.ceil(self.frames_per_batch / envs)
+        asked, self.frames_per_batch = self.frames_per_batch, self._steps * envs
+        if asked != self.frames_per_batch:
+            message = f"frames_per_batch={asked} does not split over {envs} envs: it will hold {self.frames_per_batch}."
+            warnings.warn(message, stacklevel=3)
+
+    def _number_episodes(self, done: np.ndarray, current: np.ndarray) -> np.ndarray:
+        """Each step's episode, numbered in the order that they start.
+
+        `current` holds each env's episode, or -1 before its next one starts, and is brought up to date.
+        """
+        shape = (*current.shape, self._steps)
+        if not np.count_nonzero(done) and current.min() >= 0:
+            return current.repeat(self._steps).reshape(shape)
+        current = current.reshape(-1)
+        ended: Any = done.reshape(len(current), self._steps, -1).any(-1).T
+        starts = np.concatenate([[current < 0], ended[:-1]])
+        numbers: Any = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, current)
+        numbers = np.maximum.accumulate(numbers, 0)
+        self._episodes += int(starts.sum())
+        current[:] = np.where(ended[-1], -1, numbers[-1])
+        return np.ascontiguousarray(numbers.T).reshape(shape)
+
+    def _counters(self) -> dict[str, Any]:
+        return {"frames": self._frames, "episodes": self._episodes, "policy_version": self.policy_version}
+
+    def _load_counters(self, state: dict[str, Any]) -> None:
+        self._frames, self._episodes, self.policy_version = state["frames"], state["episodes"], state["policy_version"]
+
+
+def make_env(source: Any, options: Any, max_frames_per_traj: int | None) -> EnvBase:
+    if not (isinstance(source, EnvBase) or callable(source)):
+        raise TypeError(f"A collector needs a Canter env or a function that makes one, not {type(source).__name__}.")
+    env = source if isinstance(source, EnvBase) else source(**(options or {}))
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"A collector needs a Canter env, not {type(env).__name__}.")
+    limited = max_frames_per_traj is not None and max_frames_per_traj > 0
+    return TransformedEnv(env, StepCounter(max_frames_per_traj)) if limited else env
+
+
+def placed_on(policy: Any, device: Device) -> Any:
+    """The policy, or a copy of it if it lives on another device."""
+    elsewhere = device is not None and device_of(policy) != torch.empty(0, device=device).device
+    return copy.deepcopy(policy).to(device) if elsewhere and isinstance(policy, nn.Module) else policy
+
+
+class Collector(BaseCollector):
     """Iterates over batches of shape [*envs, time]. Episodes carry on from one batch to the next.
 
     `create_env_fn` is an env or a function that makes one. Without a policy, and for the batches that
     start within `init_random_frames`, actions are random. `total_frames=-1` never ends.
     The policy runs on `device`, as a copy if it lives elsewhere, and batches arrive there unless
-    `storing_device` says otherwise. ("collector", "traj_ids") numbers the episodes.
+    `storing_device` says otherwise. ("collector", "traj_ids") numbers the episodes, and
+    ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
     """
 
     def __init__(
@@ -40,74 +145,33 @@ class Collector:
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
-        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        postproc: Postproc | None = None,
         exploration_type: Any = ExplorationType.RANDOM,
     ) -> None:
-        if frames_per_batch < 1:
-            raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
-        env = create_env_fn if isinstance(create_env_fn, EnvBase) else create_env_fn(**(create_env_kwargs or {}))
-        if not isinstance(env, EnvBase):
-            raise TypeError(f"A collector needs a Canter env, not {type(env).__name__}.")
-        if max_frames_per_traj is not None and max_frames_per_traj > 0:
-            env = TransformedEnv(env, StepCounter(max_frames_per_traj))
-        self.env = env
-        self._steps = steps_per_batch(frames_per_batch, env.batch_size.numel())
-        self.frames_per_batch = self._steps * env.batch_size.numel()
-        self.total_frames = math.inf if total_frames < 0 else total_frames
-        self.init_random_frames = init_random_frames or 0
-        self.reset_at_each_iter, self.postproc, self.exploration_type = (
-            reset_at_each_iter,
-            postproc,
-            exploration_type,
-        )
-        storage = storing_device or device
-        self.storing_device = None if storage is None else torch.device(storage)
-        self._source = self.policy = policy
-        elsewhere = device is not None and device_of(policy) != torch.empty(0, device=device).device
-        if elsewhere and isinstance(policy, nn.Module):
-            self.policy = copy.deepcopy(policy).to(device)
-        self._loop = Rollout(env, self.policy)
-        self._frames = self._episodes = 0
-        self._current: np.ndarray  # Each row's episode number, or -1 before its next episode starts.
+        super().__init__(frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc)
+        self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
+        self._split_over(self.env.batch_size.numel())
+        self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
+        self._source, self.policy = policy, placed_on(policy, device)
+        self._loop = Rollout(self.env, self.policy)
         self.reset()
 
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        while self._frames < self.total_frames:
-            batch = self._loop.as_tensordict(self._collect(), self.storing_device)
-            yield batch if self.postproc is None else self.postproc(batch)
-
-    def __len__(self) -> int:
-        if self.total_frames == math.inf:
-            raise TypeError("A collector without total_frames has no length.")
-        return math.ceil(self.total_frames / self.frames_per_batch)
-
-    def next(self) -> TensorDictBase | None:
-        """The next batch, or None after the last."""
-        return next(iter(self), None)
+    def _batch(self) -> TensorDictBase:
+        return self._loop.as_tensordict(self._collect(), self.storing_device)
 
     def _collect(self) -> Row:
         if self.reset_at_each_iter:
             self.reset()
         with set_exploration_type(self.exploration_type):
             columns = self._loop.run(self._steps, random=self._frames < self.init_random_frames)
-        self._frames += self.frames_per_batch
-        columns["collector", "traj_ids"] = self._number_episodes(columns["next", "done"])
+        episodes = columns[TRAJ_IDS] = self._number_episodes(columns["next", "done"], self._current)
+        columns[POLICY_VERSION] = np.full(episodes.shape, self.policy_version, np.int64)
         return columns
-
-    def _number_episodes(self, done: np.ndarray) -> np.ndarray:
-        """Episodes are numbered in the order that they start."""
-        ended: Any = done.reshape(len(self._current), self._steps, -1).any(-1).T
-        starts = np.concatenate([[self._current < 0], ended[:-1]])
-        numbers: Any = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, self._current)
-        numbers = np.maximum.accumulate(numbers, 0)
-        self._episodes += int(starts.sum())
-        self._current = np.where(ended[-1], -1, numbers[-1])
-        return np.ascontiguousarray(numbers.T).reshape(*self.env.batch_size, self._steps)
 
     def reset(self) -> None:
         """Start new episodes at the next batch."""
         self._loop.restart()
-        self._current = np.full(self.env.batch_size.numel(), -1)
+        self._current = np.full(self.env.batch_size, -1, np.int64)
 
     def set_seed(self, seed: int) -> int | None:
         self.reset()
@@ -117,31 +181,18 @@ class Collector:
         """Bring the acting policy's parameters and buffers up to date, if it is a copy."""
         source = self._source if policy_or_weights is None else policy_or_weights
         if source is not self.policy:
-            self.policy.load_state_dict(weights_of(source))
+            check_weights(weights := weights_of(source), self.policy)
+            load_weights(self.policy, weights)
+        self.policy_version += 1
 
     def state_dict(self) -> dict[str, Any]:
         """Counters and the env's learnt state. Episodes under way are not saved."""
-        return {"frames": self._frames, "episodes": self._episodes, "env": self.env.state_dict()}
+        return {**self._counters(), "env": self.env.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env.load_state_dict(state_dict["env"])
-        self._frames, self._episodes = state_dict["frames"], state_dict["episodes"]
+        self._load_counters(state_dict)
         self.reset()
 
     def shutdown(self) -> None:
         self.env.close()
-
-
-def steps_per_batch(frames_per_batch: int, envs: int) -> int:
-    steps = math.ceil(frames_per_batch / envs)
-    if steps * envs != frames_per_batch:
-        message = f"frames_per_batch={frames_per_batch} does not split over {envs} envs: it will hold {steps * envs}."
-        warnings.warn(message, stacklevel=3)
-    return steps
-
-
-def weights_of(source: Any) -> dict[str, Any]:
-    """A state dict, from a module, a TensorDict of its parameters, or a state dict."""
-    if isinstance(source, TensorDictBase):
-        return dict(source.flatten_keys(".").items())
-    return source.state_dict() if isinstance(source, nn.Module) else source

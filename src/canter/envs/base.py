@@ -56,8 +56,10 @@ class EnvBase(SpecSet):
         size = self._batch_size_of(tensordict)
         check_actions(leaves_of(tensordict), self._layout.actions, self._leading(size))
         following = self._nest(self._step_leaves(tensordict.exclude("next")), size)
-        written = tensordict.get("next", None)
-        return tensordict.set("next", following if written is None else written.update(following))
+        if (written := tensordict.get("next", None)) is not None:
+            fed_back = [key for key in self._layout.state_keys if written.get(key, None) is not None]
+            following = written.update(following.exclude(*fed_back))
+        return tensordict.set("next", following)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         data = self._nest({}, self.batch_size) if tensordict is None else tensordict

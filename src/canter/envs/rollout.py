@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 def check_actions(values: Any, actions: Forms, leading: tuple[int, ...] = ()) -> None:
     """Refuse a missing action, or one whose shape would be broadcast or misread."""
-    for key, (shape, _) in actions.items():
+    for key, (shape, dtype) in actions.items():
         if key not in values:
             raise missing_key(key, values, "The env")
-        if values[key].shape != leading + shape:
-            raise ValueError(
-                f"{key!r} has shape {list(values[key].shape)}, but the env expects {list(leading + shape)}."
-            )
+        found, wanted = values[key].shape, leading + shape
+        # Objects may also come as a padded tensor, such as the tokens of responses.
+        if found != wanted and not (dtype.hasobject and found[: len(wanted)] == wanted):
+            raise ValueError(f"{key!r} has shape {list(found)}, but the env expects {list(wanted)}.")
 
 
 class Rollout:
@@ -41,17 +41,19 @@ class Rollout:
         self.batch_size = tuple(env.batch_size if batch_size is None else batch_size)
         self._layout = env._layout
         self._leading = self.batch_size[: len(self.batch_size) - len(env.batch_size)]
-        self._random = RandomPolicy(self._layout.specs["action"])
-        self._act: RowPolicy | None = None
-        if type(policy) is RandomPolicy:
-            self._random = policy
-        elif policy is not None:
-            steps = policy_steps(policy, env.observation_keys, env.action_keys)
-            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy))
+        self.use(policy)
         self.row: Row = dict(given or {})
         self._given = set(self.row)
         self._finished: Any = None  # The rows to reset before the next step, if any.
         self.restart()
+
+    def use(self, policy: Any) -> None:
+        """Act with this policy from now on, or at random."""
+        self._random = policy if type(policy) is RandomPolicy else RandomPolicy(self._layout.specs["action"])
+        self._act: RowPolicy | None = None
+        if policy is not None and policy is not self._random:
+            steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
+            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy))
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
@@ -99,7 +101,7 @@ class Rollout:
             act = draw if act is None else self._random_in_place_of(act, draw)
         before, after = Columns(len(self.batch_size), steps), Columns(len(self.batch_size), steps)
         step_env, actions, leading = self.env._step_row, self._layout.actions, self._leading
-        spent = [*actions, *self._layout.leaves("reward")]
+        spent, state = self._layout.spent, self._layout.state_keys
         taken = 0
         while taken < steps:
             if self._finished is not None:
@@ -109,7 +111,9 @@ class Rollout:
             fed_back = {key_of(key[1:]): row.pop(key) for key in written if key[0] == "next"}
             check_actions(row, actions, leading)
             before.write(taken, row)
-            following = {**fed_back, **step_env(row)} if fed_back else step_env(row)
+            following = step_env(row)
+            if fed_back:  # The env has the last word, except on the state that it only carries along.
+                following = {**fed_back, **following, **{key: fed_back[key] for key in state if key in fed_back}}
             after.write(taken, following)
             taken += 1
             self.row = {**row, **following}

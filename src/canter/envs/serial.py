@@ -10,6 +10,7 @@ from canter.data.specs import Device
 from canter.envs.base import ArrayEnv, EnvBase, write_member
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
+from canter.envs.streams import seeded_apart
 
 
 def per_member(count: int, create_env_fn: Any, create_env_kwargs: Any) -> list[tuple[Callable[..., Any], Any]]:
@@ -26,6 +27,14 @@ def per_member(count: int, create_env_fn: Any, create_env_kwargs: Any) -> list[t
     return list(zip(makers, options, strict=True))
 
 
+def member_seeds(seed: int | None, count: int) -> list[Any]:
+    return [None] * count if seed is None else derive_seeds(seed, count)
+
+
+def member_states(state_dict: Mapping[str, Any], count: int) -> list[Any]:
+    return [state_dict[f"worker{index}"] for index in range(count)]
+
+
 def check_alike(layouts: Sequence[Layout]) -> None:
     """Refuse members whose data could not be stacked."""
     first = layouts[0].forms(*KINDS)
@@ -40,7 +49,10 @@ def check_alike(layouts: Sequence[Layout]) -> None:
 
 
 class SerialEnv(ArrayEnv):
-    """`num_workers` envs, stepped one after the other and stacked along a new first dimension."""
+    """`num_workers` envs, stepped one after the other and stacked along a new first dimension.
+
+    `use_buffers` is `ParallelEnv`'s, and makes no difference within one process.
+    """
 
     def __init__(
         self,
@@ -49,6 +61,7 @@ class SerialEnv(ArrayEnv):
         *,
         create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         device: Device = None,
+        use_buffers: bool | None = None,
     ) -> None:
         self.num_workers = num_workers
         self.envs: list[EnvBase] = []
@@ -64,6 +77,7 @@ class SerialEnv(ArrayEnv):
         except BaseException:
             self.close()
             raise
+        self._members: list[Any] = list(self.envs)  # What is stepped: each env, or a stand-in that calls it.
         first = self.envs[0]
         super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
         self._copy_specs(first, (num_workers,))
@@ -75,19 +89,20 @@ class SerialEnv(ArrayEnv):
             # A member that is reset whole sees what it would on its own: no trace of the last episode.
             stale = env._layout.after_step if "done" in row and np.count_nonzero(rows) == rows.size else {}
             given = {key: value[index, ...] for key, value in row.items() if key not in stale}
-            write_member(env._reset_row(given, rows), out, index)
+            write_member(self._members[index]._reset_row(given, rows), out, index)
         return out
 
     def _step_arrays(self, row: Row) -> Row:
         out = blank_row(self._layout.after_step)
-        for index, env in enumerate(self.envs):
+        for index, env in enumerate(self._members):
             env._step_into(row, out, index)
         return out
 
     def _set_seed(self, seed: int | None) -> None:
-        seeds = [None] * self.num_workers if seed is None else derive_seeds(seed, self.num_workers)
-        for env, own in zip(self.envs, seeds, strict=True):
-            env._set_seed(own)
+        self._seed_members(member_seeds(seed, self.num_workers))
+
+    def _seed_members(self, seeds: list[int | None]) -> None:
+        self._members = [seeded_apart(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
     def close(self) -> None:
         for env in self.envs:
@@ -102,6 +117,5 @@ class SerialEnv(ArrayEnv):
         return {f"worker{index}": env.state_dict() for index, env in enumerate(self.envs)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        states = [state_dict[f"worker{index}"] for index in range(self.num_workers)]
-        for env, state in zip(self.envs, states, strict=True):
+        for env, state in zip(self.envs, member_states(state_dict, self.num_workers), strict=True):
             env.load_state_dict(state)

@@ -63,6 +63,15 @@ class Layout:
         return self.forms("reward", "done")
 
     @cached_property
+    def spent(self) -> list[Key]:
+        """What belongs to one step, and is not carried into the next."""
+        return list(self.leaves("action", "reward"))
+
+    @cached_property
+    def state_keys(self) -> list[Key]:
+        return list(self.leaves("state"))
+
+    @cached_property
     def done_keys(self) -> list[Key]:
         """The "done" of each group that has flags, the root's last."""
         return sorted({beside(key, "done") for key in self.leaves("done")}, key=lambda key: -len(path_of(key)))

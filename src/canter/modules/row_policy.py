@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
+from canter.modules.array_steps import preferring_arrays
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of
 from canter.modules.random_policy import RandomPolicy, mask_key
 
@@ -64,7 +65,7 @@ def row_policy(steps: list[Step], batch: Batch, device: torch.device) -> RowPoli
             step(values, batch)
         return {key: to_array(value) for key, value in values.items() if value is not given.get(key)}
 
-    return act
+    return preferring_arrays(steps, act) if on_cpu else act
 
 
 def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:

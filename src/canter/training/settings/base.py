@@ -36,11 +36,13 @@ class Settings:
 
     steps: int = setting(1_000_000, "steps to train for", low=1)
     seed: int = setting(0, "seed of every random choice", high=2**32 - 1)
-    device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps")
-    threads: int = setting(1, "torch's threads", low=1)
-    eval_episodes: int = setting(100, "episodes of the final evaluation; 0 skips it")
+    device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps, or auto")
+    threads: int = setting(0, "torch's threads; 0 chooses by the size of the networks")
+    eval_every: int = setting(0, "steps between evaluations, whose best checkpoint is kept; 0 for none")
+    eval_episodes: int = setting(100, "episodes of each evaluation; 0 skips them")
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
     checkpoint_seconds: float = setting(60.0, "seconds between checkpoints")
+    tensorboard: bool = setting(False, "also log to TensorBoard, in the run folder")
 
     def check(self) -> None:
         """Raise an InputError if settings contradict each other."""
@@ -54,6 +56,7 @@ class AgentSettings(Settings):
     activation: str = setting("tanh", "between the layers", choices=("tanh", "relu"))
     normalize_observations: bool = setting(True, "standardise observations by their running statistics")
     gamma: float = setting(0.99, "discount", high=1)
+    compile: bool = setting(False, "compile the update with torch.compile")
 
 
 @dataclass(frozen=True)

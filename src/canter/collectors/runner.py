@@ -1,0 +1,76 @@
+"""What a collector's worker holds: an env, a copy of the policy, and the rollout loop."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from canter.collectors.collector import make_env, placed_on
+from canter.collectors.weights import load_weights, unpacked
+from canter.data.columns import Row
+from canter.data.specs import Device
+from canter.envs import set_exploration_type
+from canter.envs.remote import Reply
+from canter.envs.rollout import Rollout
+from canter.envs.seeding import derive_seeds
+from canter.envs.streams import seed_globals
+
+
+@dataclass
+class Order:
+    """A batch to collect, and what to do first. New weights come in the row beside it."""
+
+    steps: int
+    random: bool
+    reset: bool
+    seed: int | None
+    env_state: Any  # To load, if not None.
+    wants_env_state: bool
+    # The weights that are not tensors, a pickled policy that is not a module, or None for no change.
+    policy: dict[str, Any] | bytes | None = None
+
+
+class Runner:
+    def __init__(
+        self,
+        source: Any,
+        options: Any,
+        policy: bytes,
+        device: Device,
+        max_frames_per_traj: int | None,
+        exploration_type: Any,
+    ) -> None:
+        self.env = make_env(source, options, max_frames_per_traj)
+        self.close, self.exploration_type = self.env.close, exploration_type
+        try:
+            self.policy = placed_on(pickle.loads(policy), device)
+            self.loop = Rollout(self.env, self.policy)
+        except BaseException:
+            self.close()
+            raise
+
+    def describe(self) -> Any:
+        return self.env._layout, self.env.device
+
+    def collect(self, order: Order, arrays: Row) -> Reply:
+        if isinstance(order.policy, bytes):
+            self.policy = pickle.loads(order.policy)
+            self.loop.use(self.policy)
+        elif order.policy is not None:
+            load_weights(self.policy, unpacked(order.policy, arrays))
+        if order.env_state is not None:
+            self.env.load_state_dict(order.env_state)
+        if order.seed is not None:
+            seed_globals(derive_seeds(order.seed, 1, 0)[0])
+            self.env._set_seed(order.seed)
+        if order.reset:
+            self.loop.restart()
+        with set_exploration_type(self.exploration_type):
+            columns = self.loop.run(order.steps, random=order.random)
+        return self.env.state_dict() if order.wants_env_state else None, columns
+
+    def state(self, *_: None) -> Reply:
+        return self.env.state_dict(), None
+
+    def load(self, state: Any, _: None) -> Reply:
+        self.env.load_state_dict(state)
+        return None, None

@@ -1,0 +1,114 @@
+"""Messages between two processes, through shared memory that has no name and so cannot outlive them."""
+
+import math
+import mmap
+import os
+import pickle
+import sys
+import tempfile
+import uuid
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from canter.data.columns import Row
+
+_ALIGNMENT = 64
+_PLANS = 16  # Layouts remembered at a time. Rows have two or three, unless their keys keep changing.
+
+
+class Mailbox:
+    """Holds one message, which a row may come with. One process puts, and the other gets.
+
+    The row's arrays are copied into columns, and the rest is pickled behind them. `put` returns a
+    receipt of a few bytes, which is all that has to cross a pipe, so writing to one never blocks.
+    A mailbox reaches its other process as an argument of `Process`.
+    """
+
+    def __init__(self, handle: Any = None) -> None:
+        if sys.platform == "win32":
+            self._name = handle or f"canter-{uuid.uuid4().hex}"
+        else:
+            self._file = _anonymous_file() if handle is None else handle.detach()
+            self._release = weakref.finalize(self, os.close, self._file)
+        self._memory: Any = b""
+        self._plans: dict[Any, tuple[bytes, int]] = {}
+        self._views: dict[bytes, dict[Any, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if sys.platform == "win32":
+            return Mailbox, (self._name,)
+        return Mailbox, (reduction.DupFd(self._file),)
+
+    def put(self, message: Any, row: Row | None = None) -> tuple[int, int, int]:
+        plan, start, objects = None, 0, {}
+        if row is not None:
+            layout = tuple([(key, value.shape, value.dtype) for key, value in row.items()])
+            plan, start = self._plans.get(layout) or self._plan(layout)
+            objects = {key: row[key] for key, _, dtype in layout if dtype.hasobject}
+        # Only cloudpickle can send what a script or a notebook defines, but it takes longer to start.
+        plain = not objects and (message is None or type(message) is str)
+        text = (pickle.dumps if plain else cloudpickle.dumps)((message, plan, objects))
+        end = start + len(text)
+        if end > len(self._memory):
+            self._map(max(2 * end, mmap.PAGESIZE), grow=True)
+        self._memory[start:end] = text
+        if row is not None and plan is not None:
+            for key, column in self._columns(plan).items():
+                if column is not None:
+                    column[...] = row[key]
+        return len(self._memory), start, end
+
+    def get(self, size: int, start: int, end: int) -> tuple[Any, Row | None]:
+        """The message and its row, whose arrays are only good until the next `put`."""
+        if size != len(self._memory):
+            self._map(size, grow=False)
+        message, plan, objects = pickle.loads(self._memory[start:end])
+        return message, None if plan is None else {**self._columns(plan), **objects}
+
+    def close(self) -> None:
+        """The memory is freed once the last view of it has gone."""
+        self._memory, self._views = b"", {}
+        if sys.platform != "win32":
+            self._release()
+
+    def _plan(self, layout: Any) -> tuple[bytes, int]:
+        """Where each column lies, pickled once, and where the last one ends."""
+        places, end = [], 0
+        for key, shape, dtype in layout:
+            places.append((key, shape, dtype, end))
+            if not dtype.hasobject:
+                end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        if len(self._plans) >= _PLANS:
+            self._plans.clear()
+        self._plans[layout] = pickle.dumps(places), end
+        return self._plans[layout]
+
+    def _columns(self, plan: bytes) -> dict[Any, Any]:
+        if plan not in self._views:
+            if len(self._views) >= _PLANS:
+                self._views.clear()
+            self._views[plan] = {
+                key: None if dtype.hasobject else np.ndarray(shape, dtype, self._memory, offset)
+                for key, shape, dtype, offset in pickle.loads(plan)
+            }
+        return self._views[plan]
+
+    def _map(self, size: int, grow: bool) -> None:
+        self._views.clear()
+        if sys.platform == "win32":
+            self._memory = mmap.mmap(-1, size, tagname=f"{self._name}-{size}")
+        else:
+            if grow:
+                os.ftruncate(self._file, size)
+            self._memory = mmap.mmap(self._file, size)
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # Not bound by the size of /dev/shm, which is small in containers.
+        return os.memfd_create("canter")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,277 @@
+"""A worker process: starting it, calling it, and making sure that nothing of it is left."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.util
+import os
+import pickle
+import select
+import signal
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from canter.data.columns import Row
+from canter.envs.mailbox import Mailbox
+from canter.envs.remote import Remote, Reply, describe_error
+from canter.envs.streams import seed_globals
+
+CLOSE_SECONDS = 10.0  # For closing an env.
+ABORT_SECONDS = 2.0  # The same after a fault, which must be reported soon.
+_RECEIPT = struct.Struct("?QQQ")  # Whether a value comes in (or a failure goes out), and the mailbox's receipt.
+_POSIX = sys.platform != "win32"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _context(method: str | None) -> Any:
+    if method not in (None, "spawn", "forkserver"):
+        raise ValueError(f"mp_start_method must be 'forkserver' or 'spawn', not {method!r}: torch is not safe to fork.")
+    # macOS has a fork server, but its system libraries crash in a forked process.
+    context = multiprocessing.get_context(method or ("forkserver" if sys.platform == "linux" else "spawn"))
+    if context.get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        # The server imports torch once, and each worker then starts in milliseconds.
+        others = getattr(forkserver._forkserver, "_preload_modules", [])
+        context.set_forkserver_preload(list(dict.fromkeys([*others, "canter.collectors"])))
+        with _default_variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):  # Keeps CUDA usable after the fork.
+            forkserver.ensure_running()
+    return context
+
+
+@contextlib.contextmanager
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    absent = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if absent:
+            del os.environ[name]
+
+
+class Process(Remote):
+    """Hosts what the pickled function `make` returns. Without `use_buffers`, rows are pickled too."""
+
+    def __init__(
+        self,
+        make: bytes,
+        index: int,
+        name: str,
+        timeout: float | None,
+        start_method: str | None = None,
+        use_buffers: bool = True,
+    ) -> None:
+        super().__init__(index, name, timeout)
+        context = _context(start_method)
+        self._use_buffers, self._started = use_buffers, False
+        self._outbox, self._inbox = Mailbox(), Mailbox()
+        self._pipe, theirs = context.Pipe()
+        # Not a daemon, since those may not start workers of their own.
+        self._process = context.Process(target=_work, args=(theirs, self._outbox, self._inbox, use_buffers), name=name)
+        with theirs:
+            self._process.start()
+        self.pid: int = self._process.pid
+        # Runs when the worker is forgotten, and at exit before multiprocessing would wait for it.
+        parts = self._process, self._pipe, self._outbox, self._inbox
+        self._finish = multiprocessing.util.Finalize(self, _finish, parts, exitpriority=10)
+        self._post(True, (make, dict(os.environ)), None)
+
+    def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
+        if self._use_buffers:
+            self._post(value is not None, method if value is None else (method, value), row)
+        else:
+            self._post(True, (method, value, row), None)
+        self._expect(self.timeout)
+
+    def _post(self, has_value: bool, message: Any, row: Row | None) -> None:
+        receipt = _RECEIPT.pack(has_value, *self._outbox.put(message, row))
+        try:  # noqa: SIM105
+            self._pipe.send_bytes(receipt)
+        except ConnectionError:
+            pass  # It is dead, which `receive` reports.
+
+    def receive(self) -> Reply:
+        self.busy = False
+        try:
+            failed, *receipt = _RECEIPT.unpack(self._pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise self.error(self._cause_of_death()) from None
+        message, row = self._inbox.get(*receipt)
+        if failed:
+            raise self.error(message)
+        self._started = True
+        return (message, row) if self._use_buffers else message
+
+    def _cause_of_death(self) -> str:
+        self._process.join(1)
+        code = self._process.exitcode
+        if code is not None and code < 0:
+            return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}."
+        hint = " A script must start workers under `if __name__ == '__main__':`." * (not self._started)
+        return f"exited with code {code}.{hint}"
+
+    @classmethod
+    def ready(cls, remotes: Sequence["Process"], seconds: float) -> list["Process"]:
+        if not _POSIX:
+            pipes = multiprocessing.connection.wait([remote._pipe for remote in remotes], seconds)
+            return [remote for remote in remotes if remote._pipe in pipes]
+        # The line above would do, but takes longer than a simple env's step.
+        poll, by_file = select.poll(), {remote._pipe.fileno(): remote for remote in remotes}
+        for file in by_file:
+            poll.register(file, select.POLLIN)
+        return [by_file[file] for file, _ in poll.poll(seconds * 1000)]
+
+    @classmethod
+    def close_all(cls, remotes: Sequence["Process"], seconds: float) -> None:
+        remotes = [remote for remote in remotes if remote._finish.still_active()]
+        deadline = time.monotonic() + seconds
+        try:
+            for remote in remotes:
+                if remote.busy and not cls.ready([remote], 0):
+                    remote._process.terminate()
+                else:
+                    _dismiss(remote._pipe)
+                remote.busy = False
+            for remote in remotes:
+                remote._process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for remote in remotes:
+                _kill(remote._process)
+                remote._finish()
+
+
+def _dismiss(pipe: Any) -> None:
+    # Closing the pipe would go unseen if a process forked from this one holds a copy of it.
+    with contextlib.suppress(OSError):
+        pipe.send_bytes(b"")
+
+
+def _finish(process: Any, pipe: Any, *mailboxes: Mailbox) -> None:
+    _dismiss(pipe)
+    process.join(ABORT_SECONDS)
+    _kill(process)
+    process.join(ABORT_SECONDS)
+    for part in (pipe, *mailboxes):
+        part.close()
+    if process.exitcode is not None:
+        process.close()
+
+
+def _kill(process: Any) -> None:
+    """Kill a worker and whatever its env started."""
+    if _POSIX:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            # Once the worker has gone, a process with its id is a stranger.
+            if process.is_alive() or not _exists(process.pid):
+                os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+# The rest runs in the worker.
+
+
+class _Terminated(BaseException):
+    """Unwinds a call under way, so that the env is closed."""
+
+
+def _terminate(number: int, frame: Any) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    raise _Terminated
+
+
+def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool) -> None:
+    if _POSIX:
+        os.setsid()  # Ctrl-C is for the parent to handle, and the env's own processes can be killed as a group.
+        os.set_inheritable(pipe.fileno(), False)  # The parent learns of a death when the pipe's last holder has gone.
+        os.register_at_fork(after_in_child=pipe.close)
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent: Any = multiprocessing.parent_process()
+    threading.Thread(target=_outlive_briefly, args=(parent,), daemon=True).start()
+    try:
+        signal.signal(signal.SIGTERM, _terminate)
+        with contextlib.ExitStack() as cleanup:
+            _serve(pipe, inbox, outbox, use_buffers, cleanup, _tether(parent.sentinel))
+    except _Terminated:
+        signal.raise_signal(signal.SIGTERM)
+    except (EOFError, ConnectionError):  # The parent has died.
+        _die()
+
+
+def _serve(
+    pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool, cleanup: Any, tether: Callable[[bool], Any]
+) -> None:
+    hosted = None
+    while request := pipe.recv_bytes():
+        has_value, *receipt = _RECEIPT.unpack(request)
+        tether(True)
+        try:
+            message, row = inbox.get(*receipt)
+            if hosted is None:
+                hosted = _make(*message)
+                cleanup.callback(hosted.close)
+                reply = hosted.describe(), None
+            elif use_buffers:
+                method, value = message if has_value else (message, None)
+                reply = getattr(hosted, method)(value, row and {key: array.copy() for key, array in row.items()})
+            else:
+                reply = getattr(hosted, message[0])(*message[1:])
+            answer = _RECEIPT.pack(False, *(outbox.put(*reply) if use_buffers else outbox.put(reply)))
+        except Exception as error:
+            answer = _RECEIPT.pack(True, *outbox.put(describe_error(error)))
+        finally:
+            tether(False)
+        pipe.send_bytes(answer)
+
+
+def _make(make: bytes, variables: dict[str, str]) -> Any:
+    # A forked worker starts with the variables and the random state that the server had.
+    os.environ.clear()
+    os.environ.update(variables)
+    seed_globals(None)
+    torch.set_num_threads(1)
+    return pickle.loads(make)()
+
+
+def _tether(sentinel: int) -> Callable[[bool], Any]:
+    """A switch that has the kernel kill this group when the parent dies.
+
+    It is on during calls, since a simulator that hangs may keep any other thread from running.
+    """
+    if sys.platform != "linux":
+        return lambda on: None
+    import fcntl
+
+    fcntl.fcntl(sentinel, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+    return lambda on: fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC if on else 0)
+
+
+def _outlive_briefly(parent: Any) -> None:
+    parent.join()
+    time.sleep(ABORT_SECONDS)
+    _die()
+
+
+def _die() -> None:
+    if _POSIX:
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)

@@ -1,0 +1,98 @@
+"""An object that lives elsewhere, whose methods are called one at a time and may fail or never return."""
+
+import math
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from canter.data.columns import Row
+from canter.errors import CanterError, InputError
+
+RemoteT = TypeVar("RemoteT", bound="Remote")
+Reply = tuple[Any, Any]  # A value, and a row or None.
+DEFAULT_TIMEOUT = 600.0
+START_SECONDS = 120.0  # The least time allowed for starting, which may import torch and a simulator.
+
+
+class WorkerError(CanterError, RuntimeError):
+    """A worker raised, died or stopped answering. `worker` is its number."""
+
+    def __init__(self, message: str, worker: int | None = None) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
+class Remote:
+    """The caller's end. The object's methods take and return a value and a row, either of which may be None.
+
+    A new one is `busy` with making its object, and answers with that object's `describe`.
+    """
+
+    def __init__(self, index: int, name: str, timeout: float | None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout}.")
+        self.index, self.name, self.timeout = index, name, timeout or math.inf
+        self._expect(max(self.timeout, START_SECONDS))
+
+    def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
+        raise NotImplementedError
+
+    def receive(self) -> Reply:
+        """Called once `answered` has named it. The row is only good until the next `send`."""
+        raise NotImplementedError
+
+    @classmethod
+    def ready(cls: type[RemoteT], remotes: Sequence[RemoteT], seconds: float) -> list[RemoteT]:
+        """Those that have answered or died, as soon as there is one, or none after `seconds`."""
+        raise NotImplementedError
+
+    @classmethod
+    def close_all(cls: type[RemoteT], remotes: Sequence[RemoteT], seconds: float) -> None:
+        """Let them close their objects for up to `seconds`, and then kill what is left."""
+        raise NotImplementedError
+
+    def _expect(self, seconds: float) -> None:
+        self.busy, self._allowed, self.deadline = True, seconds, time.monotonic() + seconds
+
+    def error(self, what: str) -> WorkerError:
+        return WorkerError(f"{self.name} {what}", self.index)
+
+
+def answered(remotes: Sequence[RemoteT], wait: bool = True) -> list[RemoteT]:
+    """The busy remotes that have something to `receive`. Raises for one that is past its time."""
+    while True:
+        deadline = min([remote.deadline for remote in remotes])
+        found = remotes[0].ready(remotes, min(max(deadline - time.monotonic(), 0), 60) if wait else 0)
+        if (now := time.monotonic()) >= deadline:
+            for remote in remotes:
+                if now >= remote.deadline and not remote.ready([remote], 0):
+                    raise remote.error(f"timed out: it did not answer within {remote._allowed:g} seconds.")
+        if found or not wait:
+            return found
+
+
+def gather(remotes: Sequence[Remote]) -> list[Reply]:
+    """Every reply, in order. A fault is raised when it happens, however slow the others are."""
+    replies, waiting = {}, list(remotes)
+    while waiting:
+        for remote in answered(waiting):
+            replies[remote] = remote.receive()
+            waiting.remove(remote)
+    return [replies[remote] for remote in remotes]
+
+
+def describe_error(error: Exception) -> str:
+    """How the message of a `WorkerError` goes on after the worker's name."""
+    return f"raised {type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}"
+
+
+def pickled(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"The env or the policy cannot be sent to a worker: {error}. Pass a function that makes the env."
+        ) from error
