@@ -3,6 +3,7 @@
 from tensordict.nn import NormalParamExtractor
 
 from canter.modules.actors import Actor, ActorValueOperator, ProbabilisticActor, ValueOperator
+from canter.modules.convnet import ConvNet
 from canter.modules.distributions import IndependentNormal, MaskedCategorical, OneHotCategorical, TanhNormal
 from canter.modules.exploration import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from canter.modules.graphs import capture
@@ -15,6 +16,7 @@ __all__ = [
     "Actor",
     "ActorValueOperator",
     "AdditiveGaussianModule",
+    "ConvNet",
     "EGreedyModule",
     "IndependentNormal",
     "MaskedCategorical",
