@@ -1,17 +1,30 @@
 """Envs, batches of envs, transforms and simulators."""
 
 from canter.envs.base import EnvBase
+from canter.envs.compiled import CompiledEnv
 from canter.envs.libs.dm_control import DMControlEnv
 from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
+from canter.envs.parallel import EnvCreator, ParallelEnv
+from canter.envs.remote import WorkerError
 from canter.envs.serial import SerialEnv
 from canter.envs.transforms import (
+    ActionMask,
+    CatFrames,
+    CatTensors,
     Compose,
     DoubleToFloat,
+    FrameSkipTransform,
+    GrayScale,
     InitTracker,
     ObservationNorm,
+    Resize,
+    RewardClipping,
+    RewardScaling,
     RewardSum,
     StepCounter,
+    TensorDictPrimer,
+    ToTensorImage,
     Transform,
     TransformedEnv,
     VecNorm,
@@ -25,22 +38,36 @@ from canter.envs.utils import (
 )
 
 __all__ = [
+    "ActionMask",
+    "CatFrames",
+    "CatTensors",
+    "CompiledEnv",
     "Compose",
     "DMControlEnv",
     "DoubleToFloat",
     "EnvBase",
+    "EnvCreator",
     "ExplorationType",
+    "FrameSkipTransform",
+    "GrayScale",
     "GymEnv",
     "GymWrapper",
     "InitTracker",
     "MultiThreadedEnv",
     "ObservationNorm",
+    "ParallelEnv",
+    "Resize",
+    "RewardClipping",
+    "RewardScaling",
     "RewardSum",
     "SerialEnv",
     "StepCounter",
+    "TensorDictPrimer",
+    "ToTensorImage",
     "Transform",
     "TransformedEnv",
     "VecNorm",
+    "WorkerError",
     "check_env_specs",
     "exploration_type",
     "set_exploration_type",

@@ -1,5 +1,6 @@
 """The on-policy loop, and its three recipes: PPO, A2C and REINFORCE."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -55,7 +56,6 @@ class OnPolicyTrainer(EnvTrainer):
         steps = flatten(self.policy.actor)
         drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
         self._learnt_from = [*(inputs_of(steps) or ()), *drawn, "advantage", "value_target"]
-        self._terms, self._update = self.compiled(self.loss.terms), self.captured(self.update)
 
     @classmethod
     def make_policy(cls, task: Task, settings: Any) -> Policy:
@@ -97,6 +97,14 @@ class OnPolicyTrainer(EnvTrainer):
         values["next", FEATURES] = self.policy.encoder.encode(inside(values, "next"))
         values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))
         return {key: values[key].flatten(0, 1) for key in self._learnt_from}
+
+    @functools.cached_property
+    def _terms(self) -> Any:
+        return self.compiled(self.loss.terms)
+
+    @functools.cached_property
+    def _update(self) -> Any:
+        return self.captured(self.update)
 
     def update(self, minibatch: Leaves, diagnose: bool) -> dict[str, Any]:
         """One gradient step. It reads nothing back from the device, so that it can be captured."""

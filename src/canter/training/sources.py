@@ -11,10 +11,12 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from canter.envs import DMControlEnv, EnvBase, GymWrapper, SerialEnv
+from canter.envs import CompiledEnv, DMControlEnv, EnvBase, GymWrapper, SerialEnv
 from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
 from canter.errors import InputError, suggest
+
+_COMPILED = "compiled:"
 
 
 def name_of(env: Any) -> str:
@@ -66,6 +68,8 @@ def check_outside(name: str, run: Path) -> None:
 
 
 def _from_name(name: str) -> Any:
+    if name.startswith(_COMPILED):
+        return CompiledEnv.make(name.removeprefix(_COMPILED))
     if name.startswith("dmc:"):
         domain, dash, task = name.removeprefix("dmc:").partition("-")
         if not dash:
@@ -100,6 +104,8 @@ def make_env(source: Any) -> EnvBase:
 
 def make_batch(source: Any, count: int) -> EnvBase:
     """`count` envs side by side. An env that is a batch already keeps its own size."""
+    if isinstance(source, str) and source.startswith(_COMPILED):
+        return CompiledEnv.make(source.removeprefix(_COMPILED), count)
     made = [make_env(source)]
     if len(made[0].batch_size) > 1:
         raise InputError(f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}.")

@@ -1,0 +1,223 @@
+"""Joining observations: over time, and across keys.
+
+What these keep between steps is in the transform, not the data, where a later transform could change it.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter.data.columns import Row, where
+from canter.data.composite import Composite
+from canter.data.keys import Key, as_key, missing_key, path_of, under
+from canter.data.specs import Bounded, TensorSpec, Unbounded
+from canter.envs.base import EnvBase
+from canter.envs.transforms.base import Transform
+
+
+def _check_dim(name: str, dim: int) -> int:
+    if dim >= 0:
+        raise ValueError(f"{name} counts dim from the end, so that it holds for any batch size. {dim} is not negative.")
+    return dim
+
+
+def _observation(parent: EnvBase, key: Key, transform: Transform) -> TensorSpec:
+    known = parent._layout.leaves("observation")
+    if key not in known:
+        raise missing_key(key, known, f"{type(transform).__name__}, which reads observations,")
+    if parent._layout.after_reset[key][1].hasobject:
+        raise TypeError(f"{type(transform).__name__} joins tensors, and {key!r} is not one.")
+    return known[key]
+
+
+def _after_partial_reset(kept: Row, fresh: Row, mask: np.ndarray) -> Row:
+    """Always copies, since the caller may be handed the fresh arrays."""
+    if mask.all() or not kept:
+        return {key: new.copy() for key, new in fresh.items()}
+    return {key: where(mask, new, kept[key]) for key, new in fresh.items()}
+
+
+class CatFrames(Transform):
+    """The last `N` values, oldest first, joined along `dim`.
+
+    Before an episode's start stand copies of its first value, or `padding_value` with `padding="constant"`.
+    Called on stored data, whose last batch dimension is time, it stacks the root and "next" alike.
+    """
+
+    def __init__(
+        self,
+        N: int,
+        dim: int,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        padding: str = "same",
+        padding_value: float = 0,
+    ) -> None:
+        super().__init__(in_keys or ["pixels"], out_keys)
+        if N < 1:
+            raise ValueError(f"N must be at least 1, not {N}.")
+        if padding not in ("same", "constant"):
+            raise ValueError(f"padding must be 'same' or 'constant', not {padding!r}.")
+        self.N, self.dim, self.padding, self.padding_value = N, _check_dim("CatFrames", dim), padding, padding_value
+        self._stacks: Row = {}
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            leaf = _observation(self.parent, source, self)
+            if -self.dim > leaf.ndim - spec.ndim:
+                raise ValueError(f"{source!r} has shape {list(leaf.shape[spec.ndim :])}, and so no dim {self.dim}.")
+            shape = torch.cat([leaf.zero()] * self.N, self.dim).shape
+            spec[target] = Unbounded(shape, dtype=leaf.dtype)
+            if isinstance(leaf, Bounded):
+                pad = None if self.padding == "same" else leaf.zero().fill_(self.padding_value)
+                bounds = (leaf.low, leaf.high) if pad is None else (leaf.low.minimum(pad), leaf.high.maximum(pad))
+                low, high = (torch.cat([bound] * self.N, self.dim) for bound in bounds)
+                spec[target] = Bounded(low, high, dtype=leaf.dtype)
+        return spec
+
+    def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
+        stacks = {}
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            first = fresh[source]
+            pad = first if self.padding == "same" else np.full_like(first, self.padding_value)
+            stacks[target] = np.concatenate([pad] * (self.N - 1) + [first], self.dim)
+        self._stacks = _after_partial_reset(self._stacks, stacks, mask)
+        return {**fresh, **stacks}
+
+    def _after_step(self, row: Row, following: Row) -> Row:
+        if not self._stacks:
+            raise RuntimeError("CatFrames has no frames yet. Call reset before step.")
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            frame = following[source]
+            recent = np.split(self._stacks[target], [frame.shape[self.dim]], self.dim)[1]
+            self._stacks[target] = np.concatenate([recent, frame], self.dim)
+        return {**following, **{key: stack.copy() for key, stack in self._stacks.items()}}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for key in (*self.in_keys, ("next", "done")):
+            if tensordict.get(key, None) is None:
+                raise missing_key(key, tensordict.keys(True, True), "CatFrames")
+        if not tensordict.ndim:
+            raise ValueError("CatFrames needs stored data with a time dimension, but its batch size is [].")
+        starts = tensordict["next", "done"].reshape(*tensordict.shape, -1).any(-1).roll(1, -1)
+        if (ids := tensordict.get(("collector", "traj_ids"), None)) is not None:
+            starts = starts | (ids != ids.roll(1, -1))
+        starts[..., 0] = True
+        steps = torch.arange(starts.numel(), device=starts.device)
+        first = (steps * starts.flatten()).cummax(0).values
+        results = {}
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            if path_of(source)[0] != "next":  # TorchRL's way is to name these too. They follow from the root's.
+                frames = self._history(tensordict[source].flatten(0, starts.ndim - 1), steps, first)
+                frames = [frame.unflatten(0, starts.shape) for frame in frames]
+                results[target] = torch.cat(frames, self.dim)
+                if (newest := tensordict.get(under("next", source), None)) is not None:
+                    results[under("next", target)] = torch.cat([*frames[1:], newest], self.dim)
+        return tensordict.update(results)
+
+    def _history(self, frames: Tensor, steps: Tensor, first: Tensor) -> list[Tensor]:
+        """Each step's frame as it was N - 1, ..., 0 steps before. `first` is where its episode starts."""
+        history = []
+        for age in reversed(range(self.N)):
+            history.append(frames[torch.maximum(steps - age, first)])
+            if self.padding == "constant":
+                history[-1][steps - age < first] = self.padding_value
+        return history
+
+
+class CatTensors(Transform):
+    """Joins observations along `dim` into `out_key`: by default all of them, in the order of their names.
+
+    `del_keys` takes them out of the data, and `unsqueeze_if_oor` adds a dimension to those that lack `dim`.
+    """
+
+    def __init__(
+        self,
+        in_keys: Any = None,
+        out_key: Any = "observation_vector",
+        dim: int = -1,
+        *,
+        del_keys: bool = True,
+        unsqueeze_if_oor: bool = False,
+        sort: bool = True,
+    ) -> None:
+        super().__init__(in_keys)
+        self.out_keys, self.dim = [as_key(out_key)], _check_dim("CatTensors", dim)
+        self.del_keys, self.unsqueeze_if_oor, self.sort = del_keys, unsqueeze_if_oor, sort
+        self._hidden: Row = {}  # What was taken out, for an env or transform that reads it back at the next step.
+
+    def _attach(self, parent: EnvBase) -> None:
+        self.in_keys = self.in_keys or parent.observation_keys
+        super()._attach(parent)
+
+    def _parts(self, values: Any, batch_dims: int) -> list[Any]:
+        """The arrays or tensors to join."""
+        parts = []
+        for key in sorted(self.in_keys, key=path_of) if self.sort else self.in_keys:
+            value = values[key]
+            lacking = -self.dim - (value.ndim - batch_dims)
+            if lacking > (1 if self.unsqueeze_if_oor else 0):
+                raise ValueError(
+                    f"{key!r} has shape {list(value.shape[batch_dims:])}, and so no dim {self.dim}. "
+                    "unsqueeze_if_oor=True adds one."
+                )
+            parts.append(value[(slice(None),) * batch_dims + (None,)] if lacking == 1 else value)
+        return parts
+
+    def _joined(self, values: Any, batch_dims: int) -> Tensor:
+        parts = self._parts(values, batch_dims)
+        try:
+            return torch.cat(parts, self.dim)
+        except RuntimeError as error:
+            shapes = {key: list(values[key].shape) for key in self.in_keys}
+            raise ValueError(f"CatTensors cannot join {shapes} along dim {self.dim}.") from error
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        leaves: dict[Key, Any] = {key: _observation(self.parent, key, self) for key in self.in_keys}
+        joined = self._joined({key: leaf.zero() for key, leaf in leaves.items()}, spec.ndim)
+        self._dtype = joined.numpy(force=True).dtype
+        result: TensorSpec = Unbounded(joined.shape, dtype=joined.dtype)
+        if all(isinstance(leaf, Bounded) for leaf in leaves.values()):
+            ends = [{key: getattr(leaf, end) for key, leaf in leaves.items()} for end in ("low", "high")]
+            result = Bounded(self._joined(ends[0], spec.ndim), self._joined(ends[1], spec.ndim), dtype=joined.dtype)
+        spec = self.transform_state_spec(spec)
+        spec[self.out_keys[0]] = result
+        return spec
+
+    def transform_state_spec(self, spec: Composite) -> Composite:
+        for key in self.in_keys if self.del_keys else ():
+            if key in spec:
+                del spec[key]
+        return spec
+
+    def _map_row(self, row: Row) -> Row:
+        parts = self._parts(row, row["done"].ndim - 1)
+        joined = np.concatenate(parts, self.dim, dtype=self._dtype, casting="unsafe")
+        return {**{k: v for k, v in row.items() if not (self.del_keys and k in self.in_keys)}, self.out_keys[0]: joined}
+
+    def _taken_from(self, row: Row) -> Row:
+        return {key: row[key] for key in self.in_keys} if self.del_keys else {}
+
+    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        fresh = self.parent._reset_row(row if mask.all() else {**row, **self._hidden}, mask)
+        self._hidden = _after_partial_reset(self._hidden, self._taken_from(fresh), mask)
+        return self._map_row(fresh)
+
+    def _step_row(self, row: Row) -> Row:
+        following = self.parent._step_row({**row, **self._hidden})
+        self._hidden = self._taken_from(following)
+        return self._map_row(following)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self.in_keys:
+            raise ValueError("Outside an env, CatTensors needs in_keys.")
+        for key in self.in_keys:
+            if tensordict.get(key, None) is None:
+                raise missing_key(key, tensordict.keys(True, True), "CatTensors")
+        joined = self._joined(tensordict, tensordict.ndim)
+        if self.del_keys:
+            tensordict.exclude(*self.in_keys, inplace=True)
+        return tensordict.set(self.out_keys[0], joined)
