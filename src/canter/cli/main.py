@@ -23,12 +23,27 @@ def _print_run(run: Any) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = make_config(args.algorithm, args.env, args.preset, args.config, args.settings)
+    if args.seeds and "seed" in args.settings:
+        raise InputError("Give --seed or --seeds, not both.")
+    changes = [{**args.settings, "seed": seed} for seed in args.seeds] if args.seeds else [args.settings]
+    configs = [make_config(args.algorithm, args.env, args.preset, args.config, change) for change in changes]
+    if len(set(configs)) < len(configs):
+        raise InputError("--seeds names a seed twice.")
     from canter.training.api import start
+    from canter.training.folder import check_unused, new_folder
 
-    with display(f"{args.algorithm} on {args.env}") as watch:
-        run = start(config, args.env, args.out, watch)
-    _print_run(run)
+    root = args.out
+    if args.seeds:
+        check_unused(root := root or new_folder(configs[0]))
+    try:
+        for config in configs:
+            out = root / f"seed-{config.settings.seed}" if args.seeds else root
+            with display(f"{args.algorithm} on {args.env}") as watch:
+                run = start(config, args.env, out, watch)
+            _print_run(run)
+    finally:
+        if root is not args.out and not any(root.iterdir()):
+            root.rmdir()
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -40,12 +55,33 @@ def _resume(args: argparse.Namespace) -> None:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    from canter.training.api import evaluate
+    from canter.training.api import Saved, evaluate
+    from canter.training.video import film
 
-    _print_return(evaluate(args.run, episodes=args.episodes, seed=args.seed, env=args.env))
+    if args.video is not None:
+        saved = Saved.open(args.run, args.best)
+        learnt = saved.state["trainer"].get("env", {})
+        frames = film(saved.agent(), saved.source(args.env), learnt, args.video, saved.seed(args.seed))
+        print(f"Filmed {frames} steps into {args.video}")
+    _print_return(evaluate(args.run, episodes=args.episodes, seed=args.seed, env=args.env, best=args.best))
 
 
-_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval}
+def _export(args: argparse.Namespace) -> None:
+    from canter.training.api import load
+    from canter.training.export import export
+
+    inputs, outputs = export(load(args.run, best=args.best), args.file)
+    print(f"Wrote {args.file}, from a batch of {', '.join(inputs)} to {', '.join(outputs)}")
+
+
+def _plot(args: argparse.Namespace) -> None:
+    from canter.training.plot import plot
+
+    plot(args.runs, args.out, args.metric)
+    print(f"Wrote {args.out}")
+
+
+_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "export": _export, "plot": _plot}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -46,10 +46,15 @@ def _add_train(commands: Any, algorithm: str | None, env: str) -> Parser:
         epilog=None if algorithm else f"algorithms:{listing}\n\nFor an algorithm's settings: canter train ppo --help",
     )
     parser.add_argument("algorithm", metavar="ALGO", help=", ".join(summaries()))
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:function that makes an env")
+    parser.add_argument(
+        "env",
+        metavar="ENV",
+        help="a Gymnasium id, module:function, dmc:NAME, compiled:ID, unity:PATH, pettingzoo:MODULE, or grpo's model",
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)")
     parser.add_argument("--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")
+    parser.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into DIR/seed-N")
     if algorithm is not None:
         group = parser.add_argument_group("settings", "In brackets, the value for envs that have no preset.")
         for field in dataclasses.fields(find_algorithm(algorithm, env).settings):
@@ -78,6 +83,18 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
     play.add_argument("--episodes", type=int, default=100, metavar="N", help="episodes to play (100)")
     play.add_argument("--seed", type=int, metavar="N", help="seed of the episodes (the run's)")
+    play.add_argument("--video", type=Path, metavar="FILE", help="film an episode, as .mp4 or .gif")
+
+    export = commands.add_parser("export", help="write the policy as one file that runs without Canter")
+    export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    export.add_argument("file", type=Path, metavar="FILE", help="policy.onnx or policy.pt2")
+    for command in (play, export):
+        command.add_argument("--best", action="store_true", help="take the best checkpoint, not the latest")
+
+    plot = commands.add_parser("plot", help="draw learning curves")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders of them")
+    plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)")
+    plot.add_argument("--metric", default="return", metavar="NAME", help="a name in metrics.jsonl (return)")
     return parser, dict(commands.choices)
 
 

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from canter.errors import InputError
-from canter.training.algorithms import find_algorithm
+from canter.training import tensorboard
 from canter.training.config import Config, make_config
-from canter.training.driver import Driver, Progress, eval_seed, return_statistics, seed_everything
+from canter.training.driver import Driver, Progress, Watch, return_statistics
 from canter.training.folder import RunFolder, check_unused
 from canter.training.hardware import choose_threads
+from canter.training.randomness import eval_seed, seed_everything
 from canter.training.settings.base import changed
 from canter.training.sources import check_outside, name_of
 from canter.training.trainer import Trainer
 
 PathLike = str | os.PathLike[str]
-Watch = Callable[[Progress], Any] | None
 
 
 @dataclass(frozen=True)
@@ -42,26 +42,54 @@ def train(
     out: PathLike | None = None,
     preset: str = "default",
     config: PathLike | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
     **settings: Any,
 ) -> Run:
     """Train an agent into a new run folder, `out` or one under runs/.
 
     `env` is a name as on the command line, a function that makes a Gymnasium or Canter env, or an env
     to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the preset.
+    `callback` is given each row of metrics as it is logged, and ends training early by returning True.
     """
     chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
-    return start(chosen, env, None if out is None else Path(out))
+
+    def watch(progress: Progress) -> bool:
+        return callback is not None and progress.metrics is not None and bool(callback(progress.metrics))
+
+    return start(chosen, env, None if out is None else Path(out), watch)
 
 
-def load(run: PathLike) -> Any:
-    """The agent in a run's latest checkpoint. No env is made, and no code from the folder is run."""
-    folder = RunFolder(run)
-    config = folder.config()
-    checkpoint, state = folder.latest()
-    with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
-        return find_algorithm(config.algorithm, config.env).trainer.load_agent(
-            config.settings, state["trainer"], checkpoint
-        )
+def load(run: PathLike, *, best: bool = False) -> Any:
+    """The agent in a run's latest checkpoint, or its best. No env is made, and no code from the folder is run."""
+    return Saved.open(run, best).agent()
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One checkpoint of a run."""
+
+    folder: RunFolder
+    config: Config
+    checkpoint: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, run: PathLike, best: bool = False) -> "Saved":
+        folder = RunFolder(run)
+        return cls(folder, folder.config(), *(folder.best() if best else folder.latest()))
+
+    def agent(self) -> Any:
+        with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
+            return self.config.trainer.load_agent(self.config.settings, self.state["trainer"], self.checkpoint)
+
+    def source(self, given: Any = None) -> Any:
+        """What to make envs from: `given`, or else the run's own name if that is safe to call."""
+        return _source(given, self.config, self.folder)
+
+    def seed(self, given: int | None = None) -> int:
+        if given is not None and given < 0:
+            raise InputError(f"A seed must not be negative, but is {given}.")
+        return eval_seed(self.config.settings.seed if given is None else given)
 
 
 def start(config: Config, env: Any, out: Path | None, watch: Watch = None) -> Run:
@@ -92,23 +120,21 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
             return Run(folder.path, driver.run())
 
 
-def evaluate(run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None) -> dict[str, Any]:
-    """Play the latest checkpoint's deterministic policy."""
-    if episodes < 1 or (seed or 0) < 0:
-        raise InputError("Evaluation needs at least one episode, and a seed that is not negative.")
-    folder = RunFolder(run)
-    config = folder.config()
-    checkpoint, state = folder.latest()
-    trainer, settings = find_algorithm(config.algorithm, config.env).trainer, config.settings
-    with _threads(choose_threads(settings, config.env)):
-        chosen = eval_seed(settings.seed if seed is None else seed)
-        returns = trainer.evaluate_saved(
-            _source(env, config, folder), settings, state["trainer"], checkpoint, episodes, chosen
-        )
-    return {"steps": state["steps"], **return_statistics(returns)}
+def evaluate(
+    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None, best: bool = False
+) -> dict[str, Any]:
+    """Play the deterministic policy of the latest checkpoint, or the best."""
+    if episodes < 1:
+        raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
+    saved = Saved.open(run, best)
+    settings, state = saved.config.settings, saved.state["trainer"]
+    with _threads(choose_threads(settings, saved.config.env)):
+        arguments = saved.source(env), settings, state, saved.checkpoint, episodes, saved.seed(seed)
+        return {"steps": saved.state["steps"], **return_statistics(saved.config.trainer.evaluate_saved(*arguments))}
 
 
 def _source(given: Any, config: Config, folder: RunFolder) -> Any:
+    check_outside(getattr(config.settings, "reward", ""), folder.path)
     if given is not None:
         return given
     if not config.env:
@@ -129,7 +155,9 @@ def _threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
-    kind = find_algorithm(config.algorithm, config.env).trainer
+    if config.settings.tensorboard:
+        tensorboard.check_installed()
+    kind = config.trainer
     trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
     with _threads(choose_threads(config.settings, env)), contextlib.closing(trainer):
         seed_everything(config.settings.seed)

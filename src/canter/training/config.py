@@ -31,6 +31,10 @@ class Config:
     env: str
     settings: Settings
 
+    @property
+    def trainer(self) -> Any:
+        return find_algorithm(self.algorithm, self.env).trainer
+
     def as_toml(self) -> str:
         entries = {
             "format": FORMAT,

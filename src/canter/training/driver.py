@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 import signal
 import statistics
 import threading
@@ -14,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from canter.envs.seeding import derive_seeds
 from canter.errors import DivergedError
 from canter.training.folder import RunFolder
+from canter.training.randomness import eval_seed, random_state, restore_random_state
+from canter.training.tensorboard import TensorBoardLog
 from canter.training.trainer import Trainer
 
 _LOG_ROWS = 200  # About how many rows a run logs.
@@ -41,32 +40,6 @@ class Interrupted(KeyboardInterrupt):
     """Training was told to stop, and has saved."""
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    name, words, *rest = np.random.get_state()
-    version, internal, gauss = random.getstate()
-    state = {
-        "python": (version, np.array(internal), gauss),
-        "numpy": (name, np.array(words, np.int64), *rest),
-        "torch": torch.get_rng_state(),
-    }
-    return {**state, "cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
-
-
-def _restore_random_state(state: dict[str, Any], device: torch.device) -> None:
-    version, internal, gauss = state["python"]
-    random.setstate((version, tuple(internal.tolist()), gauss))
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
-
-
 @contextlib.contextmanager
 def _deferred_stop() -> Iterator[threading.Event]:
     """Turn the first Ctrl-C or SIGTERM into a flag, so that it cannot land in the middle of an update."""
@@ -86,23 +59,24 @@ def _deferred_stop() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def eval_seed(seed: int) -> int:
-    """A seed that no training env has."""
-    return derive_seeds(seed, 1, 0, 0)[0]
-
-
 def return_statistics(returns: list[float]) -> dict[str, Any]:
     mean, std = (float(np.mean(returns)), float(np.std(returns))) if returns else (None, None)
     return {"eval_episodes": len(returns), "eval_return_mean": mean, "eval_return_std": std}
 
 
+# Called after each iteration. Returning True ends training early.
+Watch = Callable[[Progress], Any] | None
+
+
 class Driver:
-    def __init__(self, trainer: Trainer, folder: RunFolder, watch: Callable[[Progress], Any] | None) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, watch: Watch) -> None:
         self.trainer, self.folder, self.settings, self.watch = trainer, folder, trainer.settings, watch
         self.train_seconds = 0.0
         self.episodes = 0
         self.recent: deque[float] = deque(maxlen=100)
+        self.best: dict[str, Any] | None = None  # The step and return of the best evaluation.
         self._unlogged: list[float] = []
+        self._board: TensorBoardLog | None = None
 
     def save(self) -> None:
         trainer = self.trainer
@@ -111,29 +85,29 @@ class Driver:
             "train_seconds": self.train_seconds,
             "episodes": self.episodes,
             "recent_returns": list(self.recent),
-            "random": _random_state(trainer.device),
+            "best": self.best,
+            "random": random_state(trainer.device),
             "trainer": trainer.state_dict(),
         }
         with trainer.timing("save"):
             self.folder.save_checkpoint(trainer.steps, state, trainer.save_files)
 
     def restore(self, checkpoint: Path, state: dict[str, Any]) -> None:
-        self.trainer.steps, self.train_seconds, self.episodes = (
-            state["steps"],
-            state["train_seconds"],
-            state["episodes"],
-        )
+        self.trainer.steps, self.train_seconds = state["steps"], state["train_seconds"]
+        self.episodes, self.best = state["episodes"], state["best"]
         self.recent.extend(state["recent_returns"])
         self.trainer.load_state_dict(state["trainer"])
         self.trainer.load_files(checkpoint)
-        _restore_random_state(state["random"], self.trainer.device)
+        restore_random_state(state["random"], self.trainer.device)
         self.folder.rewind(state["steps"])
 
     def run(self) -> dict[str, Any]:
         """Train, save and evaluate. Returns the summary."""
-        trainer, settings = self.trainer, self.settings
-        with _deferred_stop() as stop:
+        trainer = self.trainer
+        with _deferred_stop() as stop, contextlib.ExitStack() as stack:
             self.save()
+            if self.settings.tensorboard:
+                self._board = stack.enter_context(contextlib.closing(TensorBoardLog(self.folder.path, trainer.steps)))
             try:
                 self._train(stop)
             except DivergedError as error:
@@ -142,44 +116,57 @@ class Driver:
         if stop.is_set():
             raise Interrupted(f"Saved at step {trainer.steps}. Carry on with: canter resume {self.folder.path}")
         trainer.finish(self.folder.path)
-        returns = trainer.evaluate(settings.eval_episodes, eval_seed(settings.seed)) if settings.eval_episodes else []
-        summary = {"steps": trainer.steps, "train_seconds": self.train_seconds, **return_statistics(returns)}
+        summary = {"steps": trainer.steps, "train_seconds": self.train_seconds, **return_statistics(self._play())}
+        if self.best is not None:
+            summary.update(best_step=self.best["step"], best_return_mean=self.best["return"])
         self.folder.write_summary(summary)
         return summary
 
+    def _play(self) -> list[float]:
+        episodes = self.settings.eval_episodes
+        return self.trainer.evaluate(episodes, eval_seed(self.settings.seed)) if episodes else []
+
     def _train(self, stop: threading.Event) -> None:
-        trainer, settings = self.trainer, self.settings
+        trainer, total, interval = self.trainer, self.settings.steps, self.settings.eval_every
         saved_at = logged_at = time.monotonic()
-        while trainer.steps < settings.steps and not stop.is_set():
+        while trainer.steps < total and not stop.is_set():
             start, before = time.monotonic(), trainer.steps
             report = trainer.iterate()
-            now = time.monotonic()
+            now, step = time.monotonic(), trainer.steps
             self.train_seconds += now - start
             self.episodes += len(report.returns)
             self.recent.extend(report.returns)
             self._unlogged += report.returns
+            scores = self._evaluate() if interval and (step // interval > before // interval or step >= total) else {}
             row = None
-            due = trainer.steps * _LOG_ROWS // settings.steps > before * _LOG_ROWS // settings.steps
-            if due or now - logged_at > _LOG_SECONDS:
-                row, logged_at = self._log(report.metrics), now
-            if self.watch is not None:
-                recent = statistics.fmean(self.recent) if self.recent else None
-                self.watch(
-                    Progress(self.folder.path, trainer.steps, settings.steps, recent, dict(trainer.seconds), row)
-                )
-            if now - saved_at >= settings.checkpoint_seconds:
+            if scores or step * _LOG_ROWS // total > before * _LOG_ROWS // total or now - logged_at > _LOG_SECONDS:
+                row, logged_at = self._log({**report.metrics, **scores}), now
+            if now - saved_at >= self.settings.checkpoint_seconds or (self.best and self.best["step"] == step):
                 self.save()
                 saved_at = time.monotonic()
+            if self.watch is not None:
+                recent = statistics.fmean(self.recent) if self.recent else None
+                if self.watch(Progress(self.folder.path, step, total, recent, dict(trainer.seconds), row)) is True:
+                    break
+
+    def _evaluate(self) -> dict[str, float]:
+        with self.trainer.timing("evaluate"):
+            returns = self._play()
+        if not returns:
+            return {}
+        mean = statistics.fmean(returns)
+        # A tie goes to the policy that has trained for longer.
+        if self.best is None or mean >= self.best["return"]:
+            self.best = {"step": self.trainer.steps, "return": mean}
+        return {"eval_return": mean}
 
     def _log(self, metrics: dict[str, float]) -> dict[str, Any]:
-        row: dict[str, Any] = {
-            "step": self.trainer.steps,
-            "seconds": round(self.train_seconds, 3),
-            "episodes": self.episodes,
-        }
+        row = {"step": self.trainer.steps, "seconds": round(self.train_seconds, 3), "episodes": self.episodes}
         if self._unlogged:
             row["return"] = statistics.fmean(self._unlogged)
             self._unlogged = []
         row.update({name: value for name, value in metrics.items() if math.isfinite(value)})  # JSON has no NaN.
         self.folder.log(row)
+        if self._board is not None:
+            self._board.write(row)
         return row

@@ -1,7 +1,6 @@
 """The run folder: config.toml, metrics.jsonl, checkpoints/ and summary.json."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -26,6 +25,18 @@ def check_unused(path: Path) -> None:
         raise InputError(f"{path} is not an empty folder, and will not be overwritten. Choose another{hint}.")
 
 
+def new_folder(config: Config) -> Path:
+    """Make the first free one of runs/ALGORITHM-ENV-N."""
+    stem = re.sub(r"[^\w.-]+", "_", f"{config.algorithm}-{config.env or 'env'}")[:80]
+    number = 1
+    while True:
+        try:
+            (path := Path("runs") / f"{stem}-{number}").mkdir(parents=True)
+            return path
+        except FileExistsError:
+            number += 1
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     return load_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
 
@@ -36,15 +47,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path | None, config: Config) -> "RunFolder":
-        """Make the folder, or without `path` the first free one of runs/ALGORITHM-ENV-N."""
-        if path is None:
-            stem = re.sub(r"[^\w.-]+", "_", f"{config.algorithm}-{config.env or 'env'}")[:80]
-            for number in itertools.count(1):
-                with contextlib.suppress(FileExistsError):
-                    path = Path("runs") / f"{stem}-{number}"
-                    path.mkdir(parents=True)
-                    break
-        assert path is not None
+        path = path or new_folder(config)
         check_unused(path)
         try:
             (path / "checkpoints").mkdir(parents=True)
@@ -109,10 +112,20 @@ class RunFolder:
                 raise
             raise InputError(f"{error} Remove that folder to go back to {found[-2].name}.") from error
 
+    def best(self) -> tuple[Path, dict[str, Any]]:
+        """The folder and state of the checkpoint that did best in the evaluations during training."""
+        best = self.latest()[1]["best"]
+        if best is None:
+            raise InputError(f"{self.path} has no best checkpoint, since it was trained without eval_every.")
+        return self._checkpoint(best["step"]), read_checkpoint(self._checkpoint(best["step"]))
+
+    def _checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:09d}"
+
     def save_checkpoint(self, step: int, state: dict[str, Any], save_more: Callable[[Path], None]) -> None:
         """A checkpoint gets its name only once it is whole, and loses it before it is deleted."""
         root = self.path / "checkpoints"
-        scratch, final = root / ".partial", root / f"step-{step:09d}"
+        scratch, final = root / ".partial", self._checkpoint(step)
         if final.exists():
             return
         shutil.rmtree(scratch, ignore_errors=True)
@@ -126,5 +139,7 @@ class RunFolder:
             raise OSError(f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}") from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+        best = state["best"] and self._checkpoint(state["best"]["step"])
         for old in self.checkpoints()[:-_KEPT]:
-            shutil.rmtree(old.rename(scratch))
+            if old != best:
+                shutil.rmtree(old.rename(scratch))

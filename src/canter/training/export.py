@@ -1,0 +1,98 @@
+"""A trained policy as one file that runs without Canter."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.files import replacing
+from canter.data.keys import path_of
+from canter.data.specs import OneHot
+from canter.envs import ExplorationType, set_exploration_type
+from canter.envs.libs.spaces import Part
+from canter.errors import InputError, require
+from canter.modules.program import Batch, flatten, run
+from canter.training.agent import Agent
+
+
+class _Deterministic(nn.Module):
+    """From a batch of the env's observations to its actions, with one tensor for each leaf."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.policy, self.task = agent.policy, agent.task
+
+    def forward(self, *leaves: Tensor) -> Any:
+        values = {
+            part.key: _entering(leaf, part) for leaf, part in zip(leaves, self.task.observations.parts, strict=True)
+        }
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            run(flatten(self.policy), values, Batch(leaves[0].shape[:1]))
+        actions = tuple(_leaving(values[part.key], part) for part in self.task.actions.parts)
+        return actions[0] if len(actions) == 1 else actions
+
+
+def _entering(leaf: Tensor, part: Part) -> Tensor:
+    if part.start is not None:
+        leaf = leaf - torch.as_tensor(part.start)
+    return (leaf[..., None] == torch.arange(part.spec.n)).long() if isinstance(part.spec, OneHot) else leaf
+
+
+def _leaving(action: Tensor, part: Part) -> Tensor:
+    if isinstance(part.spec, OneHot):
+        action = action.long().argmax(-1)
+    return action if part.start is None else action + torch.as_tensor(part.start)
+
+
+def _names(parts: list[Part]) -> list[str]:
+    return [".".join(path_of(part.key)) for part in parts]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn about their own internals, which a user can do nothing about."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def check_new_file(path: Path, suffixes: tuple[str, ...]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
+def export(agent: Any, path: Path) -> tuple[list[str], list[str]]:
+    """Write an .onnx or .pt2 file with a free batch size. Returns the names of its inputs and outputs."""
+    check_new_file(path, (".onnx", ".pt2"))
+    if not isinstance(agent, Agent):
+        raise InputError("Only a run with a single policy for an env can be exported.")
+    onnx = path.suffix.lower() == ".onnx"
+    if onnx:
+        require("onnxscript", "onnx")
+    parts = agent.task.observations.parts
+    inputs, outputs = _names(parts), _names(agent.task.actions.parts)
+    examples = tuple(_leaving(part.spec.zero((2,)), part) for part in parts)
+    batch = torch.export.Dim("batch")
+    with _quiet(), torch.no_grad(), replacing(path) as scratch:
+        shapes = (tuple({0: batch} for _ in examples),)
+        program = torch.export.export(
+            _Deterministic(agent).eval().requires_grad_(False), examples, dynamic_shapes=shapes, strict=False
+        )
+        if onnx:
+            options: dict[str, Any] = {"input_names": inputs, "output_names": outputs, "dynamic_shapes": shapes}
+            torch.onnx.export(program, examples, scratch, external_data=False, verbose=False, **options)
+        else:
+            program.example_inputs = None  # They would be stored as a pickle.
+            torch.export.save(program, scratch)
+    return inputs, outputs

@@ -1,0 +1,70 @@
+"""Learning curves."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.data.files import replacing
+from canter.errors import InputError, require, suggest
+from canter.training.config import Config
+from canter.training.export import check_new_file
+from canter.training.folder import RunFolder
+
+_POINTS = 200
+
+
+def _runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """The runs named, and those directly inside a folder of runs."""
+    found = [[file.parent for file in sorted(path.glob("*/config.toml"))] or [path] for path in paths]
+    return [RunFolder(path) for path in dict.fromkeys(path for group in found for path in group)]
+
+
+def _curve(run: RunFolder, metric: str) -> tuple[list[float], list[float]]:
+    rows = run.metrics()
+    points = [row for row in rows if metric in row]
+    if not points:
+        raise InputError(f"{run.path} has logged no {metric!r}. {suggest(metric, {k for row in rows for k in row})}")
+    return [row["step"] for row in points], [row[metric] for row in points]
+
+
+def _label(config: Config, siblings: Sequence[Config]) -> str:
+    """The algorithm, and the settings that tell it apart from others of that algorithm."""
+    others = [vars(other.settings) for other in siblings if other.algorithm == config.algorithm]
+    differing = [f"{k}={v}" for k, v in vars(config.settings).items() if any(o.get(k) != v for o in others)]
+    return " ".join([config.algorithm, *differing[:3]])
+
+
+def across_seeds(curves: Sequence[tuple[list[float], list[float]]]) -> tuple[np.ndarray, np.ndarray]:
+    """Steps, and a row of values for each curve, over the stretch that they all cover."""
+    start, end = max(steps[0] for steps, _ in curves), min(steps[-1] for steps, _ in curves)
+    grid = np.linspace(start, max(start, end), _POINTS)
+    return grid, np.array([np.interp(grid, *curve) for curve in curves])
+
+
+def plot(paths: Sequence[Path], out: Path, metric: str = "return") -> None:
+    """A panel for each env. Runs that differ only in their seed share a line: their mean, within their range."""
+    check_new_file(out, (".png", ".svg", ".pdf"))
+    panels: dict[str, dict[Config, list[Any]]] = {}
+    for run in _runs(paths):
+        config = run.config()
+        config = dataclasses.replace(config, settings=dataclasses.replace(config.settings, seed=0))
+        panels.setdefault(config.env, {}).setdefault(config, []).append(_curve(run, metric))
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(6 * columns, 3.6 * rows), layout="constrained")
+    for index, (env, groups) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, index, title=env, xlabel="steps", ylabel=metric)
+        for config, curves in groups.items():
+            steps, values = across_seeds(curves)
+            label = _label(config, list(groups)) + (f" ({len(curves)} seeds)" if len(curves) > 1 else "")
+            (line,) = axes.plot(steps, values.mean(0), label=label, marker="o" if steps[0] == steps[-1] else "")
+            axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.xaxis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False)
+    with replacing(out) as scratch:
+        figure.savefig(scratch, dpi=130)
