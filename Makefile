@@ -1,9 +1,10 @@
 # Each target sets up what it needs. Choose the interpreter with: make test PYTHON=python3.12
 PYTHON ?= python3
 BIN := .venv/bin
+BASE ?= main
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint format bench bench-sb3 learning
+.PHONY: demo test lint format bench bench-compare bench-sb3 learning dist matrix
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -24,11 +25,23 @@ format: .venv/.dev
 bench: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks $(ARGS)
 
+bench-compare: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks.compare $(BASE) $(ARGS)
+
 bench-sb3: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.sb3 $(ARGS)
 
 learning: .venv/.dev
 	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+dist: .venv/.dev
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/twine check --strict dist/*
+	$(BIN)/python scripts/check_wheel.py dist/*-py3-none-any.whl
+
+matrix:
+	scripts/matrix.sh
 
 -include mk/*.mk
 

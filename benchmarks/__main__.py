@@ -28,7 +28,7 @@ def measure(name: str, family: Family, sides: dict[str, Side], match: str, secon
         rows.append({"name": row, "sides": found, "ratio": ratio, "reach": family.row_reach.get(row)})
         cells = "  ".join(f"{side} {t.error or report.duration(t.median)}" for side, t in timings.items())
         print(f"{name}: {row}: {cells}  {report.times(ratio)}", flush=True)
-    described = {field: getattr(family, field) for field in ("title", "reach", "aim", "headline", "peers")}
+    described = {field: getattr(family, field) for field in ("title", "reach", "aim", "headline", "peers", "part_of")}
     return {**described, "rows": rows}
 
 
@@ -53,9 +53,12 @@ def main() -> None:
                     started[side] = stack.enter_context(contextlib.closing(Side(side)))
             sides = {side: started[side] for side in wanted}
             results["families"][name] = measure(name, table[name], sides, args.rows, args.seconds)
+    from benchmarks import chart  # Not at the top, which every side's process runs too.
+
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(json.dumps(results, indent=1))
     (args.out / "results.md").write_text(report.markdown(results))
+    chart.draw(results["families"], args.out / "chart.png")
     print(f"\n{report.summary(results['families'])}\n\nEvery row is in {args.out / 'results.md'}")
 
 

@@ -38,9 +38,18 @@ def figure(family: dict[str, Any]) -> float | None:
     return geometric_mean(ratios) if ratios else None
 
 
+def _wholes(families: dict[str, Any]) -> list[float]:
+    ratios: dict[str, list[float]] = {}
+    for family in families.values():
+        if family["headline"]:
+            found = ratios.setdefault(family.get("part_of") or family["title"], [])
+            found += [row["ratio"] for row in family["rows"] if row["ratio"]]
+    return [geometric_mean(found) for found in ratios.values() if found]
+
+
 def headline(families: dict[str, Any]) -> float | None:
-    figures = [value for family in families.values() if family["headline"] and (value := figure(family))]
-    return geometric_mean(figures) if figures else None
+    """The geometric mean of the families, each over all its rows."""
+    return geometric_mean(wholes) if (wholes := _wholes(families)) else None
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -69,7 +78,7 @@ def summary(families: dict[str, Any]) -> str:
                 ratio = times(row["ratio"])
                 name = f"{family['title']}: {row['name']}"
                 rows.append([name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"])
-    counted = sum(family["headline"] for family in families.values())
+    counted = len(_wholes(families))
     rows.append(
         [
             f"**Headline, over {counted} families**",
@@ -106,4 +115,15 @@ def details(family: dict[str, Any]) -> str:
 
 def markdown(results: dict[str, Any]) -> str:
     families = results["families"]
-    return "\n\n".join(["# Benchmarks", results["machine"], summary(families), *map(details, families.values())]) + "\n"
+    return (
+        "\n\n".join(
+            [
+                "# Benchmarks",
+                results["machine"],
+                summary(families),
+                "![Speed-ups](chart.png)",
+                *map(details, families.values()),
+            ]
+        )
+        + "\n"
+    )

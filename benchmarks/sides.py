@@ -115,7 +115,9 @@ def _check_same(ours: Any, theirs: Any, tolerance: float, where: str) -> None:
         assert ours == theirs, f"{where}: the sides disagree.\n{ours}\n{theirs}"
 
 
-def time_row(sides: dict[str, Side], family: str, row: str, tolerance: float, seconds: float) -> dict[str, Timing]:
+def time_row(
+    sides: dict[str, Side], family: str, row: str, tolerance: float | None, seconds: float
+) -> dict[str, Timing]:
     """Check that the first two sides agree, warm up, and then alternate for about `seconds`."""
     timings = {name: Timing() for name in sides}
     results, repeats = {}, {}
@@ -127,7 +129,7 @@ def time_row(sides: dict[str, Side], family: str, row: str, tolerance: float, se
         except CannotRun as error:
             timings[name].error = str(error)
     ours, theirs = list(sides)[:2]
-    if ours in repeats and theirs in repeats:
+    if tolerance is not None and ours in repeats and theirs in repeats:
         _check_same(results[ours], results[theirs], tolerance, f"{family}: {row}")
     deadline, rounds = time.monotonic() + seconds, 0
     while repeats and (rounds < 5 or time.monotonic() < deadline):

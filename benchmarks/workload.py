@@ -62,6 +62,8 @@ class Family:
     # Rows held to a figure of their own, which are left out of the family's.
     row_reach: dict[str, float] = field(default_factory=dict)
     tolerance: float = 1e-4
+    part_of: str | None = None  # Families that name the same whole count as one in the headline.
+    slow: bool = False  # Left out of a comparison of revisions unless it is named.
 
 
 def layout(data: Any) -> dict[str, Any]:
