@@ -1,7 +1,17 @@
 """Specs, replay and datasets."""
 
 from canter.data.composite import Composite
+from canter.data.encoding import from_bytes, to_bytes
+from canter.data.multi_step import MultiStep
 from canter.data.non_tensor import NonTensor
+from canter.data.replay.buffer import ReplayBuffer
+from canter.data.replay.frame_storage import FrameStackStorage
+from canter.data.replay.list_storage import CompressedListStorage, ListStorage
+from canter.data.replay.prioritized import PrioritizedSampler
+from canter.data.replay.samplers import RandomSampler, SamplerWithoutReplacement
+from canter.data.replay.slices import SliceSampler
+from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
+from canter.data.replay.tensordict_buffer import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer, load_buffer
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
 
 __all__ = [
@@ -9,9 +19,25 @@ __all__ = [
     "Bounded",
     "Categorical",
     "Composite",
+    "CompressedListStorage",
+    "FrameStackStorage",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
     "MultiCategorical",
+    "MultiStep",
     "NonTensor",
     "OneHot",
+    "PrioritizedSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
     "TensorSpec",
     "Unbounded",
+    "from_bytes",
+    "load_buffer",
+    "to_bytes",
 ]

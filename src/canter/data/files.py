@@ -1,6 +1,6 @@
-"""State on disk: a folder with one JSON manifest and one safetensors file, replaced atomically.
+"""State on disk: a folder with one JSON manifest, one safetensors file and any streams, replaced atomically.
 
-The manifest names its tensor file and is renamed into place last, so a reader finds the old state
+The manifest names the other files and is renamed into place last, so a reader finds the old state
 or the new one, whole, wherever a writer was stopped. Nothing here is a pickle.
 """
 
@@ -9,7 +9,7 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from canter.data.encoding import Stream, pack, unpack
 from canter.errors import InputError
 
 MANIFEST = "state.json"
+_CHUNK = 1 << 24
 
 
 def sync(path: Path) -> None:
@@ -60,36 +62,33 @@ def checksum(path: Path) -> int:
     return total
 
 
-def _pack(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """The JSON form of a tree. Every container is tagged, so no data can pass for a tensor."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        kind = "tensor" if isinstance(value, torch.Tensor) else "array"
-        unique = name if name not in tensors else f"{name}#{len(tensors)}"
-        tensors[unique] = torch.as_tensor(value).detach().cpu().contiguous()
-        return {kind: unique}
-    if isinstance(value, Mapping):
-        return {"dict": [[_pack(k, name, tensors), _pack(v, f"{name}/{k}", tensors)] for k, v in value.items()]}
-    if isinstance(value, list | tuple):
-        items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise TypeError(f"{name} cannot be saved: a {type(value).__name__} is neither a tensor nor plain data.")
+def byte_chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
+    """A contiguous tensor's bytes, a little at a time."""
+    if tensor.numel():
+        for chunk in tensor.view(-1).view(torch.uint8).split(_CHUNK):
+            yield chunk.numpy(force=True)
 
 
-def _unpack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_unpack(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "dict":
-        return {_unpack(key, tensors): _unpack(item, tensors) for key, item in content}
-    if kind == "tuple":
-        return tuple(_unpack(content, tensors))
-    return tensors[content].numpy() if kind == "array" else tensors[content]
+def read_into(path: Path, tensor: torch.Tensor) -> None:
+    """Fill a contiguous tensor from a stream of its `byte_chunks`."""
+    if path.stat().st_size != tensor.nbytes:
+        raise ValueError(f"{path.name} does not have the {tensor.nbytes} bytes expected")
+    if tensor.numel():
+        with path.open("rb") as file:
+            for chunk in tensor.view(-1).view(torch.uint8).split(_CHUNK):
+                block: Any = chunk if chunk.is_cpu else torch.empty_like(chunk, device="cpu")
+                file.readinto(block.numpy())
+                if block is not chunk:
+                    chunk.copy_(block)
+
+
+def _write_stream(path: Path, stream: Stream) -> int:
+    total = 0
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        for chunk in stream.chunks:
+            file.write(chunk)
+            total = zlib.crc32(chunk, total)
+    return total
 
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -107,33 +106,57 @@ def _digest(tree: Any) -> int:
     return zlib.crc32(json.dumps(tree).encode())
 
 
-def save_state(folder: Path, state: Any, *, kind: str, version: int) -> None:
-    """Save a tree of dicts, lists, tuples, tensors, arrays and plain values."""
-    tensors: dict[str, torch.Tensor] = {}
-    tree = _pack(state, "state", tensors)
-    folder.mkdir(parents=True, exist_ok=True)
-    data = folder / f"tensors-{uuid.uuid4().hex[:8]}.safetensors"
-    with replacing(data) as scratch:
-        try:
-            safetensors.torch.save_file(_unshared(tensors), scratch)
-        except SafetensorError as error:
-            raise OSError(f"Could not write to {folder}: {error}") from error
-    manifest = {
-        "kind": kind,
-        "version": version,
-        "tensors": data.name,
-        "tensors_crc32": checksum(data),
-        "state_crc32": _digest(tree),
-        "state": tree,
-    }
+def _remove_unlisted(folder: Path) -> None:
+    """Remove what earlier saves and unfinished ones left."""
     try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        listed = {manifest["tensors"], *(name for name, _ in manifest.get("streams", {}).values())}
+    except FileNotFoundError:
+        listed = set()
+    except (ValueError, KeyError, TypeError):
+        return
+    for path in [*folder.glob("tensors-*.safetensors"), *folder.glob("stream-*.bin"), *folder.glob(".partial-*")]:
+        if path.name not in listed:
+            path.unlink()
+
+
+def save_state(folder: Path, state: Any, *, kind: str, version: int) -> None:
+    """Save whatever `encoding.pack` takes. A `Stream` goes to a file of its own, and loads as that file's path."""
+    parts: dict[str, Any] = {}
+    tree = pack(state, "state", parts)
+    tensors = {name: part for name, part in parts.items() if not isinstance(part, Stream)}
+    folder.mkdir(parents=True, exist_ok=True)
+    tag = uuid.uuid4().hex[:8]
+    data = folder / f"tensors-{tag}.safetensors"
+    try:
+        streams: dict[str, Any] = {}
+        for name, part in parts.items():
+            if isinstance(part, Stream):
+                path = folder / f"stream-{tag}-{len(streams)}.bin"
+                streams[name] = path.name, _write_stream(path, part)
+        with replacing(data) as scratch:
+            safetensors.torch.save_file(_unshared(tensors), scratch)
+        manifest = {
+            "kind": kind,
+            "version": version,
+            "tensors": data.name,
+            "tensors_crc32": checksum(data),
+            "streams": streams,
+            "state_crc32": _digest(tree),
+            "state": tree,
+        }
         write_text(folder / MANIFEST, json.dumps(manifest))
-    except OSError:
-        data.unlink()
-        raise
-    for stale in [*folder.glob("tensors-*.safetensors"), *folder.glob(".partial-*")]:
-        if stale != data:
-            stale.unlink()
+    except SafetensorError as error:
+        raise OSError(f"Could not write to {folder}: {error}") from error
+    finally:
+        _remove_unlisted(folder)
+
+
+def _verified(folder: Path, name: str, crc32: int) -> Path:
+    path = folder / Path(name).name
+    if checksum(path) != crc32:
+        raise ValueError(f"{path.name} fails its checksum")
+    return path
 
 
 def load_state(folder: Path, *, kind: str, version: int) -> Any:
@@ -149,12 +172,11 @@ def load_state(folder: Path, *, kind: str, version: int) -> Any:
                 f"The {kind} in {folder} has format version {manifest['version']}, "
                 f"and this Canter reads up to {version}. Upgrade Canter."
             )
-        data = folder / Path(manifest["tensors"]).name
         if _digest(manifest["state"]) != manifest["state_crc32"]:
             raise ValueError(f"{MANIFEST} fails its checksum")
-        if checksum(data) != manifest["tensors_crc32"]:
-            raise ValueError(f"{data.name} fails its checksum")
-        return _unpack(manifest["state"], safetensors.torch.load_file(data))
+        tensors = safetensors.torch.load_file(_verified(folder, manifest["tensors"], manifest["tensors_crc32"]))
+        streams = {name: _verified(folder, *entry) for name, entry in manifest.get("streams", {}).items()}
+        return unpack(manifest["state"], {**tensors, **streams})
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError) as error:

@@ -1,0 +1,178 @@
+"""Storages that hold each row by itself, so that rows need not be alike."""
+
+import struct
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.data.encoding import Stream, from_bytes, numpy_view, to_bytes
+from canter.data.keys import Key, Leaves
+from canter.data.replay.rows import OBJECT, ONLY, Form, Rows, as_tensor, boxed, build, holds_objects
+from canter.data.replay.storage import CPU, Slots, Storage
+from canter.errors import InputError, require
+
+UNBOUNDED = 2**62
+_LENGTH = struct.Struct("<Q")
+# A form, and each leaf's key, row shape, dtype (None for objects) and device. Rows that are alike share one.
+Layout = tuple[Form, tuple[tuple[Key, tuple[int, ...], Any, torch.device], ...]]
+
+
+class ListStorage(Storage):
+    """Up to `max_size` Python objects, or any number if it is None. Tensors are copied, and all else is kept as it is.
+
+    A sample of tensors or TensorDicts is stacked if they are alike. Otherwise TensorDicts are stacked lazily,
+    and the rest come as a list.
+    """
+
+    format = "list"
+    keeps_objects = True
+
+    def __init__(
+        self, max_size: int | None = None, *, device: torch.device | str | int | None = None, compilable: bool = False
+    ) -> None:
+        super().__init__(UNBOUNDED if max_size is None else max_size, device)
+        self._entries: list[tuple[Any, ...]] = []  # A layout, and then the row's leaves.
+        self._layout: Any = None
+
+    @property
+    def row_dims(self) -> int:
+        return len(self._entries[0][0][0].shape) if self._entries else 0
+
+    def clear(self) -> None:
+        super().clear()
+        self._entries = []
+
+    def _split(self, key: Key, value: Tensor) -> Any:
+        """What is kept of each row of a leaf."""
+        return _rows_of(numpy_view(value).copy()) if value.is_cpu else value.detach().clone().unbind()
+
+    def _joined(self, pieces: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.stack(pieces)
+        joined = torch.from_numpy(np.concatenate(pieces))
+        return joined if joined.dtype is dtype else joined.view(dtype)
+
+    def stage(self, rows: Rows) -> list[tuple[Any, ...]]:
+        fields, columns = list[Any](), []
+        for key, value in rows.leaves.items():
+            if holds_objects(value):
+                fields.append((key, value.shape[1:], None, CPU))
+                columns.append(_rows_of(value.copy()))
+            else:
+                value = as_tensor(value) if self.device is None else as_tensor(value).to(self.device)
+                fields.append((key, tuple(value.shape[1:]), value.dtype, value.device))
+                columns.append(self._split(key, value))
+        if (layout := (rows.form, tuple(fields))) != self._layout:
+            self._layout = layout
+        return list(zip([self._layout] * rows.size, *columns, strict=True))
+
+    def put(self, slots: Slots, staged: list[tuple[Any, ...]], in_order: bool = False) -> None:
+        entries = self._entries
+        for slot, entry in zip(slots.tolist(), staged, strict=True):
+            if slot < len(entries):
+                entries[slot] = entry
+            else:
+                entries.append(entry)
+
+    def _leaves(self, layout: Layout, columns: Any, keys: Collection[Key] | None) -> Leaves:
+        return {
+            key: np.concatenate(pieces) if dtype is None else self._joined(pieces, dtype, device)
+            for (key, _, dtype, device), pieces in zip(layout[1], columns, strict=True)
+            if keys is None or key in keys
+        }
+
+    def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+        entries = [self._entries[slot] for slot in slots.tolist()]
+        if not entries:
+            return {ONLY: boxed([])}, OBJECT
+        layout = entries[0][0]
+        if all(entry[0] is layout or entry[0] == layout for entry in entries):
+            return self._leaves(layout, list(zip(*entries, strict=True))[1:], keys), layout[0]
+        rows = [(self._leaves(entry[0], zip(entry[1:]), keys), entry[0][0]) for entry in entries]
+        if (joined := _join_if_alike(rows)) is not None:
+            return joined
+        items = [build({key: v[0, ...] for key, v in row.items()}, form, (), self.device) for row, form in rows]
+        return {ONLY: boxed(items)}, OBJECT
+
+    def settings(self) -> dict[str, Any]:
+        return {"max_size": None if self.max_size == UNBOUNDED else self.max_size}
+
+    def _records(self) -> Iterator[bytes]:
+        for slot in range(len(self)):
+            record = self._record(slot)
+            yield _LENGTH.pack(len(record))
+            yield record
+
+    def _record(self, slot: int) -> bytes:
+        leaves, form = self.take(np.array([slot]))
+        return to_bytes({"form": tuple(form), "leaves": leaves}, f"Row {slot}")
+
+    def _entry(self, record: Any) -> tuple[Any, ...]:
+        return self.stage(Rows(record["leaves"], Form(*record["form"]), 1))[0]
+
+    def state(self) -> dict[str, Any]:
+        return {"rows": Stream(self._records())}
+
+    def restore(self, state: dict[str, Any], write_count: int) -> None:
+        self._start_clock(CPU, write_count)
+        path: Path = state["rows"]
+        with path.open("rb") as file:
+            records = (file.read(*_LENGTH.unpack(file.read(_LENGTH.size))) for _ in range(len(self)))
+            self._entries = [self._entry(from_bytes(record)) for record in records]
+
+
+def _rows_of(array: np.ndarray) -> list[np.ndarray]:
+    """Each row, with a leading dimension of 1."""
+    return list(array[:, None])
+
+
+def _join_if_alike(rows: list[tuple[Leaves, Form]]) -> tuple[Leaves, Form] | None:
+    """Rows of different layouts may differ only in the order of their keys, or in keys that were not asked for."""
+    described = [(form, {k: (v.shape, v.dtype, v.device) for k, v in leaves.items()}) for leaves, form in rows]
+    if any(description != described[0] for description in described):
+        return None
+    first, form = rows[0]
+    joins: Any = {key: np.concatenate if holds_objects(value) else torch.cat for key, value in first.items()}
+    return {key: join([leaves[key] for leaves, _ in rows]) for key, join in joins.items()}, form
+
+
+class CompressedListStorage(ListStorage):
+    """A `ListStorage` whose tensors are held compressed by zstd, for pixels. Samples are moved to `device`."""
+
+    format = "compressed list"
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        compression_level: int = 3,
+        device: torch.device | str | int = "cpu",
+        compilable: bool = False,
+    ) -> None:
+        super().__init__(max_size, device=device)
+        zstd = require("zstandard", "zstd")
+        if compression_level > zstd.MAX_COMPRESSION_LEVEL:
+            raise InputError(f"compression_level is {compression_level}, and zstd's highest is 22.")
+        self.compression_level = compression_level
+        self._compressor, self._decompressor = zstd.ZstdCompressor(compression_level), zstd.ZstdDecompressor()
+
+    def stage(self, rows: Rows) -> list[tuple[Any, ...]]:
+        if rows.form.kind == "object":
+            name = type(rows.leaves[ONLY][0]).__name__
+            raise InputError(f"A {name} cannot be compressed: it is not made of tensors. Use a ListStorage.")
+        return super().stage(rows)
+
+    def _split(self, key: Key, value: Tensor) -> Any:
+        # The compressor's result keeps the room that it set aside for the worst case, and a copy does not.
+        compress = self._compressor.compress
+        return [bytes(memoryview(compress(to_bytes(row, repr(key))))) for row in value.detach().cpu()]
+
+    def _joined(self, pieces: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.stack([from_bytes(self._decompressor.decompress(piece)) for piece in pieces])
+
+    def settings(self) -> dict[str, Any]:
+        return {"max_size": self.max_size, "compression_level": self.compression_level}
