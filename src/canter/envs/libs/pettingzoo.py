@@ -1,0 +1,168 @@
+"""PettingZoo's parallel envs."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from canter.data.columns import Row
+from canter.data.keys import inside, key_of, path_of, under
+from canter.data.specs import Binary, Device
+from canter.envs.libs.groups import FLAGS, Group, GroupEnv
+from canter.envs.libs.spaces import Codec, Part
+from canter.envs.spec_set import blank_row
+from canter.errors import InputError, require
+
+
+class PettingZooWrapper(GroupEnv):
+    """A PettingZoo `ParallelEnv`. Agents named `NAME_0`, `NAME_1`, ... form the group NAME, unless `group_map` says.
+
+    The env is done when no agent is left, or with `done_on_any` when one finishes. `return_state` adds its
+    global "state". Every group has a "mask", so `use_mask` changes nothing.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        return_state: bool = False,
+        group_map: Mapping[str, Sequence[Any]] | None = None,
+        use_mask: bool = True,
+        categorical_actions: bool = True,
+        seed: int | None = None,
+        done_on_any: bool | None = None,
+        *,
+        device: Device = None,
+    ) -> None:
+        if not isinstance(env, require("pettingzoo", "pettingzoo").ParallelEnv):
+            raise InputError(
+                f"PettingZooWrapper needs a ParallelEnv, as parallel_env() makes, not {type(env).__name__}."
+            )
+        super().__init__(device=device)
+        self._env, self._seed, self.done_on_any = env, seed, bool(done_on_any)
+        agents = list(env.possible_agents)
+        self.group_map = {name: list(members) for name, members in (group_map or _by_name(env, agents)).items()}
+        listed = [agent for members in self.group_map.values() for agent in members]
+        if len(listed) != len(agents) or set(listed) != set(agents) or not all(self.group_map.values()):
+            raise InputError(f"group_map must put each of {agents} in one group, and leave none empty.")
+        self._places = {agent: (name, i) for name, members in self.group_map.items() for i, agent in enumerate(members)}
+        # Whether action masks come in the infos is only known from seeing some.
+        _, infos = env.reset(seed=seed)
+        self._masks_in_info: set[str] = set()
+        self._set_groups({name: self._group(name, infos, categorical_actions) for name in self.group_map})
+        self._state = Codec.of_space(env.state_space, "state", True, ()) if return_state else None
+        if self._state is not None:
+            self.observation_spec.update(self._state.spec)
+        self._keys = {
+            name: [(key, key_of(key[1:])) for key in self._layout.after_step if key[0] == name and key != name]
+            for name in self.group_map
+        }
+
+    def _group(self, name: str, infos: Mapping[Any, Any], categorical: bool) -> Group:
+        members = self.group_map[name]
+        seen, done = _spaces(self._env, members[0])
+        if odd := [agent for agent in members if _spaces(self._env, agent) != (seen, done)]:
+            raise InputError(f"{members[0]!r} and {odd[0]!r} have different spaces, and cannot be in one group.")
+        taken = ("mask", "group_reward", "present", "group_id")
+        parts = Codec.of_space(seen, "observation", True, taken).parts
+        actions = Codec.of_space(done, "action", categorical, [*taken, *(path_of(part.key)[0] for part in parts)])
+        # PettingZoo's masks are int8, in the observation or in the info.
+        parts = [
+            dataclasses.replace(part, key="action_mask", spec=Binary(shape=part.spec.shape, dtype=torch.bool))
+            if part.path == ("action_mask",)
+            else part
+            for part in parts
+        ]
+        offered = any("action_mask" in infos.get(agent, ()) for agent in members)
+        if offered and isinstance(done, spaces.Discrete) and all(part.key != "action_mask" for part in parts):
+            self._masks_in_info.add(name)
+            parts = [dataclasses.replace(part, path=("observation", *part.path)) for part in parts]
+            parts.append(Part("action_mask", ("action_mask",), Binary(int(done.n), dtype=torch.bool), None, "int8"))
+        return Group(len(members), Codec(parts), actions)
+
+    def __getattr__(self, name: str) -> Any:
+        # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._env, name)
+
+    def _observe(self, out: Row, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Row]:
+        """Fill in observations and masks. Returns each group's part of `out`."""
+        parts = {name: {own: out[key] for key, own in keys if key in out} for name, keys in self._keys.items()}
+        for part in parts.values():
+            if "action_mask" in part:
+                part["action_mask"][:] = True
+        for agent, observation in observations.items():
+            if agent in self._places:  # The dictionary may also have entries such as "common".
+                name, index = self._places[agent]
+                if name in self._masks_in_info:
+                    mask = infos.get(agent, {}).get("action_mask", parts[name]["action_mask"][index])
+                    observation = {"observation": observation, "action_mask": mask}
+                self._groups[name].observations.write(observation, parts[name], index)
+        for agent in self._env.agents:
+            if agent not in self._places:
+                raise InputError(f"The env has an agent, {agent!r}, that is not among its possible_agents.")
+            name, index = self._places[agent]
+            parts[name]["mask"][index] = True
+        if self._state is not None:
+            self._state.write(self._env.state(), out, ...)
+        return parts
+
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
+        out = blank_row(self._layout.after_reset)
+        if mask:
+            seed, self._seed = self._seed, None
+            self._observe(out, *self._env.reset(seed=seed))
+        return out
+
+    def _step_arrays(self, row: Row) -> Row:
+        chosen = {name: inside({key: row[key] for key in self._layout.actions}, name) for name in self._groups}
+        places = {agent: self._places[agent] for agent in self._env.agents}
+        actions = {agent: self._groups[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
+        observations, rewards, terminations, truncations, infos = self._env.step(actions)
+        out = blank_row(self._layout.after_step)
+        parts = self._observe(out, observations, infos)
+        ends = []
+        for agent, (name, index) in places.items():
+            part, truncated = parts[name], bool(truncations.get(agent))
+            part["reward"][index] = rewards.get(agent, 0)
+            # An agent that leaves without a flag has ended too.
+            terminated = bool(terminations.get(agent)) or not (truncated or part["mask"][index])
+            if terminated or truncated:
+                part["done"][index], part["terminated"][index], part["truncated"][index] = True, terminated, truncated
+                part["mask"][index] = False
+                ends.append((terminated, truncated))
+        left = any(part["mask"].any() for part in parts.values())
+        if not left or (ends and self.done_on_any):
+            truncated = any(cut for _, cut in ends)
+            for flag, value in zip(FLAGS, (True, any(end for end, _ in ends) or not truncated, truncated), strict=True):
+                out[flag][:] = value
+            for name, part in parts.items():  # Those who would have gone on are cut short.
+                out[under(name, "done")][part["mask"]] = out[under(name, "truncated")][part["mask"]] = True
+                part["mask"][:] = False
+        return out
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = seed
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _spaces(env: Any, agent: Any) -> tuple[Any, Any]:
+    return env.observation_space(agent), env.action_space(agent)
+
+
+def _by_name(env: Any, agents: list[Any]) -> dict[str, list[Any]]:
+    """Agents that share a name but not their spaces each get a group of their own."""
+    kinds: dict[str, list[Any]] = {}
+    for agent in agents:
+        kinds.setdefault(re.sub(r"(?<=.)_\d+$", "", str(agent)), []).append(agent)
+    groups = {}
+    for name, members in kinds.items():
+        alike = all(_spaces(env, agent) == _spaces(env, members[0]) for agent in members)
+        groups.update({name: members} if alike else {str(agent): [agent] for agent in members})
+    return groups

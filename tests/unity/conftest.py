@@ -1,0 +1,34 @@
+import itertools
+import json
+import sys
+
+import pytest
+
+from tests.unity.player import build
+
+
+class StandIn:
+    """A build of the stand-in player, and what its processes have written down."""
+
+    def __init__(self, folder, *arguments, journal=True):
+        self._journal = folder / "journal.jsonl"
+        self.path = build(folder, *arguments, *(["--journal", self._journal] if journal else []))
+
+    def noted(self, key):
+        lines = self._journal.read_text().splitlines() if self._journal.exists() else []
+        return [entry for entry in map(json.loads, lines) if key in entry]
+
+    def since_reset(self):
+        """Each call's records, and the actions that answered them."""
+        orders, calls = self.noted("actions"), self.noted("records")
+        start = max(index for index, order in enumerate(orders) if order["reset"])
+        return [call["records"] for call in calls[start:]], [order["actions"] for order in orders[start + 1 :]]
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    pytest.importorskip("grpc")
+    if sys.platform == "win32":
+        pytest.skip("the stand-in player is started by a shell script")
+    numbers = itertools.count()
+    return lambda *arguments, **options: StandIn(tmp_path / f"build {next(numbers)}", *arguments, **options)
