@@ -42,9 +42,9 @@ class Zoo:
 
     def camera(self, name, channels, decoded=0, mapping=(), axes=True):
         planes = [
-            [[self.random.randrange(256) for _ in range(7)] for _ in range(5)] for _ in range(decoded or channels)
+            [[self.random.randrange(256) for _ in range(9)] for _ in range(8)] for _ in range(decoded or channels)
         ]
-        shape = [5, 7, channels] if self.channels_last else [channels, 5, 7]
+        shape = [8, 9, channels] if self.channels_last else [channels, 8, 9]
         axes = ([2, 2, 1] if self.channels_last else [1, 2, 2]) if axes else ()
         scaled = [[x / 255 for x in _flat(plane)] for plane in planes]
         if not decoded:

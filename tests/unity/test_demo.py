@@ -68,7 +68,7 @@ def test_recordings_replay_over_grpc(recording, stand_in):
         steps = env.rollout(expected["records"] - 1)
     name = expected["behavior_name"]
     first, rest = steps[name][:1, 0], steps["next", name][:, 0]
-    keys = [key for key in first.keys(True, True) if "observation" in key]  # noqa: SIM118
+    keys = [key for key in first.keys(True, True) if "observation" in key]
     sensors = [torch.cat([first[key], rest[key]]).numpy() for key in keys]
     signals = [np.append(0, rest[key].numpy()) for key in ("reward", "done", "truncated")]
     forbidden = sum(int((~part["action_mask"]).sum()) for part in (first, rest) if "action_mask" in part)

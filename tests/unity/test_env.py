@@ -103,7 +103,7 @@ def test_specs_settings_and_statistics(stand_in, monkeypatch):
         assert env.full_action_spec[RUNNER, "action"] == Bounded(-1, 1, (4, 2))
         assert env.full_action_spec[SEER, "action"] == Categorical(4, (2,))
         assert env.full_action_spec[SQUAD, "discrete_action"] == MultiCategorical([3, 200], (2, 2))
-        assert env.observation_spec[SEER, "observation", "stacked"].shape == (2, 4, 5, 7)
+        assert env.observation_spec[SEER, "observation", "stacked"].shape == (2, 4, 8, 9)
         assert env.observation_spec[SQUAD, "observation", "0"].shape == (2, 3, 2)
 
         env.statistics()

@@ -52,7 +52,9 @@ class Behavior:
 
     def observation_specs(self) -> dict[Key, TensorSpec]:
         specs: dict[Key, TensorSpec] = {
-            key: Unbounded(sensor.shape, dtype=torch.float32)
+            key: Bounded(0, 1, sensor.shape, dtype=torch.float32)
+            if len(sensor.shape) == 3
+            else Unbounded(sensor.shape, dtype=torch.float32)
             for key, sensor in zip(self._sensor_keys, self.sensors, strict=True)
         }
         return {**specs, "action_mask": Binary(sum(self.branches), dtype=torch.bool)} if self.branches else specs

@@ -19,11 +19,11 @@ from canter.modules import ValueOperator
 from canter.modules.program import Draw, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam
 from canter.training.agent import Agent
-from canter.training.encoder import FEATURES
+from canter.training.encoder import FEATURES, Encoder
 from canter.training.env_trainer import _restore
 from canter.training.group_agents import GroupAgents, episodes_in, group_policy, play, reward_of
 from canter.training.group_sources import EDITOR, groups_in, make_scenes, member_of
-from canter.training.networks import Policy, make_network
+from canter.training.networks import Policy, critic_for, make_network
 from canter.training.on_policy import PPOTrainer, RewardScaler
 from canter.training.task import Task
 from canter.training.trainer import Report, Trainer
@@ -51,9 +51,11 @@ class GroupLearner(PPOTrainer):
     def __init__(self, task: Task, policy: Policy, team_width: int, settings: Any) -> None:
         Trainer.__init__(self, None, settings)
         self.task, self.policy = task, policy.to(self.device)
-        seen = [FEATURES, _TEAM] if team_width else [FEATURES]
-        network = make_network(policy.encoder, 1, settings, last_gain=1.0, extra_inputs=team_width)
-        self.critic = ValueOperator(network, seen).to(self.device)
+        if team_width:
+            network = make_network(policy.encoder, 1, settings, last_gain=1.0, extra_inputs=team_width)
+            self.critic = ValueOperator(network, [FEATURES, _TEAM]).to(self.device)
+        else:
+            self.critic = critic_for(policy, settings).to(self.device)
         self.loss = self.make_loss().to(self.device)  # type: ignore[assignment]
         self.gae = GAE(gamma=settings.gamma, lmbda=settings.gae_lambda, value_network=self.critic)
         limit = settings.max_grad_norm or None
@@ -62,7 +64,8 @@ class GroupLearner(PPOTrainer):
         steps = flatten(policy.actor)
         drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
         self.acted_with = [*(inputs_of(steps) or ()), *drawn]
-        self._learnt_from = [*self.acted_with, *seen[1:], "advantage", "value_target"]
+        self._learnt_from = [*self.acted_with, *([_TEAM] if team_width else []), "advantage", "value_target"]
+        self._terms, self._update = self.loss.terms, self.update  # Not captured: each batch has another size.
         self._earned: dict[int, float] = {}
 
     def learn(self, transitions: Leaves) -> dict[str, float]:
@@ -102,7 +105,9 @@ class GroupTrainer(Trainer):
             for name, group in groups.items()
             if settings.central_critic
         }
-        width = sum(seats * policies[name].encoder.width for name, seats in self._seats.items())
+        width = sum(seats * _vector_width(policies[name].encoder) for name, seats in self._seats.items())
+        if settings.central_critic and not width:
+            raise InputError("A central critic does not see other agents' images, and these agents see nothing else.")
         self.learners = {name: GroupLearner(tasks[name], policies[name], width, settings) for name in groups}
         self.policy = TensorDictSequential(
             *[group_policy(name, each.policy, each.task, each.acted_with) for name, each in self.learners.items()]
@@ -149,7 +154,8 @@ class GroupTrainer(Trainer):
             # In PettingZoo, an agent is in a step's observations if it goes on or has just ended.
             present = group.get("present", group["mask"] | group["done"][..., 0] if place else group["mask"])
             team = group.get("group_id", torch.zeros_like(present, dtype=torch.int64))
-            members[name] = team, present, learner.policy.encoder.encode(group)
+            encoder = learner.policy.encoder
+            members[name] = team, present, encoder.encode(group)[..., encoder.width - _vector_width(encoder) :].float()
         for name, (own_team, *_) in members.items():
             views = [team_view(own_team, *members[other], seats) for other, seats in self._seats.items()]
             values[(*place, name, _TEAM)] = torch.cat(views, -1)
@@ -202,6 +208,11 @@ class GroupTrainer(Trainer):
         with contextlib.closing(make_scenes(source, settings, count, seed)) as env:
             _check_fit({name: agent.task for name, agent in agents.items()}, env)
             return play(env, agents.policy, list(agents), episodes, seed, settings.eval_max_steps)
+
+
+def _vector_width(encoder: Encoder) -> int:
+    """How many features follow the images."""
+    return encoder.width - sum(image.size for image in encoder.images)
 
 
 def _tasks(env: EnvBase) -> dict[str, Task]:

@@ -44,6 +44,13 @@ class GroupPPOSettings(PPOSettings):
     central_critic: bool = setting(False, "let the critic see each agent's team as well (MAPPO)")
     critic_agents: int = setting(8, "most agents of each group that a central critic sees", low=1)
 
+    def check(self) -> None:
+        super().check()
+        # Batches differ in size with the agents that decided, and are collected in this process.
+        for name in ("compile", "workers", "ray", "restarts"):
+            if getattr(self, name, None):
+                raise InputError(f"The setting {name} is not available for groups of agents.")
+
 
 @dataclass(frozen=True)
 class UnityPPOSettings(UnitySettings, GroupPPOSettings):
