@@ -78,8 +78,10 @@ class FlatAdam:
                 raise ValueError(f"A loss must be a scalar, but one has shape {list(loss.shape)}.")
             if self._arrays is not None and (found := chain_gradient(loss)):
                 chained.append(found)
-            else:
+            elif loss.requires_grad:
                 others.append(loss)
+        if not (chained or others):
+            raise ValueError("No loss depends on a tensor that requires gradients.")
         grads: Sequence[Tensor | None] = [None] * len(self.params)
         if others:
             # As `torch.autograd.grad` calls it, less checks that cost a twentieth of a small update.

@@ -120,7 +120,9 @@ class PolicyGradientLoss(LossModule):
         return chosen if isinstance(chosen, list) else [chosen] if chosen is not None and len(own) == 1 else own
 
     def _entropy_terms(self, scores: Scores, values: Leaves, coeff: Any, samples: int) -> Terms:
-        entropy = total([entropy_of(choice.distribution, samples) for choice in scores.choices])
+        only_logged = isinstance(coeff, int | float) and coeff == 0
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not only_logged):
+            entropy = total([entropy_of(choice.distribution, samples) for choice in scores.choices])
         entropy = per_sample(entropy, scores.log_prob.shape, "The entropy")
         loss = self._reduce(entropy, values) * -coeff
         return {"entropy": self._average(entropy, values), "loss_entropy": loss}
