@@ -70,7 +70,7 @@ def _export(args: argparse.Namespace) -> None:
     from canter.training.api import load
     from canter.training.export import export
 
-    inputs, outputs = export(load(args.run, best=args.best), args.file)
+    inputs, outputs = export(load(args.run, best=args.best), args.file, args.group)
     print(f"Wrote {args.file}, from a batch of {', '.join(inputs)} to {', '.join(outputs)}")
 
 

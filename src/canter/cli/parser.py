@@ -88,6 +88,7 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     export = commands.add_parser("export", help="write the policy as one file that runs without Canter")
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     export.add_argument("file", type=Path, metavar="FILE", help="policy.onnx or policy.pt2")
+    export.add_argument("--group", metavar="NAME", help="whose policy, in a run with several groups of agents")
     for command in (play, export):
         command.add_argument("--best", action="store_true", help="take the best checkpoint, not the latest")
 

@@ -15,6 +15,7 @@ from canter.training import tensorboard
 from canter.training.config import Config, make_config
 from canter.training.driver import Driver, Progress, Watch, return_statistics
 from canter.training.folder import RunFolder, check_unused
+from canter.training.group_sources import check_scene_outside
 from canter.training.hardware import choose_threads
 from canter.training.randomness import eval_seed, seed_everything
 from canter.training.settings.base import changed
@@ -140,6 +141,7 @@ def _source(given: Any, config: Config, folder: RunFolder) -> Any:
     if not config.env:
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
     check_outside(config.env, folder.path)
+    check_scene_outside(config.env, folder.path)
     return config.env
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,18 @@ def check_new_file(path: Path, suffixes: tuple[str, ...]) -> None:
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
-def export(agent: Any, path: Path) -> tuple[list[str], list[str]]:
+def export(agent: Any, path: Path, group: str | None = None) -> tuple[list[str], list[str]]:
     """Write an .onnx or .pt2 file with a free batch size. Returns the names of its inputs and outputs."""
     check_new_file(path, (".onnx", ".pt2"))
+    if isinstance(agent, Mapping):
+        group = next(iter(agent)) if group is None and len(agent) == 1 else group
+        if group not in agent:
+            raise InputError(f"This run has a policy for each of {', '.join(agent)}. Choose one with --group.")
+        agent = agent[group]
+    elif group is not None:
+        raise InputError("This run has no groups of agents.")
     if not isinstance(agent, Agent):
-        raise InputError("Only a run with a single policy for an env can be exported.")
+        raise InputError("A language model is not exported: its run folder has one that from_pretrained loads.")
     onnx = path.suffix.lower() == ".onnx"
     if onnx:
         require("onnxscript", "onnx")
