@@ -2,6 +2,7 @@
 
 from canter.data.composite import Composite
 from canter.data.encoding import from_bytes, to_bytes
+from canter.data.minari import read_minari
 from canter.data.multi_step import MultiStep
 from canter.data.non_tensor import NonTensor
 from canter.data.replay.buffer import ReplayBuffer
@@ -39,5 +40,6 @@ __all__ = [
     "Unbounded",
     "from_bytes",
     "load_buffer",
+    "read_minari",
     "to_bytes",
 ]
