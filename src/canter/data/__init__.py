@@ -1,5 +1,6 @@
 """Specs, replay and datasets."""
 
+from canter.data.agent_transitions import AgentTransitions
 from canter.data.composite import Composite
 from canter.data.encoding import from_bytes, to_bytes
 from canter.data.minari import read_minari
@@ -14,8 +15,10 @@ from canter.data.replay.slices import SliceSampler
 from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
 from canter.data.replay.tensordict_buffer import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer, load_buffer
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
+from canter.data.unity_demo import read_unity_demo
 
 __all__ = [
+    "AgentTransitions",
     "Binary",
     "Bounded",
     "Categorical",
@@ -41,5 +44,6 @@ __all__ = [
     "from_bytes",
     "load_buffer",
     "read_minari",
+    "read_unity_demo",
     "to_bytes",
 ]
