@@ -1,12 +1,13 @@
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 
 from canter.collectors import Collector
 from canter.data.keys import leaves_of
 from canter.envs import ExplorationType, GymEnv, GymWrapper, SerialEnv
-from canter.modules import MLP, Actor, OneHotCategorical, ProbabilisticActor
+from canter.modules import MLP, Actor, OneHotCategorical, ProbabilisticActor, graphs
+from tests.graph_emulator import Emulator
 from tests.toy_envs import Counting, Walk
 
 
@@ -68,6 +69,22 @@ def test_options():
     assert list(Collector(Walk, postproc=len, **options)) == [3, 3]
     with pytest.warns(UserWarning, match="will hold 4"):
         Collector(counting, frames_per_batch=3)
+
+
+def test_a_graphed_policy_explores_and_follows_its_weights(monkeypatch):
+    monkeypatch.setitem(graphs.RECORDERS, "cpu", Emulator)
+    monkeypatch.setattr(Emulator, "replays", 0)
+    body = TensorDictModule(torch.nn.Linear(1, 1), ["x"], ["loc"])
+    policy = TensorDictSequential(body, TensorDictModule(lambda loc: loc + torch.rand_like(loc), ["loc"], ["action"]))
+    Collector(Walk, policy, frames_per_batch=10).next()
+    assert not Emulator.replays
+    collector = Collector(Walk, policy, frames_per_batch=10, cudagraph_policy=True)
+    collector.next()
+    torch.nn.init.ones_(body.module.bias)
+    data = collector.next()
+    assert Emulator.replays == 17
+    assert_close(data["loc"], body.module(data["x"]))
+    assert (data["action"] - data["loc"]).unique().numel() == 10
 
 
 @pytest.mark.cuda

@@ -46,6 +46,9 @@ class BaseCollector:
     def _batch(self) -> TensorDictBase:
         raise NotImplementedError
 
+    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+        raise NotImplementedError
+
     def shutdown(self) -> None:
         raise NotImplementedError
 
@@ -130,6 +133,7 @@ class Collector(BaseCollector):
     The policy runs on `device`, as a copy if it lives elsewhere, and batches arrive there unless
     `storing_device` says otherwise. ("collector", "traj_ids") numbers the episodes, and
     ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
+    `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it.
     """
 
     def __init__(
@@ -147,13 +151,15 @@ class Collector(BaseCollector):
         reset_at_each_iter: bool = False,
         postproc: Postproc | None = None,
         exploration_type: Any = ExplorationType.RANDOM,
+        cudagraph_policy: bool = False,
     ) -> None:
         super().__init__(frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc)
         self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
         self._split_over(self.env.batch_size.numel())
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
         self._source, self.policy = policy, placed_on(policy, device)
-        self._loop = Rollout(self.env, self.policy)
+        self._loop = Rollout(self.env)
+        self._loop.use(self.policy, cudagraph_policy)
         self.reset()
 
     def _batch(self) -> TensorDictBase:

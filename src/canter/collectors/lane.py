@@ -23,6 +23,7 @@ class Lane:
         self.worker, self._layout, self._holds_back = worker, layout, holds_back
         self._size = tuple(layout.specs["done"].shape)
         self.version = 0  # Of the worker's policy.
+        self.update: Any = None  # What its policy was last brought up to date with.
         self.turn = 0  # When it was last given an order.
         self.seed: int | None = None  # To send with the next order.
         self.env_state: Any = None  # The latest known, which a new worker starts from.

@@ -64,6 +64,8 @@ class MultiCollector(BaseCollector):
             raise ValueError(f"cat_results is 'stack', 0 or -1, and only for sync collectors, not {cat_results!r}.")
         if restarts < 0:
             raise ValueError(f"restarts cannot be negative, but is {restarts}.")
+        if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters())):
+            raise ValueError("Each worker would fill the policy's lazy layers differently. Call it once first.")
         self.policy, self.restarts, self.timeout = policy, restarts, timeout
         self.reset_at_each_iter, self.update_at_each_batch = reset_at_each_iter, update_at_each_batch
         self._cat_results = "stack" if cat_results is None else cat_results
@@ -128,9 +130,10 @@ class MultiCollector(BaseCollector):
                 env_state=lane.env_state if lane.is_new else None,
                 wants_env_state=self.restarts > 0,
             )
-            order.policy, arrays = self._update if lane.is_new or lane.version != self.policy_version else (None, None)
+            order.policy, arrays = self._update if lane.is_new or lane.update is not self._update else (None, None)
             lane.worker.send("collect", order, arrays)
-            lane.version, lane.turn, lane.seed = self.policy_version, next(self._turns), None
+            lane.update, lane.version = self._update, self.policy_version
+            lane.turn, lane.seed = next(self._turns), None
             lane.wanted, lane.must_reset, lane.is_new = True, False, False
             frames += 0 if self._sync else self.frames_per_batch
 

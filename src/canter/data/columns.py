@@ -22,17 +22,15 @@ def to_array(value: Any) -> np.ndarray:
         if value.is_cpu and value.dtype is not torch.bfloat16 and not value.requires_grad:
             return value.numpy().copy()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
-    objects = np.empty(value.batch_size, object)
-    if isinstance(value, NonTensorStack):
-        nested = value.tolist()
-        for index in np.ndindex(objects.shape):
-            item = nested
-            for position in index:
-                item = item[position]
-            objects[index] = item
+    size = value.batch_size
+    if type(value) is NonTensorData or not isinstance(value, NonTensorStack):
+        items = [value.data] * size.numel()
     else:
-        objects.fill(value.data)
-    return objects
+        items = value.tolist()
+        for _ in size[1:]:
+            items = [item for inner in items for item in inner]
+    # Unlike `np.array`, this never looks inside an item that is a list or an array itself.
+    return np.fromiter(items, object, len(items)).reshape(size)
 
 
 def to_leaf(array: np.ndarray) -> Any:
@@ -45,7 +43,7 @@ def to_leaf(array: np.ndarray) -> Any:
     if array.size == 0:
         return NonTensorData(None, batch_size=array.shape)
     if array.ndim == 1:
-        return NonTensorStack(*[NonTensorData(item) for item in array])
+        return NonTensorStack(*[item if type(item) is str else NonTensorData(item) for item in array])
     return NonTensorStack(*map(to_leaf, array))
 
 

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from canter.data.keys import Key, as_key, key_of, missing_key, path_of
+from canter.data.non_tensor import NonTensor
 from canter.data.specs import Device, Shape, TensorSpec, as_size, expanded
 
 
@@ -52,6 +53,8 @@ class Composite:
             raise TypeError(f"{key!r} must be a spec, not {type(spec).__name__}.")
         if isinstance(spec, Composite) and spec.ndim < self.ndim:
             spec = Composite(spec, shape=self.shape, device=spec.device)
+        if isinstance(spec, NonTensor) and spec.shape in ((), (1,)) and spec.shape[: self.ndim] != self.shape:
+            spec = spec._for_batch(self.shape)  # The default shape suits any batch.
         if spec.shape[: self.ndim] != self.shape:
             raise ValueError(
                 f"The shape of {key!r}, {list(spec.shape)}, must start with the batch size, {list(self.shape)}."
@@ -95,8 +98,16 @@ class Composite:
             self[key] = spec
         return self
 
+    def _fitted(self) -> "Composite":
+        """The same specs, where a `NonTensor` has the shape that its entry has: the batch's."""
+        fitted = Composite(shape=self.shape, device=self.device)
+        for name, spec in self._specs.items():
+            spec = spec._fitted() if isinstance(spec, Composite) else spec
+            fitted._specs[name] = spec._for_batch(self.shape) if isinstance(spec, NonTensor) else spec
+        return fitted
+
     def _build(self, method: str, shape: Shape) -> TensorDict:
-        leaves = {name: getattr(spec, method)(shape) for name, spec in self._specs.items()}
+        leaves = {name: getattr(spec, method)(shape) for name, spec in self._fitted()._specs.items()}
         return TensorDict(leaves, as_size(shape) + self.shape, self.device)
 
     def rand(self, shape: Shape = ()) -> TensorDict:

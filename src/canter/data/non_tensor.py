@@ -26,6 +26,9 @@ class NonTensor(TensorSpec):
 
     rand = zero
 
+    def _for_batch(self, size: torch.Size) -> "NonTensor":
+        return NonTensor(size, self.device, self.example_data, self.batched)
+
     def _filled(self, shape: torch.Size) -> Any:
         if self.batched and shape and shape.numel():
             return NonTensorStack(*[self._filled(shape[1:]) for _ in range(shape[0])])

@@ -199,7 +199,7 @@ def _terminate(number: int, frame: Any) -> None:
 
 def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool) -> None:
     if _POSIX:
-        os.setsid()  # Ctrl-C is for the parent to handle, and the env's own processes can be killed as a group.
+        os.setpgrp()  # Ctrl-C is for the parent to handle, and the env's own processes can be killed as a group.
         os.set_inheritable(pipe.fileno(), False)  # The parent learns of a death when the pipe's last holder has gone.
         os.register_at_fork(after_in_child=pipe.close)
     else:

@@ -47,13 +47,13 @@ class Rollout:
         self._finished: Any = None  # The rows to reset before the next step, if any.
         self.restart()
 
-    def use(self, policy: Any) -> None:
+    def use(self, policy: Any, graphed: bool = False) -> None:
         """Act with this policy from now on, or at random."""
-        self._random = policy if type(policy) is RandomPolicy else RandomPolicy(self._layout.specs["action"])
+        self._random = policy if type(policy) is RandomPolicy else RandomPolicy(self._layout.specs["action"]._fitted())
         self._act: RowPolicy | None = None
         if policy is not None and policy is not self._random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy))
+            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy), graphed)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
+from canter.modules import graphs
 from canter.modules.array_steps import preferring_arrays
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of
 from canter.modules.random_policy import RandomPolicy, mask_key
@@ -46,11 +48,23 @@ def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> li
     return [Call(policy, tuple(inputs), tuple(actions))]
 
 
-def row_policy(steps: list[Step], batch: Batch, device: torch.device) -> RowPolicy:
-    """Only the leaves that the steps read are turned into tensors."""
+def row_policy(steps: list[Step], batch: Batch, device: torch.device, graphed: bool = False) -> RowPolicy:
+    """Only the leaves that the steps read are turned into tensors.
+
+    If `graphed`, steps that are all understood are replayed as a graph, on a device that has graphs.
+    """
     inputs = inputs_of(steps)
     roots = None if inputs is None else {path_of(key)[0] for key in inputs}
     on_cpu = device.type == "cpu"
+
+    def written(given: Leaves, mode: Any = None) -> Leaves:  # Each mode gets a graph of its own.
+        values = given.copy()
+        for step in steps:
+            step(values, batch)
+        return {key: value for key, value in values.items() if value is not given.get(key)}
+
+    graphed = graphed and inputs is not None and device.type in graphs.RECORDERS
+    replay = graphs.capture(written, device) if graphed else None
 
     def act(row: Row) -> Row:
         given: Leaves = {
@@ -58,14 +72,13 @@ def row_policy(steps: list[Step], batch: Batch, device: torch.device) -> RowPoli
             for key, array in row.items()
             if roots is None or (key if isinstance(key, str) else key[0]) in roots
         }
+        if replay is not None and all(isinstance(leaf, Tensor) for leaf in given.values()):
+            return {key: to_array(value) for key, value in replay(given, interaction_type()).items()}
         if not on_cpu:
             given = {key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()}
-        values = given.copy()
-        for step in steps:
-            step(values, batch)
-        return {key: to_array(value) for key, value in values.items() if value is not given.get(key)}
+        return {key: to_array(value) for key, value in written(given).items()}
 
-    return preferring_arrays(steps, act) if on_cpu else act
+    return preferring_arrays(steps, act) if on_cpu and not graphed else act
 
 
 def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from canter.collectors import Collector
+from canter.collectors.collector import BaseCollector, Collector
 from canter.data.keys import Leaves, leaves_of, under
 from canter.envs import EnvBase
 from canter.envs.seeding import derive_seeds
@@ -15,6 +15,7 @@ from canter.training.networks import Policy
 from canter.training.sources import make_batch
 from canter.training.task import Task
 from canter.training.trainer import Trainer
+from canter.training.workers import WorkerEnvs
 
 _EVAL_ENVS = 20
 
@@ -24,10 +25,11 @@ class EnvTrainer(Trainer):
 
     def __init__(self, source: Any, settings: Any, num_envs: int) -> None:
         super().__init__(source, settings)
-        self.env = make_batch(source, num_envs)
+        remote = settings.workers or settings.ray
+        self.env = WorkerEnvs(source, settings, num_envs) if remote else make_batch(source, num_envs)
         if len(self.env.reward_keys) != 1 or self.env.reward_spec.shape.numel() != self.env.batch_size.numel():
             raise InputError(f"Training needs one reward a step, but the env has {self.env.full_reward_spec}.")
-        self.task = Task.of(self.env)
+        self.task = self.env.task if isinstance(self.env, WorkerEnvs) else Task.of(self.env)
         self.policy = self.make_policy(self.task, settings).to(self.device)
         self._seed_env()
 
@@ -45,12 +47,14 @@ class EnvTrainer(Trainer):
         self.env._set_seed(derive_seeds(self.settings.seed, 1, self.steps)[0])
         self._episodes = EpisodeTracker()
 
-    def make_collector(self, policy: Any, steps: int, **options: Any) -> Collector:
-        """A collector of `steps` steps of each env at a time."""
-        frames = steps * self.env.batch_size.numel()
-        return Collector(self.env, policy, frames_per_batch=frames, storing_device=self.device, **options)
+    def make_collector(self, policy: Any, steps: int, **options: Any) -> BaseCollector:
+        """A collector of `steps` steps of each env at a time. Workers act with a copy of the policy."""
+        options.update(frames_per_batch=steps * self.env.batch_size.numel(), storing_device=self.device)
+        if isinstance(self.env, WorkerEnvs):
+            return self.env.start(policy, **options)
+        return Collector(self.env, policy, cudagraph_policy=True, **options)
 
-    def collect(self, collector: Collector) -> tuple[Leaves, list[float]]:
+    def collect(self, collector: BaseCollector) -> tuple[Leaves, list[float]]:
         """The next batch's leaves, [envs, time, ...], and the returns of the episodes that ended in it."""
         with self.timing("collect"):
             collector.update_policy_weights_()
@@ -69,12 +73,15 @@ class EnvTrainer(Trainer):
         return _play(self.source, self.settings, self.task, self.policy, self.env.state_dict(), episodes, seed)
 
     def state_dict(self) -> dict[str, Any]:
+        return {"task": self.task.state(), **{name: part.state_dict() for name, part in self._saved().items()}}
+
+    def _saved(self) -> dict[str, Any]:
         parts = {"policy": self.policy, "env": self.env, **self.parts()}
-        return {"task": self.task.state(), **{name: part.state_dict() for name, part in parts.items()}}
+        return {name: _Counters(part) if isinstance(part, BaseCollector) else part for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         Task.from_state(state["task"]).check_same(self.task)
-        for name, part in {"policy": self.policy, "env": self.env, **self.parts()}.items():
+        for name, part in self._saved().items():
             _restore(part, state, name)
         self._seed_env()
 
@@ -95,6 +102,13 @@ class EnvTrainer(Trainer):
     ) -> list[float]:
         agent = cls.load_agent(settings, state, checkpoint)
         return _play(source, settings, agent.task, agent.policy, state["env"], episodes, seed)
+
+
+class _Counters:
+    """A collector's state without its env's, which is saved once, in a form that any number of workers can load."""
+
+    def __init__(self, collector: BaseCollector) -> None:
+        self.state_dict, self.load_state_dict = collector._counters, collector._load_counters
 
 
 def _restore(part: Any, state: dict[str, Any], name: str) -> None:

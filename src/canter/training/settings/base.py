@@ -57,6 +57,15 @@ class AgentSettings(Settings):
     normalize_observations: bool = setting(True, "standardise observations by their running statistics")
     gamma: float = setting(0.99, "discount", high=1)
     compile: bool = setting(False, "compile the update with torch.compile")
+    workers: int = setting(0, "processes that share the envs and act in them; 0 keeps the envs in this one")
+    ray: str = setting("", "run the workers on the Ray cluster at this address: HOST:PORT, auto, or local to start one")
+    restarts: int = setting(0, "workers that may be replaced after a fault, before one stops the run")
+    worker_timeout: float = setting(600.0, "seconds that a worker may take over a batch; 0 for no limit")
+
+    def check(self) -> None:
+        super().check()
+        if self.restarts and not (self.workers or self.ray):
+            raise InputError("restarts replaces workers, and there are none. Set workers or ray too.")
 
 
 @dataclass(frozen=True)
