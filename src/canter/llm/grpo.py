@@ -1,0 +1,188 @@
+"""Group relative policy optimisation (Shao et al., 2024)."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter.data.keys import Key, Leaves, beside, leaves_of, under
+from canter.errors import DivergedError, InputError
+from canter.llm import architecture, ragged
+from canter.llm.primer import GROUP, MEMBER
+from canter.llm.scoring import as_tokens, score
+from canter.llm.wrapper import TransformersWrapper
+from canter.modules.program import Batch
+from canter.objectives.keyed import per_sample
+from canter.objectives.loss import LossModule, Terms
+from canter.objectives.ppo import clipped_surrogate
+
+
+def group_advantages(returns: Tensor, groups: Tensor) -> Tensor:
+    """(R - mean) / std within each group, and 0 for a group whose returns are all equal. Inputs are [episodes]."""
+    _, index, counts = groups.unique(return_inverse=True, return_counts=True)
+
+    def over_group(values: Tensor, how: str) -> Tensor:
+        return values.new_zeros(len(counts)).scatter_reduce(0, index, values, how, include_self=False)[index]
+
+    # Measured from one of the group's own, equal returns are exactly 0, which their mean would not leave them.
+    shifted = returns - over_group(returns, "amin")
+    centred = shifted - over_group(shifted, "mean")
+    variance = over_group(centred.square(), "sum") / (counts[index] - 1).clamp_min(1)
+    return centred / variance.sqrt().clamp_min(1e-6)
+
+
+def kl_estimate(log_prob: Tensor, reference: Tensor) -> Tensor:
+    """q / p - log(q / p) - 1 at tokens drawn from p: never negative, and KL(p, q) on average."""
+    return (reference - log_prob).expm1() - (reference - log_prob)
+
+
+class GRPOLoss(LossModule):
+    """Outputs "loss_objective", "loss_entropy" and "loss_kl_to_ref" as means over the assistant's tokens.
+
+    To accumulate gradients, call `prepare` on the whole batch and then the loss on its parts: their outputs add up
+    to the whole's. `clip_epsilon` may be a pair, below and above 1. The KL term's reference is `ref_model`, or
+    else the batch's "ref_log_probs", or else a peft model without its adapter.
+    """
+
+    default_keys = {
+        **LossModule.default_keys,
+        "advantage": "advantage",
+        "token_count": "token_count",
+        "group": GROUP,
+        "member": MEMBER,
+        "action": ("tokens", "full"),
+        "assistant_mask": ragged.ASSISTANT,
+        "sample_log_prob": ("log_probs", "full"),
+        "ref_log_probs": ("next", "ref_log_probs", "full"),
+    }
+
+    def __init__(
+        self,
+        actor_network: TransformersWrapper,
+        *,
+        clip_epsilon: float | tuple[float, float] = 0.2,
+        entropy_bonus: bool = True,
+        entropy_coeff: float = 0.01,
+        kl_to_ref_coeff: float | None = None,
+        ref_model: Any = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(actor_network, TransformersWrapper):
+            raise TypeError(f"GRPOLoss needs a TransformersWrapper, not a {type(actor_network).__name__}.")
+        low, high = clip_epsilon if isinstance(clip_epsilon, Sequence) else (clip_epsilon, clip_epsilon)
+        if not (0 <= low <= 1 and high >= 0):
+            raise InputError(f"clip_epsilon must be from 0 to 1 below and at least 0 above, not {clip_epsilon}.")
+        if ref_model is not None and kl_to_ref_coeff is None:
+            raise InputError("ref_model has no effect without kl_to_ref_coeff.")
+        self.actor_network, self.clip_epsilon = actor_network, (low, high)
+        self.entropy_bonus, self.entropy_coeff, self.kl_to_ref_coeff = entropy_bonus, entropy_coeff, kl_to_ref_coeff
+        # In a tuple, so that it is not among the parameters to train.
+        self._reference = (ref_model.model if isinstance(ref_model, TransformersWrapper) else ref_model,)
+
+    def prepare(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write what depends on the whole batch: "token_count", and "advantage" unless it is there."""
+        keys, values, size = self.tensor_keys, leaves_of(tensordict), tensordict.batch_size
+        count = sum(int(mask.sum()) for mask in self._token_masks(values, size))
+        tensordict.set(keys.advantage, self._advantage(values, size).reshape(*size, 1))
+        return tensordict.set(keys.token_count, torch.full(size, count))
+
+    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+        keys, size, actor = self.tensor_keys, batch.size, self.actor_network
+        sequences = [as_tokens(row) for row in self._rows(values, keys.action, size)]
+        masks = self._token_masks(values, size)
+        for row, (tokens, mask) in enumerate(zip(sequences, masks, strict=True)):
+            if len(mask) != len(tokens) or mask[:1].any():
+                raise ValueError(f"{keys.assistant_mask!r} must match the tokens and skip the first, unlike row {row}.")
+        # All before the first token that counts is the prompt, which a group shares.
+        starts = [int(mask.byte().argmax()) if mask.any() else len(mask) for mask in masks]
+        prompts = [tokens[:start] for tokens, start in zip(sequences, starts, strict=True)]
+        completions = [tokens[start:] for tokens, start in zip(sequences, starts, strict=True)]
+        counted = torch.cat([mask[start:] for mask, start in zip(masks, starts, strict=True)]).nonzero()[:, 0]
+        layout = {None: "auto", True: "padded", False: "shared"}[actor.pad_model_input]
+        inputs = prompts, completions, layout, actor.temperatures(values, len(sequences))
+        scores = score(actor.model, *inputs, entropy=self.entropy_bonus)[:, counted]
+        log_prob, lengths = scores[0], torch.tensor([int(mask.sum()) for mask in masks])
+
+        def per_token(rows: Tensor) -> Tensor:
+            return rows.detach().flatten().cpu().repeat_interleave(lengths).to(log_prob)
+
+        total = per_token(values[keys.token_count]) if keys.token_count in values else len(counted)
+        share = torch.ones_like(log_prob) / total
+        weight = share
+        if keys.priority_weight in values:
+            weight = share * per_token(per_sample(values[keys.priority_weight], size, keys.priority_weight))
+        advantage = per_token(self._advantage(values, size))
+        log_ratio = log_prob - self._stored(values, keys.sample_log_prob, size, masks).to(log_prob)
+        low, high = self.clip_epsilon
+        surrogate = clipped_surrogate(log_ratio, advantage, torch.where(advantage > 0, high, low))
+        terms = {"loss_objective": surrogate @ weight}
+        if self.entropy_bonus:
+            terms.update(entropy=scores[1].detach() @ share, loss_entropy=-self.entropy_coeff * (scores[1] @ weight))
+        if self.kl_to_ref_coeff is not None:
+            kl = kl_estimate(log_prob, self._reference_log_probs(values, size, masks, inputs, counted).to(log_prob))
+            terms.update(kl_to_ref=kl.detach() @ share, loss_kl_to_ref=self.kl_to_ref_coeff * (kl @ weight))
+        ratio = log_ratio.detach().exp()
+        terms["clip_fraction"] = ((ratio < 1 - low) | (ratio > 1 + high)).to(share) @ share
+        terms["kl_approx"] = -log_ratio.detach() @ share
+        return terms
+
+    def _rows(self, values: Leaves, key: Key, size: Sequence[int]) -> list[Any]:
+        padding = ("masks", "response") if key[-1] == "response" else ragged.ATTENTION
+        return ragged.read_rows(values, key, size, type(self).__name__, [padding])
+
+    def _valid(self, values: Leaves, size: Sequence[int]) -> Tensor:
+        key = self.tensor_keys.mask
+        valid = per_sample(values[key], size, key) if key in values else torch.ones(tuple(size))
+        return valid.flatten().bool().cpu()
+
+    def _token_masks(self, values: Leaves, size: Sequence[int]) -> list[Tensor]:
+        rows = zip(self._rows(values, self.tensor_keys.assistant_mask, size), self._valid(values, size), strict=True)
+        return [torch.as_tensor(mask).bool().cpu() & valid for mask, valid in rows]
+
+    def _advantage(self, values: Leaves, size: Sequence[int]) -> Tensor:
+        """One a row. The turns of an episode share its return."""
+        keys = self.tensor_keys
+
+        def flat(key: Key) -> Tensor:
+            return per_sample(self._fetch(values, key), size, key).flatten()
+
+        if keys.advantage in values:
+            return flat(keys.advantage)
+        valid = self._valid(values, size)
+        rewards, groups = flat(under("next", keys.reward)).cpu()[valid].double(), flat(keys.group).cpu()[valid]
+        if not rewards.isfinite().all():
+            raise DivergedError(f"A reward in group {int(groups[~rewards.isfinite()][0])} is not finite.")
+        members = flat(keys.member).cpu()[valid] if keys.member in values else torch.arange(len(groups))
+        episodes, index = torch.stack([groups, members], 1).unique(dim=0, return_inverse=True)
+        returns = rewards.new_zeros(len(episodes)).index_add(0, index, rewards)
+        return torch.zeros(math.prod(size)).masked_scatter(
+            valid, group_advantages(returns, episodes[:, 0])[index].float()
+        )
+
+    def _stored(self, values: Leaves, key: Key, size: Sequence[int], masks: list[Tensor]) -> Tensor:
+        """Stored log-probabilities of the tokens that count, from those of whole sequences or of responses."""
+        if key not in values and beside(key, "response") in values:
+            key = beside(key, "response")
+        picked = []
+        for row, stored, mask in zip(itertools.count(), self._rows(values, key, size), masks):
+            skipped = len(mask) - len(stored)
+            if skipped < 0 or mask[:skipped].any() or (skipped and key[-1] != "response"):
+                raise ValueError(f"{key!r} has {len(stored)} entries in row {row}, which has {len(mask)} tokens.")
+            picked.append(torch.as_tensor(stored).detach()[mask[skipped:]])
+        return torch.cat(picked)
+
+    def _reference_log_probs(
+        self, values: Leaves, size: Sequence[int], masks: list[Tensor], inputs: Any, counted: Tensor
+    ) -> Tensor:
+        (reference,), model, key = self._reference, self.actor_network.model, self.tensor_keys.ref_log_probs
+        if reference is not None:
+            with architecture.evaluating(reference):
+                return score(reference, *inputs)[0, counted]
+        if key in values or not hasattr(model, "disable_adapter"):
+            return self._stored(values, key, size, masks)
+        with architecture.evaluating(model), model.disable_adapter():
+            return score(model, *inputs)[0, counted]

@@ -1,0 +1,46 @@
+"""Loading models and tokenizers by name or folder, without running any code that comes with them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from canter.errors import InputError, require
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars, which would tear a run's display."""
+    logging = require("transformers.utils.logging", "llm")
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _load(kind: str, what: str, name: str, **options: Any) -> Any:
+    loader = getattr(require("transformers", "llm"), kind)
+    try:
+        with quietly():
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"Cannot load the {what} {name!r}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def load_tokenizer(name: str) -> Any:
+    return _load("AutoTokenizer", "tokenizer of", name)
+
+
+def load_model(name: str) -> Any:
+    """In float32, whatever it was saved in: a small update is lost in rounding a bfloat16 weight."""
+    # A config may name an attention kernel to fetch from the hub, which None overrides.
+    options = {"dtype": torch.float32, "use_safetensors": True, "attn_implementation": None}
+    model, found = _load("AutoModelForCausalLM", "model", name, output_loading_info=True, **options)
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(f"The model {name!r} is no whole causal language model: it has no weights for {missing[0]}.")
+    return model

@@ -1,0 +1,186 @@
+"""Reading prompts from JSON Lines, JSON, CSV and plain text. Nothing here imports torch."""
+
+import codecs
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from canter.errors import InputError
+from canter.llm.prompts import PROMPT_FIELDS, as_chat, is_empty
+
+Rows = Iterator[tuple[int, Any]]  # Each with the line that it starts on.
+_NAMES = f"{', '.join(map(repr, PROMPT_FIELDS[:-1]))} or {PROMPT_FIELDS[-1]!r}"
+_SPACE = re.compile(r"[\s\ufeff]*")
+_NO_DELIMITER = "\x1f"
+
+
+class _BadLine(Exception):
+    """Holds a line's number, and what is wrong with it."""
+
+
+def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """A file's rows, each with its text or chat messages as "prompt", and its other fields in lower case.
+
+    The name's ending gives the format: .jsonl, .json, .csv, .tsv, or .txt for a prompt a line.
+    """
+    return [item for _, item in numbered_prompts(Path(path))]
+
+
+def numbered_prompts(path: Path) -> list[tuple[int, dict[str, Any]]]:
+    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table, ".txt": _lines}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(readers)}.")
+    try:
+        rows = [(line, _item(line, row)) for line, row in readers[path.suffix.lower()](_decoded(path.read_bytes()))]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except _BadLine as bad:
+        raise InputError(f"Line {bad.args[0]} of {path} {bad.args[1]}") from None
+    if not rows:
+        raise InputError(f"{path} holds no prompts.")
+    absent = {name: None for _, item in rows for name in item}
+    return [(line, {**absent, **item}) for line, item in rows]
+
+
+def _decoded(raw: bytes) -> str:
+    marks = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+    encoding = next((name for name, starts in marks.items() if raw.startswith(starts)), "utf-8")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len((raw[: error.start] + b".").splitlines())
+        raise _BadLine(line, f"is not {encoding.upper()}. Save the file as UTF-8.") from None
+    # Files that were joined end to end have a byte-order mark at the start of each.
+    text = re.sub("(?m)^\ufeff+", "", text.replace("\r\n", "\n").replace("\r", "\n")).removesuffix("\x1a")
+    if "\0" in text:
+        raise _BadLine(text.count("\n", 0, text.index("\0")) + 1, "is not text. Save the file as UTF-8.")
+    return text
+
+
+def _name(written: str) -> str:
+    """A field's name as a reward function's argument spells it."""
+    return re.sub(r"[\s-]+", "_", written.strip().lower())
+
+
+def _item(line: int, row: Any) -> dict[str, Any]:
+    fields = {_name(name): value for name, value in row.items()} if isinstance(row, dict) else {"prompt": row}
+    if isinstance(row, dict) and len(fields) < len(row):
+        raise _BadLine(line, f"has two fields of one name among {list(row)}.")
+    source = next((name for name in PROMPT_FIELDS if name in fields), None)
+    if source is None:
+        raise _BadLine(line, f"has no prompt: its fields are {list(row)}, and one must be {_NAMES}.")
+    prompt = fields.pop(source)
+    if isinstance(prompt, list):
+        prompt = [{_name(key): value for key, value in m.items()} if isinstance(m, dict) else m for m in prompt]
+    if is_empty(prompt):
+        raise _BadLine(line, "has an empty prompt.")
+    try:
+        prompt = prompt if isinstance(prompt, str) else as_chat(prompt)
+        json.dumps(prompt, ensure_ascii=False).encode()
+    except InputError as error:
+        raise _BadLine(line, f"has a bad prompt. {error}") from None
+    except UnicodeEncodeError:
+        raise _BadLine(line, "has half of a surrogate pair, which is no character.") from None
+    return {"prompt": prompt, **fields}
+
+
+def _lines(text: str) -> Rows:
+    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("it gives one field twice")
+    return found
+
+
+def _json(text: str) -> Rows:
+    """Values one after another, or one list of them, which may be the only list in an object."""
+    values = list(_json_values(text, 0, ""))
+    if len(values) == 1:
+        _, start, whole = values[0]
+        if isinstance(whole, dict) and not any(_name(name) in PROMPT_FIELDS for name in whole):
+            lists = [name for name, value in whole.items() if isinstance(value, list)]
+            opening = len(lists) == 1 and re.search(rf'"{re.escape(lists[0])}"\s*:\s*\[', text)
+            if opening:
+                values = list(_json_values(text, opening.end(), "]"))
+        elif isinstance(whole, list) and not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in whole):
+            values = list(_json_values(text, start + 1, "]"))
+        elif whole == []:
+            values = []
+    return ((line, value) for line, _, value in values)
+
+
+def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, int, Any]]:
+    """Each value's line, offset and content, up to `closing` or the end."""
+    decoder, line, counted = json.JSONDecoder(object_pairs_hook=_unique), 1, 0
+    while (start := _SPACE.match(text, position).end()) < len(text) and text[start] != closing:  # type: ignore[union-attr]
+        if closing and text[start] == ",":
+            position = start + 1
+            continue
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A row that is cut short fails only where the next one starts.
+            last = text.count("\n", 0, len(text[: error.pos].rstrip())) + 1
+            where = last if text[start] == "{" and last == line else error.lineno
+            raise _BadLine(where, f"is not valid JSON: {error.msg.removesuffix(' at')}.") from None
+        except (ValueError, RecursionError) as error:
+            raise _BadLine(line, f"cannot be read: {error}.") from None
+        yield line, start, value
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    return [cell for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []) if cell]
+
+
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """The index of the first line that names a prompt column, below any title, and its delimiter."""
+    for index, line in enumerate(lines[:20]):
+        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+            cells = _filled_cells(line, delimiter)
+            # Below a row as wide as itself, it is data that happens to hold such a word.
+            if any(_name(cell) in PROMPT_FIELDS for cell in cells) and all(
+                len(_filled_cells(above, delimiter)) < max(len(cells), 2) for above in lines[:index]
+            ):
+                return index, delimiter
+    raise _BadLine(1, f"must be a header with a column named {_NAMES}.")
+
+
+def _table(text: str) -> Rows:
+    lines = text.split("\n")
+    if not text.strip():
+        return
+    skipped, delimiter = _find_header(lines)
+    body = io.StringIO("\n".join(lines[skipped:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    limit, line = csv.field_size_limit(max(len(text), csv.field_size_limit())), skipped + 1
+    rows = []
+    try:
+        for cells in reader:
+            rows.append((line, [cell.strip() for cell in cells]))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise _BadLine(line, f"has a quote out of place ({error}). Write a quote inside a cell twice.") from None
+    finally:
+        csv.field_size_limit(limit)
+    header = rows[0][1]
+    names = [name for name in header if name]
+    if len(set(map(_name, names))) < len(names):
+        raise _BadLine(rows[0][0], f"has two columns of one name among {names}.")
+    width = max(index for index, name in enumerate(header) if name) + 1
+    for line, cells in rows[1:]:
+        if not any(cells) or cells == header:
+            continue
+        if len(cells) < width or any(cells[width:]):
+            raise _BadLine(
+                line,
+                f"has {len(cells)} cells, but the header has {width}. Put quotes around a cell with {delimiter!r}.",
+            )
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}

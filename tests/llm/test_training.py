@@ -1,0 +1,139 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import canter
+from canter.cli.main import main
+from canter.errors import CanterError, InputError
+from canter.training import api
+from canter.training.folder import RunFolder
+from tests.toy_models import letter_tokenizer, small_model
+
+REWARDS = "tests.toy_models"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    small_model(initializer_range=0.1).save_pretrained(folder)
+    letter_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "p.csv").write_text("Prompt;Letter\ncat;x\ndog;x\nbird;x\n", encoding="utf-8-sig")
+    return tmp_path / "p.csv"
+
+
+def train(model, prompts, out, **settings):
+    small = {"reward": f"{REWARDS}:vowels", "steps": 2, "max_new_tokens": 4, "prompts_per_step": 2, "lr": 1e-3}
+    return canter.train("grpo", model, prompts=prompts, out=prompts.parent / out, **{**small, **settings})
+
+
+def weights(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora"]])
+def test_the_command_learns_and_saves_a_model(model, prompts, tmp_path, capsys, flags):
+    run = tmp_path / "run"
+    words = ["train", "grpo", model, "--prompts", prompts, "--reward", f"{REWARDS}:starts_with", "--out", run]
+    settings = "--steps 20 --lr 0.005 --max-new-tokens 1 --prompts-per-step 3 --group-size 24"
+    assert main([*map(str, words), *settings.split(), *flags]) == 0
+    assert main(["eval", str(run)]) == 0
+    assert capsys.readouterr().out.count("Return 1.00 +/- 0.00 over 3 episodes") == 2
+    rows = RunFolder(run).metrics()
+    assert rows[0]["return"] < 0.2 < rows[-1]["return"]
+    assert max(abs(row.get("kl_approx", 0)) for row in rows) < 1e-5
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+    tokens = tokenizer.apply_chat_template([{"role": "user", "content": "cat"}], add_generation_prompt=True)
+    inputs = torch.tensor([tokens["input_ids"]])
+    logits = transformers.AutoModelForCausalLM.from_pretrained(run / "model")(inputs).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == "x"
+    torch.testing.assert_close(canter.load(run).model(inputs).logits, logits, atol=1e-4, rtol=0)
+    assert (run / "adapter" / "adapter_model.safetensors").exists() == bool(flags)
+    assert not [path for path in run.rglob("*") if path.suffix in (".bin", ".pt", ".pkl")]
+
+
+@pytest.mark.parametrize("settings", [{"kl_coeff": 0.1, "epochs": 2}, {"lora": True, "kl_coeff": 0.1, "chat": False}])
+def test_a_resumed_run_is_the_same_run(model, prompts, settings):
+    whole = train(model, prompts, "whole", steps=4, **settings)
+    resumed = api.resume(train(model, prompts, "half", **settings), steps=4)
+    torch.testing.assert_close(weights(resumed.path / "model"), weights(whole.path / "model"), atol=0, rtol=0)
+    assert RunFolder(resumed).metrics()[-1]["kl_to_ref"] > 0
+    prompts.write_text("prompt\nanother")
+    with pytest.raises(InputError, match="has changed since the run was saved"):
+        api.resume(resumed, steps=5)
+
+
+def test_micro_batches_do_not_change_the_update(model, prompts):
+    settings = {"steps": 1, "entropy_coeff": 0.01, "prefill": "so"}
+    runs = [train(model, prompts, f"run{budget}", micro_batch_tokens=budget, **settings) for budget in (25, 4096)]
+    small, large = ({**RunFolder(run).metrics()[0], "seconds": 0} for run in runs)
+    assert small == pytest.approx(large, abs=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_bfloat16(model, prompts, device):
+    row = RunFolder(train(model, prompts, "run", bf16=True, device=device)).metrics()[-1]
+    assert abs(row["kl_approx"]) < 0.05 < row["grad_norm"]
+
+
+@pytest.mark.parametrize(
+    "settings, message, started",
+    [
+        ({"reward": f"{REWARDS}:broken"}, "ZeroDivisionError .* for the prompt 'cat'", True),
+        ({"reward": f"{REWARDS}:not_a_number"}, "NaN for the prompt 'cat'.* last good checkpoint", True),
+        ({"max_new_tokens": 53}, "line 4 of .*p.csv, 'bird', is too long", False),
+        ({"reward": ""}, "needs --reward", False),
+        ({"eval_prompts": "absent.txt"}, "Cannot read absent.txt", False),
+    ],
+)
+def test_bad_input_stops_the_run(model, prompts, settings, message, started):
+    with pytest.raises(CanterError, match=message):
+        train(model, prompts, "run", **settings)
+    assert (prompts.parent / "run").exists() == started
+
+
+def test_a_reward_that_came_with_the_run_is_not_imported(model, prompts, monkeypatch):
+    run = train(model, prompts, "run", steps=1).path
+    config = run / "config.toml"
+    config.write_text(config.read_text().replace(f"{REWARDS}:vowels", "shipped:reward"))
+    (run / "shipped.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(run)
+    for call in (api.resume, api.evaluate):
+        with pytest.raises(InputError, match="is not run unasked"):
+            call(run)
+
+
+def test_no_code_in_a_models_folder_is_run(model, prompts, tmp_path):
+    folder = Path(shutil.copytree(model, tmp_path / "model"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "custom.py").write_text("raise SystemExit('imported')")
+    custom = {"auto_map": {"AutoModelForCausalLM": "custom.Model"}, "attn_implementation": "absent/kernel"}
+    (folder / "config.json").write_text(json.dumps({**config, **custom}))
+    assert train(str(folder), prompts, "first").summary["steps"] == 2
+    torch.save(weights(model), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="safetensors"):
+        train(str(folder), prompts, "second")
+
+
+def test_the_example_runs(model, tmp_path, monkeypatch, capsys):
+    examples = Path(__file__).parents[2] / "examples"
+    folder = Path(shutil.copytree(model, tmp_path / "model"))
+    monkeypatch.syspath_prepend(examples)
+    monkeypatch.setattr("sys.argv", ["", f"--model={folder}", "--steps=1", "--held-out=4", f"--out={tmp_path}"])
+    example = runpy.run_path(str(examples / "smaller_number.py"), run_name="__main__")
+    assert "After 1 steps" in capsys.readouterr().out
+    training, held_out = example["questions"](100)
+    pairs = [{frozenset(row["prompt"][:-1].split()[3::2]) for row in rows} for rows in (training, held_out)]
+    assert (len(pairs[1]), len(pairs[0] & pairs[1])) == (100, 0)
+    assert [example["reward"]("", response, 47) for response in (" 47.", " 82, not 47", " 470")] == [1, 0, 0]
