@@ -114,6 +114,6 @@ def _lay_out(rows: list[Row]) -> Pass:
             last = end - 1
             for completion, numbers in block.completions.items():
                 start, end = end, write(end, completion[:-1], len(block.prompt), head)
-                sources.update(dict.fromkeys(numbers, np.r_[last, start:end]))
+                sources.update(dict.fromkeys(numbers, np.append(last, np.arange(start, end))))
     tokens, positions, segment, parent = arrays.reshape(4, len(rows), width)
     return Pass(tokens, positions, segment, parent, sources)
