@@ -56,6 +56,16 @@ def test_whole_episodes_are_gymnasiums(name, policy, length):
     assert_follows(data, theirs)
 
 
+@given(st.floats(-0.6, 0.6) | st.floats(-7, 7), st.floats(-3, 3), st.integers(0, 1))
+def test_cartpoles_state_is_exact_at_any_angle(angle, spin, action):
+    ours, theirs = CompiledEnv.make("CartPole-v1"), gymnasium.make("CartPole-v1").unwrapped
+    data = ours.reset().set("action", torch.tensor(action))
+    ours.state[0] = theirs.state = np.array([0.1, -0.2, angle, spin])
+    ours.step(data)
+    theirs.step(action)
+    np.testing.assert_allclose(ours.state[0], theirs.state, rtol=0, atol=1e-14)
+
+
 @names
 def test_specs_are_gymnasiums(name):
     ours, theirs = make_env(f"compiled:{name}"), GymEnv(name, categorical_action_encoding=True)

@@ -80,6 +80,17 @@ _GRAVITY, _CART_MASS, _POLE_MASS, _HALF_POLE, _PUSH, _CART_DT = 9.8, 1.0, 0.1, 0
 TRACK_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
 
 
+@register_jitable(fastmath={"contract"})
+def _sin_cos(x: float) -> tuple[float, float]:
+    """libm's would take most of a step. Near upright, their series are as exact after seven terms."""
+    if abs(x) > 0.5:
+        return math.sin(x), math.cos(x)
+    sin = cos = 1.0
+    for n in (14, 12, 10, 8, 6, 4, 2):
+        sin, cos = 1 - sin * (x * x * (1 / (n * n + n))), 1 - cos * (x * x * (1 / (n * n - n)))
+    return x * sin, cos
+
+
 @register_jitable
 def cartpole_reset(state: Array, observation: Array, rng: Any) -> None:
     for i in range(4):
@@ -89,7 +100,7 @@ def cartpole_reset(state: Array, observation: Array, rng: Any) -> None:
 @register_jitable(error_model="numpy")
 def cartpole_step(state: Array, action: int, observation: Array, rng: Any) -> tuple[float, bool]:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
-    sin, cos, mass = math.sin(angle), math.cos(angle), _CART_MASS + _POLE_MASS
+    (sin, cos), mass = _sin_cos(angle), _CART_MASS + _POLE_MASS
     drive = (_PUSH * (2 * action - 1) + _POLE_MASS * _HALF_POLE * spin * spin * sin) * (1 / mass)
     turning = (_GRAVITY * sin - cos * drive) / (_HALF_POLE * (4 / 3 - _POLE_MASS / mass * cos * cos))
     state[0], state[1] = (
