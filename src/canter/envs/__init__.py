@@ -36,6 +36,8 @@ from canter.envs.utils import (
     set_exploration_type,
     step_mdp,
 )
+from canter.envs.libs.unity import UnityMLAgentsEnv
+from canter.envs.libs.pettingzoo import PettingZooWrapper
 
 __all__ = [
     "ActionMask",
@@ -56,6 +58,7 @@ __all__ = [
     "MultiThreadedEnv",
     "ObservationNorm",
     "ParallelEnv",
+    "PettingZooWrapper",
     "Resize",
     "RewardClipping",
     "RewardScaling",
@@ -66,6 +69,7 @@ __all__ = [
     "ToTensorImage",
     "Transform",
     "TransformedEnv",
+    "UnityMLAgentsEnv",
     "VecNorm",
     "WorkerError",
     "check_env_specs",

@@ -70,7 +70,7 @@ class Codec:
 
     def read(self, row: Row, index: Any) -> Any:
         if self._bare_index is not None and type(index) is int:
-            return int(row[self._bare_index].item(index))
+            return np.int64(row[self._bare_index].item(index))  # As a space samples, and checks soonest.
         if len(self.parts) == 1 and not self.parts[0].path:
             return _native(self.parts[0], row, index)
         return _assemble([(part.path, _native(part, row, index)) for part in self.parts])
