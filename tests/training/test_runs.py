@@ -151,6 +151,12 @@ def test_a_folder_in_use_is_never_overwritten(run, capsys):
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+def test_resuming_joins_no_cluster_that_the_folder_names(run, capsys):
+    (run / "config.toml").write_text((run / "config.toml").read_text().replace('ray = ""', 'ray = "127.0.0.1:1"'))
+    assert "not joined unasked" in refusal(capsys, "resume", run)
+    assert main(["resume", str(run), "--ray", ""]) == 0
+
+
 def test_a_damaged_checkpoint_is_named_with_the_way_back(run, capsys):
     latest = RunFolder(run).checkpoints()[-1]
     next(latest.glob("*.safetensors")).write_bytes(b"oops")

@@ -12,6 +12,12 @@ from canter.training.algorithms import algorithms, find_algorithm, summaries
 from canter.training.config import PRESETS
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
+_RESUME_FLAGS = [
+    ("steps", "N", "a new total of steps"),
+    ("device", "TEXT", "another device"),
+    ("workers", "N", "another number of workers"),
+    ("ray", "ADDRESS", "the Ray cluster to run on"),
+]
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,7 +83,7 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     _add_train(commands, algorithm, env)
 
     resume = _add_run_command(commands, "resume", "carry on training from the latest checkpoint")
-    for name, metavar, text in (("steps", "N", "a new total of steps"), ("device", "TEXT", "another device")):
+    for name, metavar, text in _RESUME_FLAGS:
         resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")

@@ -108,6 +108,12 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
     folder = RunFolder(run)
     config = folder.config()
     config = dataclasses.replace(config, settings=changed(config.settings, changes))
+    # A cluster answers with pickles, so joining one is like running its code.
+    if (cluster := getattr(config.settings, "ray", "")) not in ("", "local") and "ray" not in changes:
+        raise InputError(
+            f"{folder.path} names the Ray cluster {cluster!r}, which is not joined unasked. "
+            "Pass --ray ADDRESS, or --ray '' to run here."
+        )
     with folder.locked():
         # A run that was killed before its first checkpoint starts afresh.
         saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
