@@ -21,6 +21,11 @@ TARGETS = {
     ("ppo", "Pendulum-v1"): -200,
     ("a2c", "CartPole-v1"): 450,
     ("reinforce", "CartPole-v1"): 400,
+    ("dqn", "CartPole-v1"): 450,
+    ("ddpg", "Pendulum-v1"): -180,
+    ("td3", "Pendulum-v1"): -180,
+    ("sac", "Pendulum-v1"): -180,
+    ("redq", "Pendulum-v1"): -180,
 }
 
 

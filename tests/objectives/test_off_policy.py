@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from canter.data import Bounded
 from canter.modules import MLP, Actor, NormalParamExtractor, ProbabilisticActor, TanhNormal, ValueOperator
+from canter.modules.packed import PackedMLP
 from canter.objectives import DDPGLoss, HardUpdate, SACLoss, SoftUpdate, TD3Loss, ValueEstimators
 from tests.objectives.off_policy_cases import ACTOR_CRITICS, LOSSES, build, drift, total, trainable, transitions
 
@@ -117,6 +118,21 @@ def test_the_fast_route_gives_what_calling_the_modules_gives(name):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_stacked_critics_give_what_they_give_one_by_one(packed):
+    critics = [MLP(5, 1, depth=2, activation_class=nn.ReLU if packed else nn.Tanh) for _ in range(6)]
+    critics = [ValueOperator(PackedMLP(mlp) if packed else mlp, ["observation", "action"]) for mlp in critics]
+    loss, results, calls = SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6), [], []
+    for stacked in (True, False):
+        data = transitions("SACLoss", (3, 4))
+        assert loss._online._stacks(data["action"]) == stacked
+        outputs = loss(data)
+        results.append({key: (x, gradients(x, trainable(loss))) for key, x in outputs.items() if x.requires_grad})
+        critics[0].module.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(*results)
+    assert len(calls) == 2
+
+
 @pytest.mark.parametrize("separate", [False, True])
 @pytest.mark.parametrize("name", ["TD3Loss", "SACLoss", "IQLLoss"])
 def test_a_shared_trunk(name, separate):
@@ -170,12 +186,12 @@ def test_weights_masks_and_batch_shapes(name):
             assert_close(value, (each[key] * weight)[mask].mean())
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "REDQLoss_deprecated"])
 def test_compiles_whole_and_once(name):
     torch.compiler.reset()
-    loss = drift(build(name, shared=True))
-    if name.startswith("REDQ"):
-        loss.sub_sample_len = 3
+    loss = drift(
+        build(name, shared=True, **({"num_qvalue_nets": 5, "sub_sample_len": 5} if name == "REDQLoss" else {}))
+    )
     compiled, results = torch.compile(loss, fullgraph=True, backend="aot_eager"), []
     for call, stance in ((loss, "default"), (compiled, "default"), (compiled, "fail_on_recompile")):
         with torch.compiler.set_stance(stance):

@@ -8,6 +8,7 @@ from canter.modules.distributions import IndependentNormal, MaskedCategorical, O
 from canter.modules.exploration import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from canter.modules.graphs import capture
 from canter.modules.mlp import MLP
+from canter.modules.multi_agent import MultiAgentMLP
 from canter.modules.q_value import QValueActor, QValueModule
 from canter.modules.random_policy import RandomPolicy
 
@@ -20,6 +21,7 @@ __all__ = [
     "EGreedyModule",
     "IndependentNormal",
     "MaskedCategorical",
+    "MultiAgentMLP",
     "NormalParamExtractor",
     "OneHotCategorical",
     "OrnsteinUhlenbeckProcessModule",

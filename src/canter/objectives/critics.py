@@ -1,14 +1,21 @@
 """Running an actor and several critics so that no network sees the same input twice."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from canter.data.keys import Key, Leaves, missing_key
+from canter.modules.fused import has_hooks
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run, split_trunk
+from canter.modules.stacked import layout_of, run_stacked
 from canter.objectives.targets import copy_of
+
+# On the CPU, stacking pays only for many critics with few multiply-adds a layer. A GPU gains from every launch saved.
+_STACK_FROM, _STACK_UP_TO = 5, 1 << 19
 
 
 def ensemble(critic: Any, count: int, others: Sequence[nn.Module]) -> nn.ModuleList:
@@ -33,11 +40,14 @@ def ensemble(critic: Any, count: int, others: Sequence[nn.Module]) -> nn.ModuleL
     return nn.ModuleList([critic, *copies])
 
 
+def _modules_in(steps: Sequence[Step]) -> list[nn.Module]:
+    roots = [step.function if isinstance(step, Call) else step.module for step in steps]
+    return list(nn.ModuleList(root for root in roots if isinstance(root, nn.Module)).modules())[1:]
+
+
 def parameter_owners(steps: Sequence[Step]) -> list[nn.Module]:
     """The modules within the steps that hold parameters themselves."""
-    roots = [step.function if isinstance(step, Call) else step.module for step in steps]
-    modules = nn.ModuleList(root for root in roots if isinstance(root, nn.Module)).modules()
-    return [module for module in modules if module._parameters]
+    return [module for module in _modules_in(steps) if module._parameters]
 
 
 def _shared(first: Sequence[Step], second: Sequence[Step]) -> int:
@@ -85,12 +95,32 @@ class Critics:
             self._plan.append((lengths.index(max(lengths)), max(lengths), steps[max(lengths) :]))
         self._owners = [parameter_owners(head) for head in self.heads]
         self._inputs = [inputs_of(head) for head in self.heads]
+        layout: Any = self._common_layout(starts[1 : len(self.heads) + 1]) or ([], [])
+        self._activations, shapes = layout
+        self._largest = max(map(math.prod, shapes), default=0)
+        self._layers = [layer for head in self.heads for layer in _modules_in(head)]
         own = [step for steps in (*self.heads, *(steps for _, _, steps in self._plan[1:])) for step in steps]
         if separate and not set(parameter_owners(own)).isdisjoint(parameter_owners(acting)):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
                 "the critics start with."
             )
+
+    def _common_layout(self, starts: list[list[Step]]) -> Any:
+        """The layout of critics that differ only in the weights of one MLP."""
+        calls = [head[0] for head in self.heads if len(head) == 1 and isinstance(head[0], Call)]
+        if len(calls) < max(len(self.heads), 2) or calls[0].outputs != (self.value,):
+            return None
+        forms = [
+            (start, c.inputs, type(c.function), layout_of(c.function)) for start, c in zip(starts, calls, strict=True)
+        ]
+        return forms[0][-1] if all(form == forms[0] for form in forms) else None
+
+    def _stacks(self, action: Tensor) -> bool:
+        if not self._activations:
+            return False
+        small = len(self.heads) >= _STACK_FROM and math.prod(action.shape[:-1]) * self._largest <= _STACK_UP_TO
+        return (small or not action.is_cpu) and (is_compiling() or not any(map(has_hooks, self._layers)))
 
     def encode(self, values: Leaves, batch: Batch) -> list[Leaves]:
         # A stored action or value must not pass for a network's.
@@ -114,8 +144,28 @@ class Critics:
         frozen: bool = False,
     ) -> Tensor:
         """Q(s, a) by each critic, [critics, *samples]. If `frozen`, only the action gets a gradient."""
+        if members is None and self._stacks(action):
+            found = self._together(encoded[1], action, frozen)
+        else:
+            found = self._one_by_one(
+                range(len(self.heads)) if members is None else members, encoded, action, batch, frozen
+            )
+        return found.squeeze(-1) if found.ndim > len(batch.size) + 1 else found
+
+    def _together(self, encoded: Leaves, action: Tensor, frozen: bool) -> Tensor:
+        calls: list[Any] = [head[0] for head in self.heads]
+        values = {**(_detached(encoded) if frozen else encoded), self.action: action}
+        for key in calls[0].inputs:
+            if key not in values:
+                raise missing_key(key, values, "The critic")
+        x = torch.cat([values[key] for key in calls[0].inputs], -1)
+        return run_stacked([call.function for call in calls], self._activations, x, frozen)
+
+    def _one_by_one(
+        self, members: Sequence[int], encoded: list[Leaves], action: Tensor, batch: Batch, frozen: bool
+    ) -> Tensor:
         found = []
-        for i in range(len(self.heads)) if members is None else members:
+        for i in members:
             values = {**(_detached(encoded[i + 1]) if frozen else encoded[i + 1]), self.action: action}
             if frozen and torch.is_grad_enabled():
                 _run_frozen(self.heads[i], self._owners[i], values, batch)
@@ -124,8 +174,7 @@ class Critics:
             if self.value not in values:
                 raise missing_key(self.value, values, "The loss")
             found.append(values[self.value])
-        stacked = found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
-        return stacked.squeeze(-1) if stacked.ndim > len(batch.size) + 1 else stacked
+        return found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
 
     def values_of_many(self, encoded: list[Leaves], actions: Tensor, batch: Batch) -> Tensor:
         """For `actions` of [draws, *samples, ...], values of [critics, draws, *samples], in one pass of each critic."""

@@ -1,0 +1,95 @@
+"""Learning from stored transitions, whether an env is still adding to them or not."""
+
+from typing import Any
+
+from torch import Tensor
+
+from canter.data.keys import Leaves, inside
+from canter.modules.program import Batch
+from canter.objectives import FlatAdam, SoftUpdate
+from canter.objectives.off_policy import OffPolicyLoss
+from canter.training.encoder import FEATURES
+from canter.training.env_trainer import EnvTrainer
+from canter.training.flat_actions import ACTION
+from canter.training.memory import Memory
+from canter.training.q_networks import flat_action
+
+# The other loss that CQL offers its actor, in place of "loss_actor".
+_UNUSED = "loss_actor_bc"
+
+
+class ReplayTrainer(EnvTrainer):
+    """Subclasses write `make_loss`, call `learn_from`, and then `learn`. One Adam steps every network at once."""
+
+    memory: Memory
+
+    def __init__(self, source: Any, settings: Any, num_envs: int) -> None:
+        super().__init__(source, settings, num_envs)
+        self.action = flat_action(self.policy)
+        self.loss = self.make_loss().set_keys(action=ACTION).make_value_estimator(gamma=settings.gamma).to(self.device)
+        self.optimizer = FlatAdam(self.loss.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm or None)
+        self.targets = SoftUpdate(self.loss, tau=settings.tau)
+        self.updates = 0
+        self._terms = self.compiled(self.loss.terms)
+
+    def learn_from(self, memory: Memory) -> None:
+        self.memory, whole = memory, memory.buffer.storage.on_device
+        # A buffer on the host is sampled outside the graph.
+        self._update = self.captured(self.update) if whole else self.update
+        self._descend = self.descend if whole else self.captured(self.descend)
+
+    def make_loss(self) -> OffPolicyLoss:
+        raise NotImplementedError
+
+    def parts(self) -> dict[str, Any]:
+        return {"loss": self.loss, "optimizer": self.optimizer}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.updates = state["updates"]
+
+    def prepare(self, values: Leaves) -> None:
+        """Add what the networks read. Replay holds raw observations, since the normaliser keeps changing."""
+        encoder = self.policy.encoder
+        values[FEATURES], values["next", FEATURES] = encoder.encode(values), encoder.encode(inside(values, "next"))
+        values[ACTION] = self.action.encode(values)
+
+    def follow(self, with_actor: bool) -> None:
+        """Move the targets after a gradient step."""
+        self.targets.step()
+
+    def update(self, with_actor: bool) -> dict[str, Any]:
+        """One whole gradient step. It never waits for the device."""
+        sample = self.memory.sample()
+        terms, error = self._descend(sample, with_actor)
+        if self.memory.prioritized:
+            self.memory.prioritize(sample, error.sqrt() if self.loss.squares_td_error else error)
+        return terms
+
+    def descend(self, values: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
+        """The loss's terms and TD errors, before the step that it takes on them."""
+        self.prepare(values)
+        options = {} if with_actor else {"with_actor": False}
+        terms = self._terms(values, Batch((self.settings.batch_size,)), False, **options)
+        terms.pop(_UNUSED, None)
+        terms["grad_norm"] = self.optimizer.minimize(*[term for name, term in terms.items() if name.startswith("loss")])
+        self.follow(with_actor)
+        return terms, values["td_error"]
+
+    def learn(self, count: int) -> dict[str, float]:
+        """Take `count` gradient steps. Returns the latest value of each term."""
+        settings = self.settings
+        latest: dict[str, Any] = {}
+        if settings.anneal:
+            self.optimizer.lr = settings.lr * max(1 - self.steps / settings.steps, 0)
+        with self.timing("update"):
+            for _ in range(count):
+                self.updates += 1
+                latest.update(self._update(self.updates % getattr(settings, "actor_delay", 1) == 0))
+            metrics = {name: value if isinstance(value, float) else value.item() for name, value in latest.items()}
+        # A NaN in any step has reached the weights, and so shows in the last.
+        self.check_finite(metrics)
+        return metrics
