@@ -1,3 +1,4 @@
+import copy
 import ctypes.util
 import os
 import subprocess
@@ -12,6 +13,7 @@ from canter.envs import DMControlEnv, GymEnv, GymWrapper, check_env_specs
 from canter.envs.libs.atari import AtariFrames
 from canter.envs.libs.gym import make_gymnasium
 from canter.errors import InputError, MissingExtraError
+from canter.training.sources import make_env
 from tests.toy_envs import Counting
 
 
@@ -25,7 +27,9 @@ def ale():
     return pytest.importorskip("ale_py")
 
 
-@pytest.mark.parametrize("domain, task, skip", [("cheetah", "run", 1), ("walker", "walk", 3)])
+@pytest.mark.parametrize(
+    "domain, task, skip", [("cheetah", "run", 1), ("walker", "walk", 3), ("acrobot", "swingup", 2)]
+)
 def test_dm_control_gives_the_simulators_own_steps(suite, domain, task, skip):
     env = DMControlEnv(domain, task, frame_skip=skip, time_limit=0.1)
     check_env_specs(env)
@@ -58,6 +62,24 @@ def test_a_dm_control_task_that_ends_itself_terminates(suite):
     assert [data["next", flag].item() for flag in ("done", "terminated", "truncated")] == [True, True, False]
     with pytest.raises(RuntimeError, match="Call reset"):
         env.step(data)
+
+
+def test_a_diverged_simulation_raises_and_a_copy_is_its_own(suite, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo may write a log.
+    env = DMControlEnv("pendulum", "swingup")
+    data = env.rollout(2)[-1].exclude("next")
+    twin = copy.deepcopy(env)
+    assert (twin.step(data.clone()) == env.step(data.clone())).all()
+    twin.physics.data.qvel[:] = np.nan
+    with pytest.raises(suite.control.PhysicsError, match="BADQ"):
+        twin.step(data)
+    assert env.step(data)["next", "velocity"].isfinite().all()
+
+
+def test_the_command_lines_names(suite):
+    assert make_env("dmc:ball_in_cup-catch").task_name == "catch"
+    with pytest.raises(InputError, match="dmc:DOMAIN-TASK"):
+        make_env("dmc:cheetah_run")
 
 
 def test_dm_control_names_the_nearest_task(suite):

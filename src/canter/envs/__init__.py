@@ -5,6 +5,8 @@ from canter.envs.compiled import CompiledEnv
 from canter.envs.libs.dm_control import DMControlEnv
 from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
+from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.libs.unity import UnityMLAgentsEnv
 from canter.envs.parallel import EnvCreator, ParallelEnv
 from canter.envs.remote import WorkerError
 from canter.envs.serial import SerialEnv
@@ -36,8 +38,6 @@ from canter.envs.utils import (
     set_exploration_type,
     step_mdp,
 )
-from canter.envs.libs.unity import UnityMLAgentsEnv
-from canter.envs.libs.pettingzoo import PettingZooWrapper
 
 __all__ = [
     "ActionMask",

@@ -1,6 +1,7 @@
 """The DeepMind Control Suite."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from canter.envs.base import ArrayEnv
 from canter.envs.spec_set import blank_row, flag_spec
 from canter.errors import InputError, require, suggest
 
+_NO = np.zeros(1, bool)
+
 
 class DMControlEnv(ArrayEnv):
     """A task of the suite, such as `DMControlEnv("cheetah", "run")`. Values are float64, as the simulator's are.
 
     `from_pixels` adds "pixels", uint8 [height, width, 3], and `pixels_only` then leaves out the rest.
-    `render_kwargs` go to `physics.render`, and other keywords, such as `time_limit`, to the task.
+    `render_kwargs` go to `physics.render`. `time_limit`, in seconds, replaces the task's own.
     Each step repeats the action `frame_skip` times and adds up the rewards.
     """
 
@@ -32,20 +35,21 @@ class DMControlEnv(ArrayEnv):
         frame_skip: int = 1,
         camera_id: int | str = 0,
         render_kwargs: Mapping[str, Any] | None = None,
+        time_limit: float | None = None,
         device: Device = None,
-        **kwargs: Any,
     ) -> None:
         if frame_skip < 1:
             raise ValueError(f"frame_skip must be at least 1, not {frame_skip}.")
         super().__init__(device=device)
         self.env_name, self.task_name, self.frame_skip = env_name, task_name, frame_skip
-        self._env = _load(env_name, task_name, kwargs)
+        self._env = _load(env_name, task_name, {} if time_limit is None else {"time_limit": time_limit})
+        self._age: int | None = None  # The steps of the episode under way.
         self._camera = {"camera_id": camera_id, **(render_kwargs or {})}
         self._from_pixels = from_pixels
         state = {} if from_pixels and pixels_only else self._env.observation_spec()
-        self._dtypes = {key: spec.dtype for key, spec in state.items()}
+        self._state_keys = list(state)
         self.observation_spec = Composite(
-            {key: Unbounded(spec.shape or (1,), dtype=getattr(torch, spec.dtype.name)) for key, spec in state.items()}
+            {key: Unbounded(spec.shape or (1,), dtype=torch.float64) for key, spec in state.items()}
         )
         if from_pixels:
             self.observation_spec["pixels"] = Bounded(0, 255, self._first_frame().shape, dtype=torch.uint8)
@@ -72,37 +76,83 @@ class DMControlEnv(ArrayEnv):
             ) from error
 
     def _observed(self, observation: Any) -> Row:
-        # Copies, since some tasks return views of the simulator's memory.
-        row = {key: np.array(observation[key], dtype, ndmin=1) for key, dtype in self._dtypes.items()}
+        row: Row = {}
+        for key in self._state_keys:
+            value = np.array(observation[key], np.float64)  # A copy: some tasks return views of the simulator's memory.
+            row[key] = value if value.ndim else value[None]
         if self._from_pixels:
             row["pixels"] = self.render()
         return row
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         out = blank_row(self._layout.after_reset)
-        return {**out, **self._observed(self._env.reset().observation)} if mask else out
+        if mask:
+            out.update(self._observed(self._env.reset().observation))
+            self._age = 0
+        return out
 
     def _step_arrays(self, row: Row) -> Row:
-        action, total = row["action"], 0.0
+        """What `Environment.step` does. Its layers of wrappers cost more than a small model's physics."""
+        if self._age is None:
+            raise RuntimeError("No episode is under way. Call reset before step.")
+        task, physics, advance, limit = self._parts
+        total, discount = 0.0, None
         for _ in range(self.frame_skip):
-            kind, reward, discount, observation = self._env.step(action)
-            if reward is None:  # dm_control has ignored the action and started an episode.
-                raise RuntimeError("No episode is under way. Call reset before step.")
-            total += reward
-            if ended := kind.last():
+            task.before_step(row["action"], physics)
+            advance()
+            task.after_step(physics)
+            total += task.get_reward(physics)
+            self._age += 1
+            if (discount := 1.0 if self._age >= limit else task.get_termination(physics)) is not None:
                 break
-        out = self._observed(observation)
-        out["reward"] = np.array([total], np.float64)
-        out["done"], out["terminated"], out["truncated"] = np.zeros(1, bool), np.zeros(1, bool), np.zeros(1, bool)
-        if ended:
+        out = self._observed(task.get_observation(physics))
+        out["reward"] = reward = np.empty(1)
+        reward[0] = total
+        out["done"], out["terminated"], out["truncated"] = _NO.copy(), _NO.copy(), _NO.copy()
+        if discount is not None:
             out["done"][0] = out["truncated" if discount else "terminated"][0] = True
+            self._age = None
         return out
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Any, Any, Callable[[], None], float]:
+        env = self._env
+        substeps = round(env.control_timestep() / env.physics.timestep())
+        return env.task, env.physics, _stepper(env.physics, substeps), env._step_limit
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_parts"}
 
     def _set_seed(self, seed: int | None) -> None:
         self._env.task.random.seed(seed)
 
     def close(self) -> None:
         self._env.close()
+
+
+def _stepper(physics: Any, substeps: int) -> Callable[[], None]:
+    """`physics.step(substeps)`, with what it looks up on every call looked up once."""
+    mujoco = require("mujoco", "dmc")
+    model, data = physics.model.ptr, physics.data.ptr
+    warnings = data.warning.number
+    if model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4.value:
+        begin, whole = None, substeps
+    else:  # The first half of a step was taken at the end of the last, so that sensors are up to date.
+        begin, whole = mujoco.mj_step2, substeps - 1
+
+    def advance() -> None:
+        before = warnings.tobytes()
+        if begin is not None:
+            begin(model, data)
+        if whole:
+            mujoco.mj_step(model, data, whole)
+        mujoco.mj_step1(model, data)
+        if warnings.tobytes() != before:  # The simulation diverged. Replay the counts, for dm_control's own error.
+            after, warnings[:] = warnings.copy(), np.frombuffer(before, warnings.dtype)
+            with physics.check_invalid_state():
+                warnings[:] = after
+
+    return advance
 
 
 def _load(domain: str, task: str, options: dict[str, Any]) -> Any:
