@@ -152,6 +152,19 @@ def save_state(folder: Path, state: Any, *, kind: str, version: int) -> None:
         _remove_unlisted(folder)
 
 
+def check_kind(folder: Path, kind: str) -> None:
+    """Refuse a folder whose state a save of this kind must not replace."""
+    if (folder / MANIFEST).is_file():
+        try:
+            found = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["kind"]
+        except ValueError:  # A damaged save may be replaced.
+            return
+        except (KeyError, TypeError):
+            found = f"{MANIFEST} of its own"
+        if found != kind:
+            raise InputError(f"{folder} holds a {found}, which a {kind} would replace. Choose another folder.")
+
+
 def _verified(folder: Path, name: str, crc32: int) -> Path:
     path = folder / Path(name).name
     if checksum(path) != crc32:

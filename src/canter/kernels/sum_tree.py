@@ -95,6 +95,7 @@ class SumTree:
         self._sums = unaligned[-unaligned.ctypes.data // 8 % _FAN :]
         self._least = np.zeros(self._starts[-1])
         self.masses = self._sums[self._starts[-1] :]
+        self.nbytes = self._sums.nbytes + self._least.nbytes
 
     def set(self, slots: np.ndarray, masses: Any) -> None:
         self.masses[slots] = masses

@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from canter.data.files import load_state, save_state
+from canter.data.files import check_kind, load_state, save_state
 from canter.data.replay.frame_storage import FrameStackStorage
 from canter.data.replay.list_storage import CompressedListStorage, ListStorage
 from canter.data.replay.prioritized import PrioritizedSampler
@@ -34,6 +34,7 @@ def _described(part: Storage | Sampler) -> dict[str, Any]:
 
 
 def save(folder: Path, storage: Storage, sampler: Sampler, buffer: dict[str, Any]) -> None:
+    check_kind(folder, _FORMAT["kind"])
     state = {
         "buffer": buffer,
         "write_count": storage.write_count,
