@@ -22,7 +22,9 @@ def filled(sampler: str, size: int) -> tuple[Any, float]:
     lib, flags = Library("canter"), torch.zeros(_WRITE, 1, dtype=torch.bool)
     following = {"observation": torch.randn(_WRITE, 3), "reward": torch.randn(_WRITE, 1)}
     following |= dict.fromkeys(("done", "terminated", "truncated"), flags)
-    data = TensorDict(observation=torch.randn(_WRITE, 3), action=torch.randn(_WRITE, 1), next=following, batch_size=[_WRITE])
+    data = TensorDict(
+        observation=torch.randn(_WRITE, 3), action=torch.randn(_WRITE, 1), next=following, batch_size=[_WRITE]
+    )
     gc.collect()
     before = psutil.Process().memory_info().rss
     parts = {"storage": lib.LazyTensorStorage(size), "sampler": SAMPLERS[sampler](lib, size)}

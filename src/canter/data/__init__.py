@@ -2,6 +2,7 @@
 
 from canter.data.agent_transitions import AgentTransitions
 from canter.data.composite import Composite
+from canter.data.densify import DensifyReward
 from canter.data.encoding import from_bytes, to_bytes
 from canter.data.minari import read_minari
 from canter.data.multi_step import MultiStep
@@ -24,6 +25,7 @@ __all__ = [
     "Categorical",
     "Composite",
     "CompressedListStorage",
+    "DensifyReward",
     "FrameStackStorage",
     "LazyMemmapStorage",
     "LazyTensorStorage",

@@ -48,6 +48,34 @@ def _refresh(sums: np.ndarray, least: np.ndarray, starts: np.ndarray, nodes: np.
 
 
 @kernel
+def _update(
+    sums: np.ndarray,
+    least: np.ndarray,
+    starts: np.ndarray,
+    slots: np.ndarray,
+    priority: np.ndarray,
+    alpha: float,
+    eps: float,
+    written: int,
+    capacity: int,
+    then: np.ndarray,
+) -> float:
+    for i in range(len(slots)):
+        if not (0 <= priority[i] < np.inf and 0 <= slots[i] < min(written, capacity)):
+            return -1.0
+    kept, count, highest = np.empty(len(slots), np.int64), 0, 0.0
+    for i in range(len(slots)):
+        since = then[i if len(then) > 1 else 0]
+        if since == written or (slots[i] - since) % capacity >= written - since > 0:
+            value = float(np.float64(priority[i]))
+            sums[starts[-1] + slots[i]], highest = (value + eps) ** alpha, max(highest, value)
+            kept[count] = slots[i]
+            count += 1
+    _refresh(sums, least, starts, kept[:count])
+    return highest
+
+
+@kernel
 def _descend(sums: np.ndarray, starts: np.ndarray, mass: np.ndarray, out: np.ndarray) -> None:
     # The whole batch goes down a level at a time, so that its cache misses overlap.
     out[:] = 0
@@ -100,6 +128,23 @@ class SumTree:
     def set(self, slots: np.ndarray, masses: Any) -> None:
         self.masses[slots] = masses
         _refresh(self._sums, self._least, self._starts, slots.copy())
+
+    def update(
+        self,
+        slots: np.ndarray,
+        priority: np.ndarray,
+        alpha: float,
+        eps: float,
+        written: int,
+        capacity: int,
+        then: np.ndarray,
+    ) -> float:
+        """Set masses to (priority + eps) ^ alpha, in a ring that has had `written` rows, and return the top priority.
+
+        Slots written since it had had `then` rows (one number, or one a slot) are skipped. If any priority is
+        negative or not finite, or any slot is empty, nothing changes and the result is negative.
+        """
+        return _update(self._sums, self._least, self._starts, slots, priority, alpha, eps, written, capacity, then)
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The slots at these fractions of the total mass."""

@@ -105,7 +105,7 @@ class ReplayBuffer:
         notes = [sampler.stage(rows) for rows in pieces]
         for rows, note, staged in zip(pieces, notes, storage.stage_all(pieces), strict=True):
             if storage.on_device or is_compiling():
-                slots: Slots = (storage.clock + torch.arange(rows.size, device=storage.clock.device)) % storage.capacity
+                slots: Slots = storage.next_slots(rows.size)
             else:
                 slots = ring_slots(storage.write_count, rows.size, storage.capacity)
             storage.put(slots, staged, True)
@@ -136,7 +136,7 @@ class ReplayBuffer:
         """`extend`, given a TensorDict's leaves as a flat dict of tensors or arrays."""
         if is_compiling() and not self._traces():
             return torch.compiler.disable(self.extend_leaves)(leaves)
-        return self._write([in_time_order(leaves, PLAIN, self.storage.ndim)])
+        return self._write([in_time_order(leaves, PLAIN, self.storage.ndim)] if leaves else [])
 
     def _draw(self, count: int) -> tuple[Leaves, Form, Leaves]:
         storage, sampler = self.storage, self.sampler
@@ -144,22 +144,21 @@ class ReplayBuffer:
             raise InputError("The buffer is empty, so there is nothing to sample.")
         slots, info = sampler.draw(count)
         leaves, form = storage.take(slots)
-        index = info["index"] = slots if isinstance(slots, Tensor) else torch.from_numpy(slots)
-        if self._prioritized and not is_compiling():
-            setattr(index, _STAMP, info["write_count"])
+        info["index"] = slots if isinstance(slots, Tensor) else torch.from_numpy(slots)
         sampler.annotate(leaves, info)
-        return leaves, form, info
+        return (self._moved(leaves), form, self._moved(info)) if storage.sends_away else (leaves, form, info)
 
     def _sample(self, batch_size: int | None) -> tuple[Leaves, Form, Leaves]:
         count = self.batch_size if batch_size is None else positive("batch_size", batch_size)
         if count is None:
             raise InputError("Sampling needs a batch_size, given to the buffer or to sample.")
         if is_compiling():
+            return self._draw(count)
+        with self._lock:
             leaves, form, info = self._draw(count)
-        else:
-            with self._lock:
-                leaves, form, info = self._draw(count)
-        return (self._moved(leaves), form, self._moved(info)) if self.storage.sends_away else (leaves, form, info)
+        if self._prioritized:
+            setattr(info["index"], _STAMP, info["write_count"])
+        return leaves, form, info
 
     def _moved(self, leaves: Leaves) -> Leaves:
         device = self.storage.device
@@ -243,11 +242,11 @@ class ReplayBuffer:
             return
         if is_compiling():
             update = sampler.update if self._traces() else torch.compiler.disable(sampler.update)
-            update(index, priority, write_count, repr(name))
+            update(index, priority, write_count, name)
             return
         with self._lock:
             write_count = getattr(index, _STAMP, None) if write_count is None else write_count
-            sampler.update(index, priority, write_count, repr(name))
+            sampler.update(index, priority, write_count, name)
 
     def empty(self) -> None:
         """Forget every row. A tensor storage keeps its columns."""

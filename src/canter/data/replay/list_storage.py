@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.data.encoding import Stream, from_bytes, numpy_view, to_bytes
+from canter.data.encoding import DTYPES, Stream, dtype_name, from_bytes, numpy_view, to_bytes
 from canter.data.keys import Key, Leaves
 from canter.data.replay.rows import OBJECT, ONLY, Form, Rows, as_tensor, boxed, build, holds_objects
 from canter.data.replay.storage import CPU, Slots, Storage
@@ -46,29 +46,36 @@ class ListStorage(Storage):
         super().clear()
         self._entries = []
 
-    def _split(self, key: Key, value: Tensor) -> Any:
-        """What is kept of each row of a leaf."""
-        return _rows_of(numpy_view(value).copy()) if value.is_cpu else value.detach().clone().unbind()
+    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
+        """Where a leaf's rows are kept, and each one: as bytes on the host, which are the quickest to join."""
+        value = value if self.device is None else value.to(self.device)
+        if not value.is_cpu:
+            return value.device, value.detach().clone().unbind()
+        return CPU, list(map(np.ndarray.tobytes, numpy_view(value)[:, None]))
 
-    def _joined(self, pieces: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _joined(self, pieces: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu":
             return torch.stack(pieces)
-        joined = torch.from_numpy(np.concatenate(pieces))
-        return joined if joined.dtype is dtype else joined.view(dtype)
+        data = bytearray().join(pieces)
+        return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(len(pieces), *shape)
 
     def stage(self, rows: Rows) -> list[tuple[Any, ...]]:
         fields, columns = list[Any](), []
         for key, value in rows.leaves.items():
             if holds_objects(value):
                 fields.append((key, value.shape[1:], None, CPU))
-                columns.append(_rows_of(value.copy()))
+                columns.append(list(value.copy()[:, None]))
             else:
-                value = as_tensor(value) if self.device is None else as_tensor(value).to(self.device)
-                fields.append((key, tuple(value.shape[1:]), value.dtype, value.device))
-                columns.append(self._split(key, value))
-        if (layout := (rows.form, tuple(fields))) != self._layout:
+                value = as_tensor(value)
+                device, pieces = self._split(key, value)
+                fields.append((key, tuple(value.shape[1:]), value.dtype, device))
+                columns.append(pieces)
+        return list(zip([self._shared((rows.form, tuple(fields)))] * rows.size, *columns, strict=True))
+
+    def _shared(self, layout: Layout) -> Layout:
+        if layout != self._layout:
             self._layout = layout
-        return list(zip([self._layout] * rows.size, *columns, strict=True))
+        return self._layout
 
     def put(self, slots: Slots, staged: list[tuple[Any, ...]], in_order: bool = False) -> None:
         entries = self._entries
@@ -80,18 +87,18 @@ class ListStorage(Storage):
 
     def _leaves(self, layout: Layout, columns: Any, keys: Collection[Key] | None) -> Leaves:
         return {
-            key: np.concatenate(pieces) if dtype is None else self._joined(pieces, dtype, device)
-            for (key, _, dtype, device), pieces in zip(layout[1], columns, strict=True)
+            key: np.concatenate(pieces) if dtype is None else self._joined(pieces, shape, dtype, device)
+            for (key, shape, dtype, device), pieces in zip(layout[1], columns, strict=True)
             if keys is None or key in keys
         }
 
     def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
-        entries = [self._entries[slot] for slot in slots.tolist()]
+        entries = list(map(self._entries.__getitem__, slots.tolist()))
         if not entries:
             return {ONLY: boxed([])}, OBJECT
-        layout = entries[0][0]
-        if all(entry[0] is layout or entry[0] == layout for entry in entries):
-            return self._leaves(layout, list(zip(*entries, strict=True))[1:], keys), layout[0]
+        layouts, *columns = zip(*entries, strict=False)
+        if layouts.count(layouts[0]) == len(layouts):
+            return self._leaves(layouts[0], columns, keys), layouts[0][0]
         rows = [(self._leaves(entry[0], zip(entry[1:]), keys), entry[0][0]) for entry in entries]
         if (joined := _join_if_alike(rows)) is not None:
             return joined
@@ -123,11 +130,6 @@ class ListStorage(Storage):
         with path.open("rb") as file:
             records = (file.read(*_LENGTH.unpack(file.read(_LENGTH.size))) for _ in range(len(self)))
             self._entries = [self._entry(from_bytes(record)) for record in records]
-
-
-def _rows_of(array: np.ndarray) -> list[np.ndarray]:
-    """Each row, with a leading dimension of 1."""
-    return list(array[:, None])
 
 
 def _join_if_alike(rows: list[tuple[Leaves, Form]]) -> tuple[Leaves, Form] | None:
@@ -166,13 +168,26 @@ class CompressedListStorage(ListStorage):
             raise InputError(f"A {name} cannot be compressed: it is not made of tensors. Use a ListStorage.")
         return super().stage(rows)
 
-    def _split(self, key: Key, value: Tensor) -> Any:
+    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
         # The compressor's result keeps the room that it set aside for the worst case, and a copy does not.
         compress = self._compressor.compress
-        return [bytes(memoryview(compress(to_bytes(row, repr(key))))) for row in value.detach().cpu()]
+        return CPU, [bytes(memoryview(compress(to_bytes(row, repr(key))))) for row in value.detach().cpu()]
 
-    def _joined(self, pieces: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _joined(self, pieces: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.stack([from_bytes(self._decompressor.decompress(piece)) for piece in pieces])
+
+    def _record(self, slot: int) -> bytes:
+        (form, fields), *pieces = self._entries[slot]
+        leaves = {
+            key: (shape, dtype and dtype_name(dtype), piece)
+            for (key, shape, dtype, _), piece in zip(fields, pieces, strict=True)
+        }
+        return to_bytes({"form": tuple(form), "leaves": leaves}, f"Row {slot}")
+
+    def _entry(self, record: Any) -> tuple[Any, ...]:
+        leaves = record["leaves"]
+        fields = tuple((key, shape, dtype and DTYPES[dtype], CPU) for key, (shape, dtype, _) in leaves.items())
+        return self._shared((Form(*record["form"]), fields)), *(piece for _, _, piece in leaves.values())
 
     def settings(self) -> dict[str, Any]:
         return {"max_size": self.max_size, "compression_level": self.compression_level}

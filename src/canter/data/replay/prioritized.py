@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter.data.encoding import numpy_view
 from canter.data.keys import Key, Leaves
 from canter.data.replay.room import check_memory
 from canter.data.replay.rows import Rows, as_tensor
@@ -21,6 +22,11 @@ _REDUCTIONS: dict[str, Any] = {
     "mean": torch.mean,
     "median": lambda values, dim: values.median(dim).values,
 }
+_KERNEL_DTYPES = torch.float32, torch.float64
+
+
+def _valid(priority: Any) -> Any:
+    return (priority >= 0) & (priority < math.inf)
 
 
 class PrioritizedSampler(Sampler):
@@ -65,26 +71,23 @@ class PrioritizedSampler(Sampler):
             self._tree: Any = TensorSumTree(rows, device) if self.traceable else SumTree(rows)
             self._highest: Any = torch.ones(1, dtype=torch.float64, device=device) if self.traceable else 1.0
 
-    def _priorities(self, priority: Any, count: int, name: str) -> Any:
-        """One checked float64 priority a row."""
+    def _priorities(self, priority: Any, count: int, name: Key) -> Any:
+        """One priority a row, as the tree takes them."""
         if not isinstance(priority, Tensor):
             priority = as_tensor(np.asarray(priority, np.float64))
         if priority.shape != (count,):
-            if priority.numel() == 1:
-                priority = priority.reshape(1).expand(count)
+            if priority.numel() == 1 or (priority.numel() == count == len(priority)):
+                priority = priority.reshape(-1).expand(count)
             elif priority.ndim and len(priority) == count:
-                self._check(priority.detach(), name)  # A reduction could hide a bad one.
-                priority = _REDUCTIONS[self.reduction](priority.reshape(count, -1).double(), 1)
+                rows = priority.detach().reshape(count, -1).double()
+                # A reduction must not hide a bad priority.
+                priority = _REDUCTIONS[self.reduction](rows, 1)
+                priority = torch.where(_valid(rows).all(1), priority, torch.where(_valid(rows), 0, rows).sum(1))
             else:
-                raise InputError(f"{name} has shape {list(priority.shape)}, which does not fit {count} rows.")
+                raise InputError(f"{name!r} has shape {list(priority.shape)}, which does not fit {count} rows.")
         if self.traceable:
-            priority = priority.detach().to(self._counter.device, torch.float64)
-        elif priority.dtype is torch.bfloat16:
-            priority = priority.detach().cpu().double().numpy()
-        else:
-            priority = priority.numpy(force=True).astype(np.float64)
-        self._check(priority, name)
-        return priority
+            return priority.detach().to(self._counter.device, torch.float64)
+        return numpy_view(priority if priority.dtype in _KERNEL_DTYPES else priority.cpu().double())
 
     def _can_look(self, values: Any) -> bool:
         """Looking at values on a device would wait for it."""
@@ -92,36 +95,32 @@ class PrioritizedSampler(Sampler):
             return False
         return not isinstance(values, Tensor) or values.is_cpu or not self.on_device
 
-    def _check(self, priority: Any, name: str) -> None:
-        if self._can_look(priority) and not (priority.min() >= 0 and priority.max() < math.inf):
-            bad = priority[~((priority >= 0) & (priority < math.inf))][0]
-            raise InputError(f"{name} must be finite and not negative, and holds {float(bad)}.")
-
-    def _set(self, slots: Slots, priority: Any) -> None:
-        self._tree.set(slots, (priority + self._eps) ** self._alpha)
-        if self.traceable:
-            self._highest.copy_(torch.maximum(self._highest, priority.amax()))
-        else:
-            self._highest = max(self._highest, float(priority.max()))
+    def _check(self, priority: Any, name: Key) -> None:
+        if self._can_look(priority) and not (valid := _valid(priority)).all():
+            raise InputError(f"{name!r} must be finite and not negative, and holds {float(priority[~valid][0])}.")
 
     def stage(self, rows: Rows) -> Any:
         if self.priority_key is None or self.priority_key not in rows.leaves:
             return None
-        return self._priorities(rows.leaves[self.priority_key], rows.size, repr(self.priority_key))
+        priority = self._priorities(rows.leaves[self.priority_key], rows.size, self.priority_key)
+        self._check(priority, self.priority_key)
+        return priority
 
     def written(self, slots: Slots, staged: Any) -> None:
+        priority = self._highest
         if self.traceable:
             slots = torch.as_tensor(slots, device=self._counter.device)
             if staged is not None:
-                staged = torch.where((staged >= 0) & (staged < math.inf), staged, self._highest)
-        elif isinstance(slots, Tensor):
-            slots = slots.cpu().numpy()
-        if staged is None:
-            self._tree.set(slots, (self._highest + self._eps) ** self._alpha)
+                priority = torch.where(_valid(staged), staged, priority)
+                self._highest.copy_(torch.maximum(self._highest, priority.amax()))
         else:
-            self._set(slots, staged)
+            slots = numpy_view(slots) if isinstance(slots, Tensor) else slots
+            if staged is not None:
+                priority = staged.astype(np.float64)
+                self._highest = max(self._highest, float(priority.max()))
+        self._tree.set(slots, (priority + self._eps) ** self._alpha)
 
-    def update(self, slots: Any, priority: Any, write_count: Any, name: str) -> None:
+    def update(self, slots: Any, priority: Any, write_count: Any, name: Key) -> None:
         """Set priorities, but for slots that were written again after `write_count` rows had been."""
         slots = slots if isinstance(slots, Tensor) else as_tensor(np.asarray(slots))
         if not slots.numel():
@@ -132,21 +131,29 @@ class PrioritizedSampler(Sampler):
             slots = slots.long()
         if slots.ndim != 1:
             slots, priority, write_count = self._flattened(slots, priority, write_count)
-        priority, storage = self._priorities(priority, len(slots), name), self.storage
-        index: Any = slots if self.traceable else slots.numpy(force=True)
-        if self._can_look(index) and not (index.min() >= 0 and index.max() < len(storage)):
-            bad = index[(index < 0) | (index >= len(storage))][0]
-            raise IndexError(f"Index {int(bad)} is outside the buffer's {len(storage)} rows.")
+        count, storage = slots.shape[0], self.storage
+        priority = self._priorities(priority, count, name)
         if self.traceable:
-            self._update_blind(index.to(priority.device), priority, write_count)
+            self._check_update(slots, priority, name)
+            self._update_blind(slots.to(priority.device), priority, write_count)
             return
-        if write_count is not None:
-            then = write_count.numpy(force=True) if isinstance(write_count, Tensor) else write_count
-            kept = (index - then) % storage.capacity >= storage.write_count - then
-            if not kept.all():
-                index, priority = index[kept], priority[kept]
-        if len(index):
-            self._set(index, priority)
+        index, written = numpy_view(slots), storage.write_count
+        if isinstance(write_count, Tensor):
+            then = numpy_view(write_count)
+        else:
+            then = np.array(written if write_count is None else write_count, np.int64, ndmin=1)
+        if then.shape != (count,) and (then := then.reshape(-1)).size not in (1, count):
+            raise InputError(f"write_count has {then.size} values, and the index has {count}.")
+        highest = self._tree.update(index, priority, self._alpha, self._eps, written, storage.capacity, then)
+        if highest < 0:
+            self._check_update(index, priority, name)
+        if highest > self._highest:
+            self._highest = highest
+
+    def _check_update(self, index: Any, priority: Any, name: Key) -> None:
+        self._check(priority, name)
+        if self._can_look(index) and (outside := (index < 0) | (index >= len(self.storage))).any():
+            raise IndexError(f"Index {int(index[outside][0])} is outside the buffer's {len(self.storage)} rows.")
 
     def _flattened(self, slots: Tensor, priority: Any, write_count: Any) -> tuple[Tensor, Any, Any]:
         """An index of several dimensions either repeats along rows that have a shape, or is a reshaped sample's."""
@@ -161,10 +168,11 @@ class PrioritizedSampler(Sampler):
     def _update_blind(self, slots: Tensor, priority: Tensor, write_count: Any) -> None:
         """Without a look at the values nothing can be raised, so a bad update is dropped whole."""
         storage = self.storage
-        kept = ((priority >= 0) & (priority < math.inf) & (slots >= 0) & (slots < storage.tensor_length())).all()
+        kept = (_valid(priority) & (slots >= 0) & (slots < storage.tensor_length())).all()
         if write_count is not None:
             then = write_count.to(slots.device) if isinstance(write_count, Tensor) else write_count
-            kept = kept & ((slots - then) % storage.capacity >= storage.clock - then)
+            since = storage.clock - then
+            kept = kept & ((slots - then) % storage.capacity >= since) & (since >= 0)
         slots = slots.clamp(0, storage.capacity - 1)
         self._tree.set(slots, torch.where(kept, (priority + self._eps) ** self._alpha, self._tree.masses[slots]))
         self._highest.copy_(torch.maximum(self._highest, torch.where(kept, priority, 0).amax()))

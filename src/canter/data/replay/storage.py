@@ -75,6 +75,11 @@ class Storage:
     def tensor_length(self) -> Tensor:
         return self.clock.clamp_max(self.capacity)
 
+    def next_slots(self, count: int) -> Tensor:
+        """`ring_slots` in torch operations."""
+        slots = self.clock % self.capacity + torch.arange(count, device=self.clock.device)
+        return torch.where(slots < self.capacity, slots, slots - self.capacity)
+
     def advance(self, count: int) -> None:
         self.has_rows = True
         if not self.clock.is_cpu:
