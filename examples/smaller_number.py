@@ -44,7 +44,6 @@ def main():
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--held-out", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("runs/smaller-number"))
     args = parser.parse_args()
 
@@ -67,7 +66,6 @@ def main():
         lr=2e-5,
         steps=args.steps,
         seed=args.seed,
-        threads=args.threads,
         out=args.out / "run",
     )
     print(f"After {args.steps} steps and {run.summary['train_seconds']:.0f} s: {run.summary['eval_return_mean']:.0%}")

@@ -102,6 +102,14 @@ def test_bad_input_stops_the_run(model, prompts, settings, message, started):
     assert (prompts.parent / "run").exists() == started
 
 
+def test_a_folder_that_holds_no_model_is_named(prompts, tmp_path):
+    with pytest.raises(InputError, match="no such folder"):
+        train(str(tmp_path / "model"), prompts, "run")
+    (tmp_path / "model").mkdir()
+    with pytest.raises(InputError, match=r"has no config\.json\. Did you mean .*model"):
+        train(str(tmp_path), prompts, "run")
+
+
 def test_a_reward_that_came_with_the_run_is_not_imported(model, prompts, monkeypatch):
     run = train(model, prompts, "run", steps=1).path
     config = run / "config.toml"

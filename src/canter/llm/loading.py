@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,12 +25,19 @@ def quietly() -> Iterator[None]:
 
 
 def _load(kind: str, what: str, name: str, **options: Any) -> Any:
+    folder = Path(name)
+    if folder.exists() or folder.is_absolute() or name.startswith("."):
+        if not folder.is_dir():
+            raise InputError(f"Cannot load the {what} {name!r}: there is no such folder.")
+        if not any(folder.glob("*config.json")):
+            hint = f" Did you mean {str(folder / 'model')!r}?" if (folder / "model").is_dir() else ""
+            raise InputError(f"{name} holds no model: it has no config.json.{hint}")
     loader = getattr(require("transformers", "llm"), kind)
     try:
         with quietly():
             return loader.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"Cannot load the {what} {name!r}: {str(error).strip().partition(chr(10))[0]}") from error
+        raise InputError(f"Cannot load the {what} {name!r}: {' '.join(str(error).split())[:400]}") from error
 
 
 def load_tokenizer(name: str) -> Any:
