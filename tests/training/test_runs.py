@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from canter.cli.main import main
+from canter.data import load_buffer
 from canter.training.api import resume
 from canter.training.config import make_config
 from canter.training.driver import Driver
@@ -155,6 +156,11 @@ def test_resuming_joins_no_cluster_that_the_folder_names(run, capsys):
     (run / "config.toml").write_text((run / "config.toml").read_text().replace('ray = ""', 'ray = "127.0.0.1:1"'))
     assert "not joined unasked" in refusal(capsys, "resume", run)
     assert main(["resume", str(run), "--ray", ""]) == 0
+
+
+def test_collect(run):
+    assert main(["collect", str(run), "--steps", "1e2", "--random-fraction", "0.5"]) == 0
+    assert len(load_buffer(run / "dataset")) == 100
 
 
 def test_a_damaged_checkpoint_is_named_with_the_way_back(run, capsys):

@@ -66,6 +66,17 @@ def _eval(args: argparse.Namespace) -> None:
     _print_return(evaluate(args.run, episodes=args.episodes, seed=args.seed, env=args.env, best=args.best))
 
 
+def _collect(args: argparse.Namespace) -> None:
+    from canter.training.collect import collect
+
+    options = {
+        name: getattr(args, name) for name in ("steps", "random_fraction", "deterministic", "seed", "env", "best")
+    }
+    saved = collect(args.run, args.out, **options)
+    mean = f", with a mean return of {saved['return_mean']:.2f}" if saved["episodes"] else ""
+    print(f"Saved {saved['steps']:,} steps in {saved['path']}: {saved['episodes']} whole episodes{mean}")
+
+
 def _export(args: argparse.Namespace) -> None:
     from canter.training.api import load
     from canter.training.export import export
@@ -81,7 +92,7 @@ def _plot(args: argparse.Namespace) -> None:
     print(f"Wrote {args.out}")
 
 
-_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "export": _export, "plot": _plot}
+_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "collect": _collect, "export": _export, "plot": _plot}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -31,6 +31,13 @@ class Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
 
+def count(text: str) -> int:
+    """A whole number, which may be written as 1e5 or 100_000."""
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
 def _add_setting(parser: Any, field: dataclasses.Field[Any]) -> None:
     default, name = field.default, field.name.replace("_", "-")
     shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
@@ -87,15 +94,22 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
         resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
-    play.add_argument("--episodes", type=int, default=100, metavar="N", help="episodes to play (100)")
+    play.add_argument("--episodes", type=count, default=100, metavar="N", help="episodes to play (100)")
     play.add_argument("--seed", type=int, metavar="N", help="seed of the episodes (the run's)")
     play.add_argument("--video", type=Path, metavar="FILE", help="film an episode, as .mp4 or .gif")
+
+    collect = _add_run_command(commands, "collect", "save a trained agent's transitions as a dataset")
+    collect.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (RUN/dataset)")
+    collect.add_argument("--steps", type=count, default=100_000, metavar="N", help="transitions to save (100000)")
+    collect.add_argument("--random-fraction", type=float, default=0, metavar="X", help="share of random steps (0)")
+    collect.add_argument("--deterministic", action="store_true", help="do not explore")
+    collect.add_argument("--seed", type=count, default=0, metavar="N", help="seed of the episodes (0)")
 
     export = commands.add_parser("export", help="write the policy as one file that runs without Canter")
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     export.add_argument("file", type=Path, metavar="FILE", help="policy.onnx or policy.pt2")
     export.add_argument("--group", metavar="NAME", help="whose policy, in a run with several groups of agents")
-    for command in (play, export):
+    for command in (play, collect, export):
         command.add_argument("--best", action="store_true", help="take the best checkpoint, not the latest")
 
     plot = commands.add_parser("plot", help="draw learning curves")
