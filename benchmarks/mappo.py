@@ -1,6 +1,6 @@
 """Train MAPPO on simple_spread, and compare it with a random policy in plain PettingZoo.
 
-python -m benchmarks.mappo [--seeds 0 1 2] [--steps N]
+python -m benchmarks.mappo [--seeds 0 1 2]
 """
 
 import argparse
@@ -36,13 +36,12 @@ def play(act: Any) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=240_000)
     args = parser.parse_args()
     baseline = play(None)
     rows = [["random", "-", "-", f"{statistics.fmean(baseline):.1f}", "-", "-"]]
     for seed in args.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            settings = {"central_critic": True, "steps": args.steps, "seed": seed, "eval_episodes": 0}
+            settings = {"central_critic": True, "seed": seed, "eval_episodes": 0}
             run = canter.train("ppo", "pettingzoo:mpe2.simple_spread_v4", out=folder, **settings)
             returns = play(canter.load(run).act)
         gains = [ours - random for ours, random in zip(returns, baseline, strict=True)]

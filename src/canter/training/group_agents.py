@@ -33,13 +33,16 @@ class _EachAgent(nn.Module):
         return tuple(values[key].unflatten(0, mask.shape) for key in self._outputs)
 
 
-def group_policy(name: str, policy: Any, task: Task, kept: Any = ()) -> TensorDictModule:
-    """`policy`, reading and writing inside the group `name`. It writes the actions, and the keys in `kept`."""
+def group_policy(name: str, policy: Any, task: Task, kept: Any = (), reads: Any = None) -> TensorDictModule:
+    """`policy`, reading and writing inside the group `name`. It writes the actions, and the keys in `kept`.
+
+    `reads` are the group's keys for the task's observations, in order, if they are not the same.
+    """
     inputs = list(task.observation_specs)
     outputs = [key for key in dict.fromkeys([*task.action_specs, *kept]) if key not in inputs]
     return TensorDictModule(
         _EachAgent(policy, inputs, outputs),
-        [under(name, key) for key in ("mask", *inputs)],
+        [under(name, key) for key in ("mask", *(reads or inputs))],
         [under(name, key) for key in outputs],
     )
 

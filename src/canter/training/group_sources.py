@@ -10,6 +10,7 @@ from canter.envs.libs.unity import UnityMLAgentsEnv
 from canter.envs.libs.unity_player import find_executable, is_unity_build
 from canter.errors import InputError, require
 from canter.training.sources import check_outside, import_function
+from canter.training.task import Task
 
 EDITOR = "unity:editor"
 
@@ -68,3 +69,12 @@ def member_of(env: Any) -> Any:
 
 def groups_in(env: EnvBase) -> dict[str, Group]:
     return member_of(env)._groups
+
+
+def tasks_in(env: EnvBase) -> dict[str, Task]:
+    return {name: Task(group.observations, group.actions) for name, group in groups_in(env).items()}
+
+
+def reseed(env: EnvBase, name: str, seed: int) -> None:
+    if name != EDITOR:  # Its seed is fixed once it has connected.
+        env._set_seed(seed)

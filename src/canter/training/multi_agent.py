@@ -22,7 +22,7 @@ from canter.training.agent import Agent
 from canter.training.encoder import FEATURES, Encoder
 from canter.training.env_trainer import _restore
 from canter.training.group_agents import GroupAgents, episodes_in, group_policy, play, reward_of
-from canter.training.group_sources import EDITOR, groups_in, make_scenes, member_of
+from canter.training.group_sources import EDITOR, groups_in, make_scenes, member_of, reseed, tasks_in
 from canter.training.networks import Policy, critic_for, make_network
 from canter.training.on_policy import PPOTrainer, RewardScaler
 from canter.training.task import Task
@@ -96,7 +96,7 @@ class GroupTrainer(Trainer):
         super().__init__(source, settings)
         self.env = make_scenes(source, settings, settings.num_envs, settings.seed)
         groups = groups_in(self.env)
-        tasks = _tasks(self.env)
+        tasks = tasks_in(self.env)
         policies = {name: PPOTrainer.make_policy(task, settings) for name, task in tasks.items()}
         # A Unity behaviour may have other numbers of slots in a resumed run, and the critic must still fit.
         fixed = source.startswith("pettingzoo:")
@@ -163,12 +163,8 @@ class GroupTrainer(Trainer):
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         # On the training envs, since there may be one Editor, or one port. Training would start new episodes.
         self.collector.reset()
-        self._reseed(seed)
+        reseed(self.env, self.source, seed)
         return play(self.env, self.policy, list(self.learners), episodes, seed, self.settings.eval_max_steps)
-
-    def _reseed(self, seed: int) -> None:
-        if self.source != EDITOR:  # Its seed is fixed once it has connected.
-            self.env._set_seed(seed)
 
     def _parts(self, name: str) -> dict[str, Any]:
         return {"policy": self.learners[name].policy, **self.learners[name].parts()}
@@ -186,7 +182,7 @@ class GroupTrainer(Trainer):
             for key, part in self._parts(name).items():
                 _restore(part, saved, key)
         # A simulator's state is not saved, so a resumed run starts new episodes, from seeds of its own.
-        self._reseed(derive_seeds(self.settings.seed, 1, self.steps)[0])
+        reseed(self.env, self.source, derive_seeds(self.settings.seed, 1, self.steps)[0])
 
     def close(self) -> None:
         if hasattr(self, "env"):
@@ -215,12 +211,8 @@ def _vector_width(encoder: Encoder) -> int:
     return encoder.width - sum(image.size for image in encoder.images)
 
 
-def _tasks(env: EnvBase) -> dict[str, Task]:
-    return {name: Task(group.observations, group.actions) for name, group in groups_in(env).items()}
-
-
 def _check_fit(tasks: dict[str, Task], env: EnvBase) -> None:
-    found = _tasks(env)
+    found = tasks_in(env)
     if found.keys() != tasks.keys():
         raise InputError(f"The env does not fit the run: its groups were {list(tasks)} and are now {list(found)}.")
     for name, task in tasks.items():

@@ -7,6 +7,13 @@ from canter.training.settings.base import AgentSettings, Algorithm, setting
 from canter.training.settings.on_policy import PPOSettings
 
 
+def refuse(settings: AgentSettings, names: tuple[str, ...], what: str) -> None:
+    """Raise if any of these general settings is switched on, rather than ignore it."""
+    for name in names:
+        if getattr(settings, name, None):
+            raise InputError(f"The setting {name} is not available for {what}.")
+
+
 @dataclass(frozen=True)
 class UnitySettings(AgentSettings):
     time_scale: float = setting(20.0, "how much faster than real time the scene runs", low=0.01, high=100)
@@ -47,9 +54,7 @@ class GroupPPOSettings(PPOSettings):
     def check(self) -> None:
         super().check()
         # Batches differ in size with the agents that decided, and are collected in this process.
-        for name in ("compile", "workers", "ray", "restarts"):
-            if getattr(self, name, None):
-                raise InputError(f"The setting {name} is not available for groups of agents.")
+        refuse(self, ("compile", "workers", "ray", "restarts"), "groups of agents")
 
 
 @dataclass(frozen=True)
