@@ -1,9 +1,12 @@
 import itertools
 import json
+import socket
+import subprocess
 import sys
 
 import pytest
 
+from canter.envs.libs.unity_link import Link
 from tests.unity.player import build
 
 
@@ -32,3 +35,24 @@ def stand_in(tmp_path):
         pytest.skip("the stand-in player is started by a shell script")
     numbers = itertools.count()
     return lambda *arguments, **options: StandIn(tmp_path / f"build {next(numbers)}", *arguments, **options)
+
+
+@pytest.fixture
+def press_play(monkeypatch):
+    """Makes a stand-in the Editor, started by someone else once Canter listens. Gives a port, and the processes."""
+    editors, shake_hands = [], Link.shake_hands
+
+    def arrange(player):
+        def start_then_shake_hands(link, *arguments):
+            command = [player.path, "--mlagents-port", str(link.port)]
+            editors.append(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            shake_hands(link, *arguments)
+
+        monkeypatch.setattr(Link, "shake_hands", start_then_shake_hands)
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return server.getsockname()[1], editors
+
+    yield arrange
+    for editor in editors:
+        editor.kill()
+        editor.wait()

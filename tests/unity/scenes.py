@@ -220,4 +220,12 @@ class Growing:
             yield {"Early?team=0": early, "Late?team=0": [record(-1, [vector([0])])] * (tick >= self.second)}
 
 
-SCENES = {scene.__name__.lower(): scene for scene in (Zoo, Cues, Crowd, Replay, Growing)}
+class Exploding(Growing):
+    """From the call `most` on, its agent sees NaN."""
+
+    def play(self):
+        for tick in itertools.count():
+            yield {"Early?team=0": [record(0, [vector([0 if tick < self.most else float("nan")])])]}
+
+
+SCENES = {scene.__name__.lower(): scene for scene in (Zoo, Cues, Crowd, Replay, Growing, Exploding)}

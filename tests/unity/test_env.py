@@ -16,7 +16,7 @@ from canter.data.agent_transitions import AgentTransitions
 from canter.envs import check_env_specs, step_mdp
 from canter.envs.libs import unity_player
 from canter.envs.libs.unity import UnityMLAgentsEnv
-from canter.envs.libs.unity_link import Link, UnityError
+from canter.envs.libs.unity_link import UnityError
 from canter.errors import InputError
 
 RUNNER, SEER, SQUAD = "Runner?team=0", "Seer?team=0", "Squad?team=1"
@@ -243,16 +243,10 @@ def test_python_exits_with_an_env_left_open(stand_in):
     assert not running(player.noted("argv")[0]["pid"])
 
 
-def test_the_editor_is_waited_for(stand_in, monkeypatch, capsys):
-    player, port, editors = stand_in("growing", 2), free_port(), []
-
-    def press_play(link, *arguments, shake_hands=Link.shake_hands):
-        editors.append(subprocess.Popen([player.path, "--mlagents-port", str(port)], stdout=subprocess.DEVNULL))
-        shake_hands(link, *arguments)
-
+def test_the_editor_is_waited_for(stand_in, press_play, capsys):
     with pytest.raises(UnityError, match="Editor did not connect"):
-        UnityMLAgentsEnv(base_port=port, timeout_wait=0.1)
-    monkeypatch.setattr(Link, "shake_hands", press_play)
+        UnityMLAgentsEnv(base_port=free_port(), timeout_wait=0.1)
+    port, editors = press_play(player := stand_in("growing", 2))
     with UnityMLAgentsEnv(base_port=port, seed=4) as env:
         assert env.rollout(2)["Early?team=0", "mask"].tolist() == [[True, False], [True, True]]
         with pytest.raises(InputError, match="takes its seed when it connects"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import canter
 from canter.cli.main import main
-from canter.errors import InputError
+from canter.errors import DivergedError, InputError
 from canter.training.api import evaluate, resume
 from canter.training.group_sources import check_scene_outside
 from canter.training.multi_agent import team_view
@@ -53,11 +53,26 @@ def test_every_kind_of_sensor_and_action_trains_and_resumes_with_a_central_criti
         evaluate(run, env=f"unity:{stand_in('growing', 1).path}")
 
 
-def test_mappo_on_pettingzoo_trains_evaluates_resumes_and_loads(tmp_path):
+def test_a_nan_observation_stops_the_run_by_name(stand_in, tmp_path):
+    name = f"unity:{stand_in('exploding', 12).path}"
+    with pytest.raises(DivergedError, match=r"'observation'\) became NaN by step 8.*last good checkpoint"):
+        canter.train("ppo", name, out=tmp_path / "run", probe_steps=0, rollout_steps=8, epochs=1)
+
+
+def test_training_and_evaluation_share_the_editor(stand_in, press_play, tmp_path):
+    port, editors = press_play(stand_in("growing", 2))
+    settings = {"steps": 30, "rollout_steps": 5, "epochs": 1, "eval_every": 15, "eval_max_steps": 3, "probe_steps": 2}
+    run = canter.train("ppo", "unity:editor", out=tmp_path / "run", port=port, eval_episodes=2, **settings)
+    assert run.summary["eval_episodes"] == 2
+    assert [editor.wait(60) for editor in editors] == [0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_mappo_on_pettingzoo_trains_evaluates_resumes_and_loads(tmp_path, device):
     game = pytest.importorskip("mpe2.simple_speaker_listener_v4")
-    settings = {"steps": 100, "rollout_steps": 25, "num_envs": 2, "epochs": 1, "eval_episodes": 4}
+    settings = {"steps": 100, "rollout_steps": 25, "num_envs": 2, "epochs": 1, "eval_episodes": 4, "device": device}
     run = canter.train("ppo", f"pettingzoo:{game.__name__}", out=tmp_path / "run", central_critic=True, **settings)
-    assert evaluate(run, episodes=4)["eval_return_mean"] == run.summary["eval_return_mean"]
+    assert evaluate(run, episodes=4)["eval_return_mean"] == pytest.approx(run.summary["eval_return_mean"])
     assert resume(run, steps=200).summary["steps"] == 200
     agents, env = canter.load(run), game.parallel_env()
     assert list(agents) == ["speaker", "listener"]
@@ -78,6 +93,18 @@ def test_a_central_critic_sees_the_present_members_of_each_team(seed, most):
     for env, agent in np.ndindex(2, 4):
         members = features[env, present[env] & (team[env] == own[env, agent])]
         assert torch.equal(view[env, agent], torch.cat([members, torch.zeros(most, 3)])[:most].flatten())
+
+
+def test_eval_and_resume_do_not_start_a_player_from_the_run(stand_in, tmp_path):
+    settings = {"steps": 2, "rollout_steps": 2, "epochs": 1, "eval_episodes": 0, "probe_steps": 0}
+    player = stand_in("growing", 1)
+    run = canter.train("ppo", f"unity:{player.path}", out=tmp_path / "run", **settings).path
+    player.path.parent.rename(run / "build")
+    config = run / "config.toml"
+    config.write_text(config.read_text().replace(str(player.path.parent), str(run / "build")))
+    for opening in (evaluate, resume):
+        with pytest.raises(InputError, match="in the run folder and is not run unasked"):
+            opening(run)
 
 
 def test_a_run_may_name_only_a_unity_build_or_module_outside_itself(stand_in, tmp_path, monkeypatch):
@@ -110,6 +137,7 @@ def test_a_run_may_name_only_a_unity_build_or_module_outside_itself(stand_in, tm
         (["unity:editor", "--num-envs", "2"], "Editor just 1"),
         (["unity:editor", "--env-parameters", "gravity"], "must be NAME=X"),
         (["pettingzoo:absent_module"], "no module named"),
+        (["unity:editor", "--compile"], "compile is not available"),
         (["pettingzoo:"], "pettingzoo:MODULE"),
     ],
 )

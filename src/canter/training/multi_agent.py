@@ -1,6 +1,7 @@
 """PPO on groups of agents: a policy for each group, with a critic of its own or a central one (MAPPO)."""
 
 import contextlib
+import dataclasses
 import statistics
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,11 @@ class GroupTrainer(Trainer):
     def iterate(self) -> Report:
         remaining = 1 - self.steps / self.settings.steps
         with self.timing("collect"):
-            batch: Any = self.collector.next()
+            try:
+                batch: Any = self.collector.next()
+            except ValueError:  # Unity is never sent a NaN action. Name the observation that led to it.
+                self.check_finite(self.collector._loop.row)
+                raise
             values = leaves_of(batch)
             self.steps += max(1, sum(int(values[name, "mask"].sum()) for name in self.learners))
             self.check_finite({key: value for key, value in values.items() if key[0] == "next"})
@@ -161,9 +166,12 @@ class GroupTrainer(Trainer):
             values[(*place, name, _TEAM)] = torch.cat(views, -1)
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        # On the training envs, since there may be one Editor, or one port. Training would start new episodes.
-        self.collector.reset()
-        reseed(self.env, self.source, seed)
+        if self.source != EDITOR:
+            tasks = {name: learner.task for name, learner in self.learners.items()}
+            # On free ports, since training's players keep theirs.
+            settings = dataclasses.replace(self.settings, port=0) if hasattr(self.settings, "port") else self.settings
+            return _play_anew(self.source, settings, tasks, self.policy, episodes, seed)
+        self.collector.reset()  # There is only one Editor, so training starts new episodes afterwards.
         return play(self.env, self.policy, list(self.learners), episodes, seed, self.settings.eval_max_steps)
 
     def _parts(self, name: str) -> dict[str, Any]:
@@ -200,10 +208,17 @@ class GroupTrainer(Trainer):
         cls, source: Any, settings: Any, state: dict[str, Any], checkpoint: Path, episodes: int, seed: int
     ) -> list[float]:
         agents = cls.load_agent(settings, state, checkpoint)
-        count = 1 if source == EDITOR else settings.num_envs
-        with contextlib.closing(make_scenes(source, settings, count, seed)) as env:
-            _check_fit({name: agent.task for name, agent in agents.items()}, env)
-            return play(env, agents.policy, list(agents), episodes, seed, settings.eval_max_steps)
+        tasks = {name: agent.task for name, agent in agents.items()}
+        return _play_anew(source, settings, tasks, agents.policy, episodes, seed)
+
+
+def _play_anew(
+    source: Any, settings: Any, tasks: dict[str, Task], policy: Any, episodes: int, seed: int
+) -> list[float]:
+    count = 1 if str(source).startswith("unity:") else min(settings.num_envs, episodes)
+    with contextlib.closing(make_scenes(source, settings, count, seed)) as env:
+        _check_fit(tasks, env)
+        return play(env, policy, list(tasks), episodes, seed, settings.eval_max_steps)
 
 
 def _vector_width(encoder: Encoder) -> int:

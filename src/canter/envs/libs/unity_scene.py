@@ -9,6 +9,7 @@ from canter.data.columns import Row
 from canter.data.unity_behavior import Behavior
 from canter.envs.libs.unity_channels import Statistics
 from canter.envs.libs.unity_link import Link
+from canter.errors import InputError
 
 _STEP, _RESET = 0, 1
 _SIGNALS = {"reward": np.float32, "group_reward": np.float32, "done": bool, "terminated": bool, "truncated": bool}
@@ -40,7 +41,7 @@ class Scene:
                 try:
                     self.behaviors[name].write_actions(row, count, entry.value.value)
                 except ValueError as error:
-                    raise ValueError(f"The step was not taken: {error}.") from None
+                    raise InputError(f"The step was not taken: {error}.") from None
         return message
 
     def send(self, message: Any, command: int = _STEP) -> None:
