@@ -88,7 +88,7 @@ class Official:
 
 class Canter:
     def __init__(self, player: str) -> None:
-        from canter.envs.libs.unity import UnityMLAgentsEnv
+        from canter.envs import UnityMLAgentsEnv
 
         options = {"seed": SEED, "num_areas": AREAS, "no_graphics": True, "time_scale": TIME_SCALE}
         self.env = UnityMLAgentsEnv(player, environment_parameters={"mass": 2.5}, **options)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from canter.data.agent_transitions import AgentTransitions
+from canter.data import AgentTransitions
 from canter.objectives import GAE
 
 ENVS, AGENTS, STEPS = 2, 3, 12

@@ -4,8 +4,7 @@ import torch
 from gymnasium import spaces
 from tensordict.nn import TensorDictModule
 
-from canter.envs import SerialEnv, check_env_specs
-from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs import PettingZooWrapper, SerialEnv, check_env_specs
 from canter.errors import InputError
 
 pettingzoo = pytest.importorskip("pettingzoo")

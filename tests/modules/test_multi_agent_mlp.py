@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from canter.modules.multi_agent import MultiAgentMLP
+from canter.modules import MultiAgentMLP
 
 
 @pytest.mark.parametrize("centralized", [False, True])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from canter.data.unity_demo import read_demo, read_unity_demo
 from canter.data.unity_sensors import Sensor
 from canter.data.unity_wire import parse
-from canter.envs.libs.unity import UnityMLAgentsEnv
+from canter.envs import UnityMLAgentsEnv
 from canter.errors import InputError
 from tests.unity import wire
 

@@ -11,11 +11,9 @@ import pytest
 import torch
 
 from canter.collectors import Collector
-from canter.data import Bounded, Categorical, MultiCategorical
-from canter.data.agent_transitions import AgentTransitions
-from canter.envs import check_env_specs, step_mdp
+from canter.data import AgentTransitions, Bounded, Categorical, MultiCategorical
+from canter.envs import UnityMLAgentsEnv, check_env_specs, step_mdp
 from canter.envs.libs import unity_player
-from canter.envs.libs.unity import UnityMLAgentsEnv
 from canter.envs.libs.unity_link import UnityError
 from canter.errors import InputError
 
