@@ -56,7 +56,7 @@ def test_whole_episodes_are_gymnasiums(name, policy, length):
     assert_follows(data, theirs)
 
 
-@given(st.floats(-0.6, 0.6) | st.floats(-7, 7), st.floats(-3, 3), st.integers(0, 1))
+@given(st.floats(-0.35, 0.35) | st.floats(-7, 7), st.floats(-3, 3), st.integers(0, 1))
 def test_cartpoles_state_is_exact_at_any_angle(angle, spin, action):
     ours, theirs = CompiledEnv.make("CartPole-v1"), gymnasium.make("CartPole-v1").unwrapped
     data = ours.reset().set("action", torch.tensor(action))

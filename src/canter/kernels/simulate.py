@@ -16,6 +16,7 @@ from numba.extending import register_jitable
 from canter.kernels.jit import kernel
 
 Array = np.ndarray
+_inlined = register_jitable(error_model="numpy", fastmath={"contract"}, forceinline=True)
 
 
 @structref.register
@@ -80,24 +81,24 @@ _GRAVITY, _CART_MASS, _POLE_MASS, _HALF_POLE, _PUSH, _CART_DT = 9.8, 1.0, 0.1, 0
 TRACK_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
 
 
-@register_jitable(fastmath={"contract"})
+@_inlined
 def _sin_cos(x: float) -> tuple[float, float]:
-    """libm's would take most of a step. Near upright, their series are as exact after seven terms."""
-    if abs(x) > 0.5:
+    """libm's would take most of a step. Near upright, their series are as exact after a few terms."""
+    if abs(x) > 0.3:
         return math.sin(x), math.cos(x)
-    sin = cos = 1.0
-    for n in (14, 12, 10, 8, 6, 4, 2):
-        sin, cos = 1 - sin * (x * x * (1 / (n * n + n))), 1 - cos * (x * x * (1 / (n * n - n)))
+    z = -x * x
+    sin = 1 + z * (1 / 6 + z * (1 / 120 + z * (1 / 5040 + z * (1 / 362880 + z * (1 / 39916800)))))
+    cos = 1 + z * (1 / 2 + z * (1 / 24 + z * (1 / 720 + z * (1 / 40320 + z * (1 / 3628800 + z * (1 / 479001600))))))
     return x * sin, cos
 
 
-@register_jitable
+@_inlined
 def cartpole_reset(state: Array, observation: Array, rng: Any) -> None:
     for i in range(4):
         observation[i] = state[i] = rng.uniform(-0.05, 0.05)
 
 
-@register_jitable(error_model="numpy")
+@_inlined
 def cartpole_step(state: Array, action: int, observation: Array, rng: Any) -> tuple[float, bool]:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
     (sin, cos), mass = _sin_cos(angle), _CART_MASS + _POLE_MASS
@@ -117,18 +118,18 @@ def cartpole_step(state: Array, action: int, observation: Array, rng: Any) -> tu
 MAX_TORQUE, MAX_SPIN, _PENDULUM_DT = 2.0, 8.0, 0.05
 
 
-@register_jitable
+@_inlined
 def _show_pendulum(state: Array, observation: Array) -> None:
     observation[0], observation[1], observation[2] = math.cos(state[0]), math.sin(state[0]), state[1]
 
 
-@register_jitable
+@_inlined
 def pendulum_reset(state: Array, observation: Array, rng: Any) -> None:
     state[0], state[1] = rng.uniform(-math.pi, math.pi), rng.uniform(-1.0, 1.0)
     _show_pendulum(state, observation)
 
 
-@register_jitable
+@_inlined
 def pendulum_step(state: Array, action: Array, observation: Array, rng: Any) -> tuple[float, bool]:
     angle, spin, torque = state[0], state[1], min(max(action[0], -MAX_TORQUE), MAX_TORQUE)
     cost = ((angle + math.pi) % (2 * math.pi) - math.pi) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
