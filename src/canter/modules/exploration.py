@@ -48,6 +48,8 @@ class _Uniform(_Noise):
     def forward(self, action: Tensor, *mask: Tensor) -> Tensor:
         if not _exploring():
             return action
+        if self.spec.device != action.device:
+            self.spec = self.spec.to(action.device)
         spec, lacking = self.spec, action.ndim - self.spec.ndim
         if lacking < 0 or action.shape[lacking:] != spec.shape:
             raise ValueError(f"The action has shape {list(action.shape)}, which does not end in {list(spec.shape)}.")

@@ -58,7 +58,8 @@ class DQNTrainer(OffPolicyTrainer):
 
     def make_loss(self) -> OffPolicyLoss:
         self.exploration = next(module for module in self.policy.module if isinstance(module, EGreedyModule))
-        return DQNLoss(self.policy.actor, loss_function="smooth_l1", double_dqn=self.settings.double)
+        distance = {"huber": "smooth_l1", "squared": "l2"}[self.settings.loss]
+        return DQNLoss(self.policy.actor, loss_function=distance, double_dqn=self.settings.double)
 
     def observe(self, values: Leaves, before: int) -> None:
         if self.settings.clip_rewards:

@@ -51,6 +51,7 @@ class DQNSettings(OffPolicySettings):
     n_steps: int = setting(3, "rewards to add up before bootstrapping", low=1)
     tau: float = setting(1.0, "share of the way that the target network moves at each of its updates", high=1)
     target_interval: int = setting(256, "env steps between updates of the target network", low=1)
+    loss: str = setting("huber", "of the TD error", choices=("huber", "squared"))
     double: bool = setting(True, "choose the next action by the network, and value it by the target")
     final_epsilon: float = setting(0.05, "last chance of a random action; the first is 1", high=1)
     exploration_fraction: float = setting(0.2, "share of the steps over which that chance falls", high=1)
