@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from canter.data.keys import Leaves
 from canter.modules.actors import action_leaf
+from canter.modules.squashed import draw_and_score
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import ActorCriticLoss
@@ -65,8 +66,7 @@ class SoftLoss(ActorCriticLoss):
     def _draw(self, distribution: Any, draws: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
         if not distribution.has_rsample:
             raise TypeError(f"{type(self).__name__} needs continuous actions, not a {type(distribution).__name__}.")
-        action = distribution.rsample(draws)
-        return action, distribution.log_prob(action)
+        return draw_and_score(distribution, draws)
 
     @staticmethod
     def _soft(value: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
