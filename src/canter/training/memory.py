@@ -62,12 +62,11 @@ class OnlineMemory(Memory):
             settings.prioritized,
         )
         self._spans = MultiStep(settings.gamma, settings.n_steps) if settings.n_steps > 1 else None
-        self._sampler = None
+        storage, self._sampler = _storage(task, settings.buffer_size, device), None
         if self.prioritized:
             self._sampler = PrioritizedSampler(settings.buffer_size, settings.priority_alpha, settings.priority_beta)
-            if device.type == "cuda":  # A captured update reads it from a tensor.
+            if storage.on_device:  # A captured update reads it from a tensor.
                 self._sampler.beta = torch.tensor(settings.priority_beta, device=device)
-        storage = _storage(task, settings.buffer_size, device)
         super().__init__(ReplayBuffer(storage=storage, sampler=self._sampler, batch_size=settings.batch_size))
 
     def store(self, values: Leaves) -> None:

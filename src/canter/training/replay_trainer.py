@@ -89,7 +89,7 @@ class ReplayTrainer(EnvTrainer):
             for _ in range(count):
                 self.updates += 1
                 latest.update(self._update(self.updates % getattr(settings, "actor_delay", 1) == 0))
-            metrics = {name: value if isinstance(value, float) else value.item() for name, value in latest.items()}
+            metrics: Any = {name: x if isinstance(x, float) else x.item() for name, x in latest.items()}
         # A NaN in any step has reached the weights, and so shows in the last.
         self.check_finite(metrics)
         return metrics
