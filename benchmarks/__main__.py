@@ -32,10 +32,20 @@ def measure(name: str, family: Family, sides: dict[str, Side], match: str, secon
     return {**described, "rows": rows}
 
 
+def write(results: dict[str, Any], out: Path) -> None:
+    from benchmarks import chart  # Not at the top, which every side's process runs too.
+
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "results.json").write_text(json.dumps(results, indent=1))
+    (out / "results.md").write_text(report.markdown(results))
+    chart.draw(results["families"], out / "chart.png")
+
+
 def main() -> None:
     table = families()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(table)} (all)")
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(table)} (all but the slow)")
+    parser.add_argument("--slow", action="store_true", help="also the families that take many minutes")
     parser.add_argument("--rows", default="", help="only rows whose name holds this text")
     parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each row, at least")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"), help="where the results go")
@@ -46,19 +56,14 @@ def main() -> None:
     results: dict[str, Any] = {"machine": report.machine(), "families": {}}
     with contextlib.ExitStack() as stack:
         started: dict[str, Side] = {}
-        for name in args.families or table:
+        for name in args.families or [name for name, family in table.items() if args.slow or not family.slow]:
             wanted = ("canter", *table[name].peers)
             for side in wanted:
                 if side not in started:
                     started[side] = stack.enter_context(contextlib.closing(Side(side)))
             sides = {side: started[side] for side in wanted}
             results["families"][name] = measure(name, table[name], sides, args.rows, args.seconds)
-    from benchmarks import chart  # Not at the top, which every side's process runs too.
-
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "results.json").write_text(json.dumps(results, indent=1))
-    (args.out / "results.md").write_text(report.markdown(results))
-    chart.draw(results["families"], args.out / "chart.png")
+            write(results, args.out)
     print(f"\n{report.summary(results['families'])}\n\nEvery row is in {args.out / 'results.md'}")
 
 

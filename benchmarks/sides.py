@@ -124,15 +124,16 @@ def time_row(
     for name, side in sides.items():
         try:
             timings[name].first, results[name] = side.ask((family, row))
-            side.ask(1)
-            repeats[name] = math.ceil(_SAMPLE_SECONDS / side.ask(1))
+            warm = side.ask(1)
+            repeats[name] = math.ceil(_SAMPLE_SECONDS / side.ask(1)) if warm < 0.3 else 1
         except CannotRun as error:
             timings[name].error = str(error)
     ours, theirs = list(sides)[:2]
     if tolerance is not None and ours in repeats and theirs in repeats:
         _check_same(results[ours], results[theirs], tolerance, f"{family}: {row}")
-    deadline, rounds = time.monotonic() + seconds, 0
-    while repeats and (rounds < 5 or time.monotonic() < deadline):
+    start, rounds = time.monotonic(), 0
+    # At least five turns each, or three if they are long.
+    while repeats and (rounds < 3 or time.monotonic() - start < (max(seconds, 4) if rounds < 5 else seconds)):
         for name in list(repeats)[:: 1 if rounds % 2 else -1]:
             timings[name].samples.append(sides[name].ask(repeats[name]))
         rounds += 1

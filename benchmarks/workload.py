@@ -63,7 +63,7 @@ class Family:
     row_reach: dict[str, float] = field(default_factory=dict)
     tolerance: float = 1e-4
     part_of: str | None = None  # Families that name the same whole count as one in the headline.
-    slow: bool = False  # Left out of a comparison of revisions unless it is named.
+    slow: bool = False  # Run only when asked for.
 
 
 def layout(data: Any) -> dict[str, Any]:
