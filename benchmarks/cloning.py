@@ -27,14 +27,14 @@ def cartpole(folder: Path, seed: int) -> list[str]:
     return [f"CartPole-v1, seed {seed}", f"return {ours:.1f}", f"the teacher's {theirs:.1f}", verdict]
 
 
-def error_left(demo: Path, folder: Path, seed: int, **settings: int) -> float:
+def error_left(demo: Path, folder: Path, seed: int) -> float:
     """The clone's squared error on the last fifth, as a share of that of the first four fifths' mean action."""
     data, meta, whole = read_unity_demo(demo), read_demo(demo).meta, demo.read_bytes()
     known = len(data) * 4 // 5
     meta.number_steps = known + 1  # A reader stops after this many records.
     header = meta.SerializeToString()
     (start := folder / "start.demo").write_bytes(bytes([len(header), *header]).ljust(33, b"\0") + whole[33:])
-    run = canter.train("bc", "unity:editor", dataset=start, eval_episodes=0, seed=seed, out=folder / "ball", **settings)
+    run = canter.train("bc", "unity:editor", dataset=start, eval_episodes=0, seed=seed, out=folder / "ball")
     agent, actions = canter.load(run), data["action"].numpy()
     predicted = np.stack([agent.act(seen) for seen in data["observation"][known:].numpy()])
     return np.square(predicted - actions[known:]).mean() / np.square(actions[:known].mean(0) - actions[known:]).mean()

@@ -54,7 +54,7 @@ def test_every_kind_of_action_is_cloned_and_a_resumed_run_knows_its_data(tmp_pat
 
 
 def test_a_clone_of_four_fifths_of_3dball_predicts_the_rest(shared, tmp_path):
-    assert error_left(shared / "unity" / "demos" / "Expert3DBall.demo", tmp_path, 0, steps=600) < 1
+    assert error_left(shared / "unity" / "demos" / "Expert3DBall.demo", tmp_path, 0) < 1
 
 
 def test_recordings_with_images_and_masks_train_only_under_the_right_alignment(shared, tmp_path, capsys):

@@ -18,7 +18,7 @@ from canter.objectives.scoring import choices, total
 from canter.training.datasets import checked, fingerprint, load_dataset
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
-from canter.training.heads import ToBounds, head_for, mask_for
+from canter.training.heads import ToBounds, WithScale, head_for, mask_for
 from canter.training.networks import Policy, stochastic_policy
 from canter.training.task import Task
 from canter.training.trainer import Report, Trainer
@@ -92,6 +92,10 @@ class Cloner:
         self._fitted, self._held_out = _split(len(self._draws[0]), settings.validation_fraction, settings.seed)
         for rows in self._fitted.split(_MOST_HELD_OUT):
             policy.encoder.observe({key: column[rows].to(device) for key, column in self._seen.items()})
+        # Deviations start at the data's. On their way down from 1 they would hide overfitting in the held-out loss.
+        scales = [module for module in policy.modules() if isinstance(module, WithScale)]
+        for scale, draws in zip(scales, [d for d in self._draws if d.is_floating_point()], strict=True):
+            scale.log_std.data.copy_(draws[self._fitted].std(0, correction=0).clamp_min(1e-2).log())
         self._student = stochastic_policy(task, settings, 0.0).to(device)
         self._student.load_state_dict(policy.state_dict())
         self._steps, self._loss = flatten(self._student.actor), trainer.compiled(self._negative_log_likelihood)
