@@ -98,6 +98,14 @@ def test_resume_brings_everything_back(tmp_path, algorithm, env):
     assert len(load_buffer(folder.checkpoints()[-1] / "replay")) == 480
 
 
+def test_workers_explore_and_warm_up_as_the_trainer_says(tmp_path):
+    settings = {**QUICK, "workers": 1, "n_steps": 1, "final_epsilon": 0, "exploration_fraction": 0.5}
+    run = canter.train("dqn", toy_envs.discrete, steps=640, out=tmp_path, **settings)
+    reward = load_buffer(RunFolder(run).checkpoints()[-1] / "replay")[:]["next", "reward"]
+    assert reward[:, :32].mean() < 0.5
+    assert reward[:, -32:].mean() == 1
+
+
 def test_the_same_seed_gives_the_same_run(tmp_path):
     def weights(name, seed):
         run = canter.train("sac", toy_envs.continuous, steps=192, seed=seed, out=tmp_path / name, **QUICK)
