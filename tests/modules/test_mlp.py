@@ -96,3 +96,17 @@ def test_torchrl_weights_load(torchrl, options):
     theirs, ours, x = torchrl.modules.MLP(3, 2, **options), MLP(3, 2, **options), torch.randn(4, 3)
     ours.load_state_dict(theirs.state_dict())
     assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_wide_packed_network_with_gradients_for_only_some_rows_and_units(frozen):
+    mlp = MLP(5, 1, num_cells=[256, 256], activation_class=nn.ReLU)
+    mlp[2].bias.data[::2] = -100
+    network = PackedMLP(mlp).requires_grad_(not frozen)
+    x, grad = torch.randn(2, 128, 5, requires_grad=True), torch.randn(2, 128, 1).relu()
+    wanted = [x] if frozen else [x, network.flat]
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y, wanted, grad) for y in (network(x), network._plain(x, network.flat))],
+        rtol=1e-4,
+        atol=1e-4,
+    )

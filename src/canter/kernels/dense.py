@@ -89,6 +89,24 @@ def layer_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activatio
 
 
 @kernel
+def without_zero_columns(grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that are not all zero, and their places. If that is most of them, `grad` and no places."""
+    sizes = np.zeros(grad.shape[1], np.float32)
+    for row in grad:
+        for j in range(len(row)):
+            sizes[j] += abs(row[j])
+    places = np.flatnonzero(sizes)
+    if not 0 < len(places) < 0.85 * len(sizes):
+        return grad, places[:0]
+    kept = np.empty((len(grad), len(places)), np.float32)
+    for i in range(len(grad)):
+        source, target = grad[i], kept[i]
+        for j in range(len(places)):
+            target[j] = source[np.uint64(places[j])]
+    return kept, places
+
+
+@kernel
 def gradient_of_weight(grad: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
     if x.shape[1] < COLUMNS <= grad.shape[1]:  # The transposed product fills its tiles.
         copy_into(matmul(x.T, grad, np.empty(out.shape[::-1], np.float32)).T, out)

@@ -65,7 +65,7 @@ def fused_stack(activations: list[int], x: Tensor, params: Sequence[Tensor]) -> 
     """`params` holds each layer's weight and bias. All tensors are plain, and `x` is not empty."""
     if torch.is_grad_enabled():
         return _apply(activations, x, *params)
-    return like_batch(x, _activities(activations, x, [param.numpy() for param in params])[-1])
+    return like_batch(x, activities_of(activations, x, [param.numpy() for param in params])[-1])
 
 
 def like_batch(x: Tensor, rows: np.ndarray) -> Tensor:
@@ -77,7 +77,7 @@ def _blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b)).numpy()
 
 
-def _activities(activations: Sequence[int], x: Tensor, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def activities_of(activations: Sequence[int], x: Tensor, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The input and each layer's output, as [rows, width] arrays."""
     h = x.contiguous().numpy()
     found = [h := h.reshape(-1, h.shape[-1])]
@@ -103,7 +103,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activations: list[int], x: Tensor, *params: Tensor) -> Tensor:
         arrays = [param.numpy() for param in params]
-        activities = _activities(activations, x, arrays)
+        activities = activities_of(activations, x, arrays)
         y = like_batch(x, activities[-1])
         ctx.stack = activations, activities, arrays[::2]
         # Saved so that autograd notices changes in place. A linear last layer does not need its output.
@@ -118,23 +118,55 @@ class _Stack(torch.autograd.Function):
             del ctx.stack  # As autograd frees saved tensors, or a kept loss would keep every activity.
         if needs_reference(grad):
             return None, *reference_gradients(partial(plain_stack, activations), inputs, needed, grad)
-        grads: list[Tensor | None] = [None] * len(needed)
-        g = grad.numpy().copy().reshape(activities[-1].shape)
-        for i in reversed(range(len(activations))):
-            h, weight = activities[i], weights[i]
-            small, bias_grad = len(g) * weight.size < BLAS_FROM, np.empty(len(weight), np.float32)
-            dense.activation_backward(g, activities[i + 1], activations[i], bias_grad)
-            if needed[2 * i + 2]:
-                grads[2 * i + 2] = torch.from_numpy(bias_grad)
-            if needed[2 * i + 1] and small:
-                dense.gradient_of_weight(g, h, weight_grad := np.empty(weight.shape, np.float32))
-                grads[2 * i + 1] = torch.from_numpy(weight_grad)
-            elif needed[2 * i + 1]:
-                grads[2 * i + 1] = torch.from_numpy(_blas(g.T, h))
-            if i or needed[0]:
-                g = matmul(g, np.ascontiguousarray(weight), np.empty_like(h)) if small else _blas(g, weight)
-        grads[0] = like_batch(inputs[0], g) if needed[0] else None
-        return None, *grads
+        grads = [
+            np.empty(x.shape, np.float32) if need else None for x, need in zip(inputs[1:], needed[1:], strict=True)
+        ]
+        x_grad = layers_backward(activations, activities, weights, grad.numpy(), grads, needed[0])
+        return (
+            None,
+            like_batch(inputs[0], x_grad) if needed[0] else None,
+            *[None if array is None else torch.from_numpy(array) for array in grads],
+        )
+
+
+def layers_backward(
+    activations: Sequence[int],
+    activities: Sequence[np.ndarray],
+    weights: Sequence[np.ndarray],
+    grad: np.ndarray,
+    grads: Sequence[np.ndarray | None],
+    of_input: bool,
+) -> np.ndarray:
+    """Fills those of `grads`, the weights' and biases' in turn, that are not None. Returns the input's, if asked."""
+    g: Any = grad.reshape(activities[-1].shape)
+    rows = len(g)
+    # Under the least of several critics, each gets a gradient for only some of the rows.
+    live = np.flatnonzero(g) if g.shape[1] == 1 and all(array is None for array in grads) else None
+    if live is not None and 0 < len(live) < 0.8 * rows:
+        spread, picked = np.zeros_like(activities[0]), [h.take(live, 0) for h in activities]
+        spread[live] = layers_backward(activations, picked, weights, g[live], grads, of_input)
+        return spread
+    g = g.copy()
+    for i in reversed(range(len(activations))):
+        h, weight, weight_grad, bias_grad = activities[i], weights[i], grads[2 * i], grads[2 * i + 1]
+        small = rows * weight.size < BLAS_FROM
+        total = np.empty(len(weight), np.float32) if bias_grad is None else bias_grad
+        dense.activation_backward(g, activities[i + 1], activations[i], total)
+        units: Any = []
+        if not small and activations[i] == RELU:  # Often half of a wide layer is off for the whole batch.
+            g, units = dense.without_zero_columns(g)
+        if len(units):
+            weight = weight.take(units, 0)
+            if weight_grad is not None:
+                weight_grad.fill(0)
+                weight_grad[units] = _blas(g.T, h)
+        elif weight_grad is not None and small:
+            dense.gradient_of_weight(g, h, weight_grad)
+        elif weight_grad is not None:
+            torch.mm(torch.from_numpy(g.T), torch.from_numpy(h), out=torch.from_numpy(weight_grad))
+        if i or of_input:
+            g = matmul(g, np.ascontiguousarray(weight), np.empty_like(h)) if small else _blas(g, weight)
+    return g
 
 
 _apply = applier(_Stack)

@@ -1,5 +1,6 @@
 """An MLP with all its weights in one parameter."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.kernels import dense
-from canter.modules.fused import ACTIVATIONS, BLAS_FROM, fused_stack, like_batch, plain_stack
+from canter.modules.fused import ACTIVATIONS, BLAS_FROM, activities_of, layers_backward, like_batch, plain_stack
 from canter.modules.kernel_autograd import (
     applier,
     is_plain,
@@ -43,12 +44,16 @@ class PackedMLP(nn.Module):
         """Each layer's weight and bias, as views."""
         return [part.view(shape) for part, shape in zip(flat.split(self._sizes), self.shapes, strict=True)]
 
+    def _pieces(self, flat: np.ndarray) -> list[np.ndarray]:
+        pairs = zip(itertools.pairwise(itertools.accumulate(self._sizes, initial=0)), self.shapes, strict=True)
+        return [flat[start:end].reshape(shape) for (start, end), shape in pairs]
+
     def forward(self, *inputs: Tensor) -> Tensor:
         x, flat = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1), self.flat
         if not (runs_eagerly() and is_plain(x) and is_plain(flat)) or x.shape[-1] != self.in_features or not x.numel():
             return self._plain(x, flat)
         if x.numel() // self.in_features * self._largest >= BLAS_FROM:
-            return fused_stack(self.activations, x, self.unpacked(flat))
+            return _apply_wide(x, flat, self)
         return _apply(x, flat, self) if torch.is_grad_enabled() else self._run(x, flat)[0]
 
     def _plain(self, x: Tensor, flat: Tensor) -> Tensor:
@@ -99,4 +104,27 @@ class _Packed(torch.autograd.Function):
         )
 
 
-_apply = applier(_Packed)
+class _Wide(torch.autograd.Function):
+    """Layer by layer, through BLAS, with the gradients written straight into one array."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, flat: Tensor, network: PackedMLP) -> Tensor:
+        arrays = network._pieces(flat.numpy())
+        ctx.network, ctx.stack = network, (activities_of(network.activations, x, arrays), arrays[::2])
+        ctx.save_for_backward(x, flat)
+        return like_batch(x, ctx.stack[0][-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, flat), needed, network, stack = ctx.saved_tensors, ctx.needs_input_grad[:2], ctx.network, ctx.stack
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.stack
+        if needs_reference(grad):
+            return *reference_gradients(network._plain, (x, flat), needed, grad), None
+        flat_grad = np.empty(len(flat) if needed[1] else 0, np.float32)
+        grads = network._pieces(flat_grad) if needed[1] else [None] * len(network.shapes)
+        x_grad = layers_backward(network.activations, stack[0], stack[1], grad.numpy(), grads, needed[0])
+        return like_batch(x, x_grad) if needed[0] else None, torch.from_numpy(flat_grad) if needed[1] else None, None
+
+
+_apply, _apply_wide = applier(_Packed), applier(_Wide)
