@@ -14,8 +14,7 @@ import pytest
 import torch
 
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector, WorkerError
-from canter.envs import CompiledEnv, TransformedEnv, VecNorm, process, remote
-from canter.envs.parallel import ParallelEnv
+from canter.envs import CompiledEnv, ParallelEnv, TransformedEnv, VecNorm, process, remote
 from tests.toy_envs import Walk
 from tests.worker_envs import (
     FAULTS,
@@ -135,7 +134,7 @@ def test_an_interrupted_call_does_not_leave_its_answer_for_the_next(monkeypatch)
 PARENT = """
 import functools, pathlib, sys, time
 from canter.collectors import MultiAsyncCollector
-from canter.envs.parallel import ParallelEnv
+from canter.envs import ParallelEnv
 from tests.worker_envs import faulty, noted, wait_until
 
 folder = pathlib.Path(sys.argv[1])

@@ -8,8 +8,7 @@ from torch import nn
 
 from canter import collectors
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from canter.envs import GymEnv, SerialEnv, TransformedEnv, VecNorm
-from canter.envs.parallel import ParallelEnv
+from canter.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv, VecNorm
 from canter.modules import EGreedyModule
 from tests.toy_envs import Walk
 from tests.worker_envs import Noisy, counting, plain, telling

@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from canter.data import Composite, NonTensor
+from canter.data import Composite, LazyTensorStorage, ListStorage, NonTensor, TensorDictReplayBuffer
 from canter.data.columns import to_array, to_leaf
-from canter.envs import SerialEnv, StepCounter, TransformedEnv, check_env_specs, step_mdp
-from canter.envs.parallel import ParallelEnv
+from canter.envs import ParallelEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs, step_mdp
 from tests.toy_envs import Walk
 from tests.worker_envs import Chatty
 
@@ -53,6 +52,7 @@ def test_objects_pass_through_batches_with_partial_resets(kind, use_buffers):
         assert env.rollout(4)["next", "text"] == [texts(2, [1, 2]), texts(3, [1, 2])]
         assert env.rand_step(env.reset())["next", "text"] == ["1 of 2", "1 of 3"]
     assert data["text"] == [texts(2, [0, 1, 0, 1]), texts(3, [0, 1, 2, 0])]
+    assert data.names == data.get("text").names == data["next", "info"].names == [None, "time"]
     assert data[1]["next", "info", "seen"] == [[0], [0, 1], [0, 1, 2], [0]]
 
 
@@ -70,6 +70,15 @@ def test_objects_pass_through_collectors(kind, options):
         first, second = (batch.reshape(-1) for batch in collector)
     assert [*first["next", "text"], *second["next", "text"]] == texts(3, [1, 2, 3, 1])
     assert second["next", "info", "seen"] == [[0, 1, 2], [0]]
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+def test_objects_pass_from_a_collector_through_replay(storage):
+    buffer = TensorDictReplayBuffer(storage=storage(10), batch_size=8)
+    for batch in Collector(Chatty, frames_per_batch=4, total_frames=12):
+        buffer.extend(batch)
+    sample = buffer.sample()
+    assert sample["next", "text"] == texts(3, sample["next", "count"].flatten().int().tolist())
 
 
 class Echo(Walk):

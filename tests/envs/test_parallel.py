@@ -12,9 +12,17 @@ from hypothesis.extra import numpy as arrays
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-from canter.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv, VecNorm, check_env_specs
+from canter.envs import (
+    EnvCreator,
+    GymEnv,
+    ParallelEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNorm,
+    check_env_specs,
+)
 from canter.envs.mailbox import Mailbox
-from canter.envs.parallel import EnvCreator, ParallelEnv
 from canter.errors import InputError
 from tests.toy_envs import Walk
 from tests.worker_envs import Noisy, counting, plain
@@ -142,9 +150,9 @@ leaves = arrays.arrays(
 ) | st.lists(st.text(max_size=3)).map(lambda items: np.array(items, object))
 
 
-@given(st.lists(st.dictionaries(st.sampled_from(["a", "b", ("next", "a")]), leaves), max_size=20))
-def test_a_mailbox_gives_back_any_rows_as_it_grows(rows):
-    mailbox = Mailbox()
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "b", ("next", "a")]), leaves), max_size=20), st.booleans())
+def test_a_mailbox_gives_back_any_rows_as_it_grows(rows, columns):
+    mailbox = Mailbox(columns)
     for number, row in enumerate(rows):
         message, found = mailbox.get(*mailbox.put(number, row))
         assert (message, list(found)) == (number, list(row))

@@ -16,7 +16,7 @@ from canter.collectors.collector import TRAJ_IDS, BaseCollector, Postproc, place
 from canter.collectors.lane import Lane
 from canter.collectors.runner import Order, Runner
 from canter.collectors.weights import check_weights, packed, weights_of
-from canter.data.columns import Row, blank, to_tensordict
+from canter.data.columns import Row, blank, to_trajectories
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
 from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process
@@ -179,9 +179,7 @@ class MultiCollector(BaseCollector):
         for key, sample in {key: column for part in parts for key, column in part.items()}.items():
             pieces = [part[key] if key in part else blank(sample.shape, sample.dtype) for part in parts]
             columns[key] = np.array(pieces) if stacks else np.concatenate(pieces, axis)
-        batch = to_tensordict(columns, columns[TRAJ_IDS].shape, self.storing_device, self._layout.groups)
-        batch.names = [None] * (batch.ndim - 1) + ["time"]
-        return batch
+        return to_trajectories(columns, columns[TRAJ_IDS].shape, self.storing_device, self._layout.groups)
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
         """Copy the policy's parameters and buffers, or those given. Workers take them up at their next batch."""

@@ -23,7 +23,7 @@ def to_array(value: Any) -> np.ndarray:
             return value.numpy().copy()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
     size = value.batch_size
-    if type(value) is NonTensorData or not isinstance(value, NonTensorStack):
+    if not size or not isinstance(value, NonTensorStack):
         items = [value.data] * size.numel()
     else:
         items = value.tolist()
@@ -33,18 +33,22 @@ def to_array(value: Any) -> np.ndarray:
     return np.fromiter(items, object, len(items)).reshape(size)
 
 
-def to_leaf(array: np.ndarray) -> Any:
-    """An array as a TensorDict's leaf, sharing its memory."""
+def to_leaf(array: np.ndarray, time_dim: int = -1) -> Any:
+    """An array as a TensorDict's leaf, sharing its memory. Objects have their `time_dim` named, if they have one."""
     array = np.asarray(array)  # Arithmetic on a 0-d array gives a NumPy scalar.
     if not array.dtype.hasobject:
         return torch.from_numpy(array)
     if array.ndim == 0:
-        return NonTensorData(array.item())
+        item = array.item()
+        # A stack has a shortcut for wrapping strings.
+        return NonTensorStack(item).tensordicts[0] if type(item) is str else NonTensorData(item)
     if array.size == 0:
         return NonTensorData(None, batch_size=array.shape)
     if array.ndim == 1:
-        return NonTensorStack(*[item if type(item) is str else NonTensorData(item) for item in array])
-    return NonTensorStack(*map(to_leaf, array))
+        parts = [item if type(item) is str else NonTensorData(item) for item in array]
+    else:
+        parts = [to_leaf(part, time_dim - 1) for part in array]
+    return NonTensorStack(*parts, stack_dim_name="time" if time_dim == 0 else None)
 
 
 def to_row(data: TensorDictBase) -> Row:
@@ -58,6 +62,18 @@ def to_tensordict(
     groups: Groups | None = None,
 ) -> TensorDict:
     return nest({key: to_leaf(array) for key, array in row.items()}, batch_size, device, groups)
+
+
+def to_trajectories(columns: Row, batch_size: Sequence[int], device: torch.device | None, groups: Groups) -> TensorDict:
+    """`to_tensordict`, with the last batch dimension named "time"."""
+    # Objects go in afterwards, since renaming their stack visits each of them several times.
+    objects = {key: column for key, column in columns.items() if column.dtype.hasobject}
+    places = {key: np.empty(column.shape, bool) for key, column in objects.items()}
+    data = to_tensordict({**columns, **places}, batch_size, device, groups)
+    data.names = [None] * (len(batch_size) - 1) + ["time"]
+    for key, column in objects.items():
+        data.set(key, to_leaf(column, len(batch_size) - 1))
+    return data
 
 
 def blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -87,7 +103,10 @@ class Columns:
             column, shape = by_time.get(key) or self._add(key, value)
             if value.shape != shape:
                 raise ValueError(f"{key!r} changed shape from {list(shape)} to {list(value.shape)}.")
-            column[step, ...] = value
+            if shape:
+                column[step] = value  # NumPy's quick path, which would nest a 0-d array of objects.
+            else:
+                column[step, ...] = value
 
     def _add(self, key: Key, value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
         dim, shape = self._time_dim, value.shape

@@ -15,6 +15,7 @@ from canter.envs.spec_set import Forms, SpecSet
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
 _CHUNK = 1024  # Steps allocated at a time for a rollout that may stop early.
+_OTHER_FLAGS = ("terminated", "truncated")
 
 
 class EnvBase(SpecSet):
@@ -150,7 +151,18 @@ class EnvBase(SpecSet):
     def _step_row(self, row: Row) -> Row:
         """What follows the row's action."""
         size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
-        return {key: to_array(value) for key, value in self._step_leaves(self._from_row(row, size)).items()}
+        output = self._step(self._from_row(row, size))
+        if type(output) is TensorDict and self.batch_locked:
+            following, layout = to_row(output), self._layout
+            if layout.has_two_flags and "done" in following and following.keys().isdisjoint(_OTHER_FLAGS):
+                following["terminated"] = following["done"].astype(bool)
+            # Usually nothing else is missing or misshapen, and the torch operations of `_completed` are saved.
+            if layout.after_step.keys() <= following.keys() and all(
+                following[key].shape == shape for key, (shape, _) in layout.signals.items()
+            ):
+                return following
+        leaves = self._completed(output, "_step", size, self._layout.after_step)
+        return {key: to_array(value) for key, value in leaves.items()}
 
     def _step_into(self, row: Row, out: Row, index: int) -> None:
         """Step as member `index` of a batch: `row` and `out` have one more dimension, in front."""

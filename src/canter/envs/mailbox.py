@@ -1,5 +1,6 @@
 """Messages between two processes, through shared memory that has no name and so cannot outlive them."""
 
+import functools
 import math
 import mmap
 import os
@@ -17,7 +18,9 @@ import numpy as np
 from canter.data.columns import Row
 
 _ALIGNMENT = 64
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _PLANS = 16  # Layouts remembered at a time. Rows have two or three, unless their keys keep changing.
+_places = functools.lru_cache(_PLANS)(pickle.loads)
 
 
 class Mailbox:
@@ -25,10 +28,11 @@ class Mailbox:
 
     The row's arrays are copied into columns, and the rest is pickled behind them. `put` returns a
     receipt of a few bytes, which is all that has to cross a pipe, so writing to one never blocks.
-    A mailbox reaches its other process as an argument of `Process`.
+    Without `columns`, the arrays are pickled too. A mailbox reaches its other process as an argument of `Process`.
     """
 
-    def __init__(self, handle: Any = None) -> None:
+    def __init__(self, columns: bool = True, handle: Any = None) -> None:
+        self._has_columns = columns
         if sys.platform == "win32":
             self._name = handle or f"canter-{uuid.uuid4().hex}"
         else:
@@ -40,23 +44,26 @@ class Mailbox:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if sys.platform == "win32":
-            return Mailbox, (self._name,)
-        return Mailbox, (reduction.DupFd(self._file),)
+            return Mailbox, (self._has_columns, self._name)
+        return Mailbox, (self._has_columns, reduction.DupFd(self._file))
 
     def put(self, message: Any, row: Row | None = None) -> tuple[int, int, int]:
         plan, start, objects = None, 0, {}
         if row is not None:
             layout = tuple([(key, value.shape, value.dtype) for key, value in row.items()])
             plan, start = self._plans.get(layout) or self._plan(layout)
-            objects = {key: row[key] for key, _, dtype in layout if dtype.hasobject}
+            objects = {key: (shape, row[key].ravel().tolist()) for key, shape, dtype in layout if dtype.hasobject}
         # Only cloudpickle can send what a script or a notebook defines, but it takes longer to start.
-        plain = not objects and (message is None or type(message) is str)
-        text = (pickle.dumps if plain else cloudpickle.dumps)((message, plan, objects))
+        plain = type(message) in _PLAIN and all(_PLAIN.issuperset(map(type, items)) for _, items in objects.values())
+        inline = None
+        if row is not None and not self._has_columns:
+            start, inline = 0, {key: value.tobytes() for key, value in row.items() if key not in objects}
+        text = (pickle.dumps if plain else cloudpickle.dumps)((message, plan, objects, inline))
         end = start + len(text)
         if end > len(self._memory):
             self._map(max(2 * end, mmap.PAGESIZE), grow=True)
         self._memory[start:end] = text
-        if row is not None and plan is not None:
+        if row is not None and plan is not None and inline is None:
             for key, column in self._columns(plan).items():
                 if column is not None:
                     column[...] = row[key]
@@ -66,8 +73,13 @@ class Mailbox:
         """The message and its row, whose arrays are only good until the next `put`."""
         if size != len(self._memory):
             self._map(size, grow=False)
-        message, plan, objects = pickle.loads(self._memory[start:end])
-        return message, None if plan is None else {**self._columns(plan), **objects}
+        message, plan, objects, inline = pickle.loads(self._memory[start:end])
+        if plan is None:
+            return message, None
+        row = self._columns(plan).copy() if inline is None else _from_bytes(plan, inline)
+        for key, (shape, items) in objects.items():
+            row[key] = np.fromiter(items, object, len(items)).reshape(shape)
+        return message, row
 
     def close(self) -> None:
         """The memory is freed once the last view of it has gone."""
@@ -93,7 +105,7 @@ class Mailbox:
                 self._views.clear()
             self._views[plan] = {
                 key: None if dtype.hasobject else np.ndarray(shape, dtype, self._memory, offset)
-                for key, shape, dtype, offset in pickle.loads(plan)
+                for key, shape, dtype, offset in _places(plan)
             }
         return self._views[plan]
 
@@ -105,6 +117,12 @@ class Mailbox:
             if grow:
                 os.ftruncate(self._file, size)
             self._memory = mmap.mmap(self._file, size)
+
+
+def _from_bytes(plan: bytes, inline: dict[Any, bytes]) -> dict[Any, Any]:
+    return {
+        key: np.ndarray(shape, dtype, inline[key]) if key in inline else None for key, shape, dtype, _ in _places(plan)
+    }
 
 
 def _anonymous_file() -> int:

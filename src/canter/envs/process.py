@@ -24,7 +24,7 @@ from canter.envs.streams import seed_globals
 
 CLOSE_SECONDS = 10.0  # For closing an env.
 ABORT_SECONDS = 2.0  # The same after a fault, which must be reported soon.
-_RECEIPT = struct.Struct("?QQQ")  # Whether a value comes in (or a failure goes out), and the mailbox's receipt.
+_RECEIPT = struct.Struct("?QQQ")  # Whether the message tells of a failure, and the mailbox's receipt.
 _POSIX = sys.platform != "win32"
 
 
@@ -73,28 +73,25 @@ class Process(Remote):
     ) -> None:
         super().__init__(index, name, timeout)
         context = _context(start_method)
-        self._use_buffers, self._started = use_buffers, False
-        self._outbox, self._inbox = Mailbox(), Mailbox()
+        self._started = False
+        self._outbox, self._inbox = Mailbox(use_buffers), Mailbox(use_buffers)
         self._pipe, theirs = context.Pipe()
         # Not a daemon, since those may not start workers of their own.
-        self._process = context.Process(target=_work, args=(theirs, self._outbox, self._inbox, use_buffers), name=name)
+        self._process = context.Process(target=_work, args=(theirs, self._outbox, self._inbox), name=name)
         with theirs:
             self._process.start()
         self.pid: int = self._process.pid
         # Runs when the worker is forgotten, and at exit before multiprocessing would wait for it.
         parts = self._process, self._pipe, self._outbox, self._inbox
         self._finish = multiprocessing.util.Finalize(self, _finish, parts, exitpriority=10)
-        self._post(True, (make, dict(os.environ)), None)
+        self._post((make, dict(os.environ)), None)
 
     def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
-        if self._use_buffers:
-            self._post(value is not None, method if value is None else (method, value), row)
-        else:
-            self._post(True, (method, value, row), None)
+        self._post(method if value is None else (method, value), row)
         self._expect(self.timeout)
 
-    def _post(self, has_value: bool, message: Any, row: Row | None) -> None:
-        receipt = _RECEIPT.pack(has_value, *self._outbox.put(message, row))
+    def _post(self, message: Any, row: Row | None) -> None:
+        receipt = _RECEIPT.pack(False, *self._outbox.put(message, row))
         try:  # noqa: SIM105
             self._pipe.send_bytes(receipt)
         except ConnectionError:
@@ -110,7 +107,7 @@ class Process(Remote):
         if failed:
             raise self.error(message)
         self._started = True
-        return (message, row) if self._use_buffers else message
+        return message, row
 
     def _cause_of_death(self) -> str:
         self._process.join(1)
@@ -197,7 +194,7 @@ def _terminate(number: int, frame: Any) -> None:
     raise _Terminated
 
 
-def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool) -> None:
+def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox) -> None:
     if _POSIX:
         os.setpgrp()  # Ctrl-C is for the parent to handle, and the env's own processes can be killed as a group.
         os.set_inheritable(pipe.fileno(), False)  # The parent learns of a death when the pipe's last holder has gone.
@@ -209,19 +206,17 @@ def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool) -> None
     try:
         signal.signal(signal.SIGTERM, _terminate)
         with contextlib.ExitStack() as cleanup:
-            _serve(pipe, inbox, outbox, use_buffers, cleanup, _tether(parent.sentinel))
+            _serve(pipe, inbox, outbox, cleanup, _tether(parent.sentinel))
     except _Terminated:
         signal.raise_signal(signal.SIGTERM)
     except (EOFError, ConnectionError):  # The parent has died.
         _die()
 
 
-def _serve(
-    pipe: Any, inbox: Mailbox, outbox: Mailbox, use_buffers: bool, cleanup: Any, tether: Callable[[bool], Any]
-) -> None:
+def _serve(pipe: Any, inbox: Mailbox, outbox: Mailbox, cleanup: Any, tether: Callable[[bool], Any]) -> None:
     hosted = None
     while request := pipe.recv_bytes():
-        has_value, *receipt = _RECEIPT.unpack(request)
+        _, *receipt = _RECEIPT.unpack(request)
         tether(True)
         try:
             message, row = inbox.get(*receipt)
@@ -229,12 +224,10 @@ def _serve(
                 hosted = _make(*message)
                 cleanup.callback(hosted.close)
                 reply = hosted.describe(), None
-            elif use_buffers:
-                method, value = message if has_value else (message, None)
-                reply = getattr(hosted, method)(value, row and {key: array.copy() for key, array in row.items()})
             else:
-                reply = getattr(hosted, message[0])(*message[1:])
-            answer = _RECEIPT.pack(False, *(outbox.put(*reply) if use_buffers else outbox.put(reply)))
+                method, value = (message, None) if isinstance(message, str) else message
+                reply = getattr(hosted, method)(value, row and {key: array.copy() for key, array in row.items()})
+            answer = _RECEIPT.pack(False, *outbox.put(*reply))
         except Exception as error:
             answer = _RECEIPT.pack(True, *outbox.put(describe_error(error)))
         finally:

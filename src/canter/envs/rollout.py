@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from canter.data.columns import Columns, Row, blank, to_tensordict, where
+from canter.data.columns import Columns, Row, blank, to_trajectories, where
 from canter.data.keys import key_of, missing_key, under
 from canter.envs.spec_set import Forms
 from canter.modules.program import Batch
@@ -131,9 +131,7 @@ class Rollout:
     def as_tensordict(self, columns: Row, device: torch.device | None = None) -> TensorDict:
         """Hand columns over, with batch shape [*envs, time]."""
         size = columns["next", "done"].shape[: len(self.batch_size) + 1]
-        data = to_tensordict(columns, size, device or self.env.device, self._layout.groups)
-        data.names = [None] * len(self.batch_size) + ["time"]
-        return data
+        return to_trajectories(columns, size, device or self.env.device, self._layout.groups)
 
 
 def join_columns(parts: list[Row], dim: int) -> Row:

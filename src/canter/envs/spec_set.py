@@ -63,6 +63,11 @@ class Layout:
         return self.forms("reward", "done")
 
     @cached_property
+    def has_two_flags(self) -> bool:
+        """Whether "done" and "terminated" at the root are all the flags there are."""
+        return self.leaves("done").keys() == {"done", "terminated"}
+
+    @cached_property
     def spent(self) -> list[Key]:
         """What belongs to one step, and is not carried into the next."""
         return list(self.leaves("action", "reward"))
