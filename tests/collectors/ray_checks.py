@@ -48,7 +48,8 @@ class TestTwoNodes:
     @classmethod
     def cluster(cls):
         head = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+        checks = {"health_check_period_ms": 500, "health_check_timeout_ms": 3000, "health_check_failure_threshold": 3}
+        cluster = Cluster(initialize_head=True, head_node_args={**head, "_system_config": checks})
         try:
             yield cluster
         finally:

@@ -19,6 +19,7 @@ from canter.envs.streams import seed_globals
 from canter.errors import InputError, require
 
 _CONNECT_SECONDS = 10.0
+_PLACEMENTS = 3  # Tries at starting an actor.
 
 
 class _Host:
@@ -45,8 +46,26 @@ class _Host:
 class _Actor(Remote):
     def __init__(self, make: bytes, index: int, timeout: float | None, options: Mapping[str, Any]) -> None:
         super().__init__(index, f"Worker {index} (on Ray)", timeout)
-        self._actor = _ray().remote(_Host).options(**{"num_cpus": 1, **options}).remote()
-        self._answer = self._actor.call.remote("make", (make, list(map(os.path.abspath, sys.path))), None)
+        self._make, self._options, self._placements = make, {"num_cpus": 1, **options}, _PLACEMENTS
+        self._place()
+
+    def _place(self) -> None:
+        self._placements -= 1
+        self._actor = _ray().remote(_Host).options(**self._options).remote()
+        self._answer = self._actor.call.remote("make", (self._make, list(map(os.path.abspath, sys.path))), None)
+
+    def _placed_again(self) -> bool:
+        """Until its health checks fail, Ray keeps sending new actors to a dead node. That is no new fault."""
+        if self._placements:
+            try:
+                _ray().get(self._answer)
+            except _ray().exceptions.RayActorError:
+                self._place()
+                return True
+            except _ray().exceptions.RayError:
+                pass  # `receive` reports it.
+            self._placements = 0
+        return False
 
     def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
         self._answer = self._actor.call.remote(method, value, row)
@@ -67,7 +86,7 @@ class _Actor(Remote):
         answers = [remote._answer for remote in remotes]
         _ray().wait(answers, timeout=seconds)
         found, _ = _ray().wait(answers, num_returns=len(answers), timeout=0)
-        return [remote for remote in remotes if remote._answer in found]
+        return [remote for remote in remotes if remote._answer in found and not remote._placed_again()]
 
     @classmethod
     def close_all(cls, remotes: Sequence["_Actor"], seconds: float) -> None:
