@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, TensorDict, TensorDictBase
 
 from canter.data.columns import Row, blank, to_array, to_leaf, to_row, to_tensordict, where
 from canter.data.keys import Leaves, beside, leaves_of, nest
@@ -27,6 +27,7 @@ class EnvBase(SpecSet):
     """
 
     batch_locked = True
+    _wrapped: dict[Any, tuple[Any, Any]] = {}
 
     def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset.")
@@ -151,9 +152,9 @@ class EnvBase(SpecSet):
     def _step_row(self, row: Row) -> Row:
         """What follows the row's action."""
         size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
-        output = self._step(self._from_row(row, size))
+        output = self._step(self._step_input(row, size))
         if type(output) is TensorDict and self.batch_locked:
-            following, layout = to_row(output), self._layout
+            following, layout = self._step_output(output), self._layout
             if layout.has_two_flags and "done" in following and following.keys().isdisjoint(_OTHER_FLAGS):
                 following["terminated"] = following["done"].astype(bool)
             # Usually nothing else is missing or misshapen, and the torch operations of `_completed` are saved.
@@ -163,6 +164,35 @@ class EnvBase(SpecSet):
                 return following
         leaves = self._completed(output, "_step", size, self._layout.after_step)
         return {key: to_array(value) for key, value in leaves.items()}
+
+    # Wrapping and unwrapping a Python object costs more than all else in a step. So for one env with flat data,
+    # an object that `_step` returned goes back to it in the same wrapper.
+
+    def _step_input(self, row: Row, size: Any) -> TensorDict:
+        if size or self.device is not None:
+            return self._from_row(row, size)
+        leaves = {}
+        for key, array in row.items():
+            if type(key) is not str:
+                return self._from_row(row, size)
+            wrapped = self._wrapped.get(key)
+            same = wrapped is not None and array.shape == () and array.item() is wrapped[0]
+            leaves[key] = wrapped[1] if wrapped and same else to_leaf(array)
+        return TensorDict._new_unsafe(leaves, size, nested=False)  # Any entry fits a batch size of [].
+
+    def _step_output(self, output: TensorDict) -> Row:
+        row, wrapped = {}, {}
+        for key, value in output.items():
+            if type(value) is torch.Tensor:
+                row[key] = to_array(value)
+            elif type(value) is NonTensorData and not output.batch_size:
+                wrapped[key] = (item := value.data), value
+                row[key] = np.fromiter([item], object, 1).reshape(())
+            else:
+                self._wrapped = {}
+                return to_row(output)
+        self._wrapped = wrapped
+        return row
 
     def _step_into(self, row: Row, out: Row, index: int) -> None:
         """Step as member `index` of a batch: `row` and `out` have one more dimension, in front."""
