@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,7 @@ from canter.errors import InputError
 from canter.training import config
 from canter.training.algorithms import find_algorithm
 from canter.training.config import make_config, read_config
+from canter.training.settings.base import changed
 
 
 def from_file(tmp_path, text, encoding="utf-8", **overrides):
@@ -60,4 +62,8 @@ def test_every_preset_is_valid():
     for path in files:
         for preset, tables in config.read_toml(path).items():
             for env in tables:
-                assert isinstance(make_config(path.stem, env, preset).settings, find_algorithm(path.stem, env).settings)
+                values = config.preset_values(path.stem, env, preset)
+                settings = changed(find_algorithm(path.stem, env).settings(), values)
+                assert all(
+                    getattr(settings, name) in (value, tuple(np.atleast_1d(value))) for name, value in values.items()
+                )
