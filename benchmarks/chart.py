@@ -11,7 +11,7 @@ from benchmarks import report
 
 def draw(families: dict[str, Any], path: Path) -> None:
     shown = sorted((f for f in families.values() if f["headline"] and report.figure(f)), key=report.figure)
-    figure = Figure(figsize=(8, 1.2 + 0.38 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.38 * len(shown)), layout="tight")
     axes = figure.add_subplot(xscale="log", xlabel="Speed-up over TorchRL. Dots are rows; bars are geometric means.")
     labels = [f"{family['title']}: {report.times(report.figure(family))}" for family in shown]
     axes.barh(labels, [report.figure(family) - 1 for family in shown], left=1, height=0.6, color="#9ecae1")

@@ -54,7 +54,8 @@ def plot(paths: Sequence[Path], out: Path, metric: str = "return") -> None:
         panels.setdefault(config.env, {}).setdefault(config, []).append(_curve(run, metric))
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(6 * columns, 3.6 * rows), layout="constrained")
+    # Not the constrained layout, whose solver can crash the interpreter as it exits.
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(6 * columns, 3.6 * rows), layout="tight")
     for index, (env, groups) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index, title=env, xlabel="steps", ylabel=metric)
         for config, curves in groups.items():
