@@ -1,0 +1,79 @@
+"""The public names, arguments and flags. Run this module to add new ones to the record."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import canter
+from canter.cli.parser import build
+from canter.training.agent import Agent
+from canter.training.algorithms import algorithms
+from canter.training.api import Run
+
+RECORD = Path(__file__).with_name("public_api.txt")
+PACKAGES = [
+    "data",
+    "modules",
+    "envs",
+    "envs.transforms",
+    "envs.utils",
+    "objectives",
+    "objectives.value",
+    "collectors",
+    "llm",
+]
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("canter")
+
+
+def arguments(name, function):
+    """A line for each argument, with its position if it has one, and its default."""
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name not in ("self", "cls"):
+            place = f"{position}: " if parameter.kind < parameter.VAR_POSITIONAL else ""
+            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
+
+
+def describe(name, value, seen):
+    """What is inherited, or exported twice, is described where it is first met."""
+    yield name
+    if not (inspect.isfunction(value) or inspect.isclass(value)) or not is_ours(value) or value in seen:
+        return
+    seen.add(value)
+    if inspect.isfunction(value):
+        yield from arguments(name, value)
+        return
+    yield from arguments(name, value) if inspect.isfunction(value.__init__) and is_ours(value.__init__) else ()
+    members = {key: member for base in value.__mro__[::-1] if is_ours(base) for key, member in vars(base).items()}
+    for key, member in members.items():
+        if not key.startswith("_"):
+            yield from describe(f"{name}.{key}", getattr(member, "__func__", member), seen)
+
+
+def public_api():
+    seen = set()
+    for name, value in {"train": canter.train, "load": canter.load, "train()": Run, "load()": Agent}.items():
+        yield from describe(f"canter.{name}", value, seen)
+    for package in PACKAGES:
+        module = importlib.import_module(f"canter.{package}")
+        for name in module.__all__:
+            yield from describe(f"{package}.{name}", getattr(module, name), seen)
+    for name, command in build()[1].items():
+        yield from (f"$ canter {name} {flag}" for flag in command.flags())
+    for entry in algorithms():
+        for env in entry.envs or [""]:
+            flags = build(entry.name, env)[1]["train"].flags()
+            yield from (" ".join(f"$ canter train {entry.name} {env} {flag}".split()) for flag in flags)
+
+
+def test_nothing_public_has_changed():
+    recorded, present = set(RECORD.read_text().splitlines()), set(public_api())
+    assert sorted(recorded - present) == [], "These were promised, and are gone or changed."
+    assert sorted(present - recorded) == [], "These are new. Record them with: python -m tests.test_public_api"
+
+
+if __name__ == "__main__":
+    recorded = RECORD.read_text().splitlines() if RECORD.exists() else []
+    RECORD.write_text("".join(f"{line}\n" for line in sorted({*recorded, *public_api()})))
