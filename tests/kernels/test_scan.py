@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,21 +41,11 @@ def test_nan_does_not_cross_a_cut():
     assert out[:2].tolist() == [2, 1]
 
 
-def test_triton_scan_in_the_interpreter():
+@pytest.mark.parametrize("check, interpret", [("interpreted", "1"), ("built_for_an_h100", "0")])
+def test_triton_kernels_without_a_gpu(check, interpret, tmp_path):
     pytest.importorskip("triton")
-    code = """
-import torch
-from canter.kernels.scan import reverse_scan
-from canter.kernels.scan_triton import scan_rows
-torch.manual_seed(0)
-for steps, dtype in [(1, torch.float32), (8, torch.float64), (21, torch.float32)]:
-    a, b = (torch.rand(3, steps) * (torch.rand(3, steps) > 0.2)).to(dtype), torch.randn(3, steps, dtype=dtype)
-    a[0, steps // 2], b[0, -1] = 0, torch.nan
-    expected = reverse_scan(a, b)
-    scan_rows(a, b, max_block=8)
-    torch.testing.assert_close(b, expected, equal_nan=True)
-"""
-    subprocess.run([sys.executable, "-c", code], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+    environment = {**os.environ, "TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, Path(__file__).with_name("triton_checks.py"), check], env=environment, check=True)
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 40), st.booleans())

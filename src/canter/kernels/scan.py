@@ -1,5 +1,7 @@
 """The reverse scan beneath every value estimator: x[t] = b[t] + a[t] x[t + 1]."""
 
+import functools
+import importlib.util
 from typing import Any
 
 import numpy as np
@@ -85,15 +87,19 @@ def lambda_returns(
                     target[i, t] = out[i, t] + value[i, t]
 
 
+@functools.cache
+def triton_kernels() -> Any:
+    """The module of CUDA kernels, or None where torch comes without Triton, as on Windows."""
+    return importlib.import_module("canter.kernels.scan_triton") if importlib.util.find_spec("triton") else None
+
+
 def _scan(a: Tensor, b: Tensor) -> Tensor:
     out = b.detach().clone(memory_format=torch.contiguous_format)
     if out.numel() == 0:
         return out
     rows, decay = out.view(-1, out.shape[-1]), a.detach().contiguous().view(-1, out.shape[-1])
-    if out.is_cuda:
-        from canter.kernels.scan_triton import scan_rows
-
-        scan_rows(decay, rows)
+    if out.is_cuda and triton_kernels():
+        triton_kernels().scan_rows(decay, rows)
     else:
         on_host = rows.cpu()
         _scan_rows(decay.cpu().numpy(), on_host.numpy())

@@ -74,7 +74,7 @@ def td0_return_estimate(
         raise TypeError("td0_return_estimate needs terminated, or done.")
     _check_values(reward, next_state_value, None)
     flags, gamma = _flags(flags, reward, "terminated"), _rate(gamma, reward, "gamma")
-    if isinstance(gamma, Tensor) or not _kernels_apply(reward, next_state_value):
+    if isinstance(gamma, Tensor) or not (reward.is_cpu and _kernels_apply(reward, next_state_value)):
         return reward + gamma * torch.where(flags, 0, next_state_value)
     out = torch.empty_like(reward, memory_format=torch.contiguous_format)
     arrays = (next_state_value.numpy(), reward.numpy(), flags.numpy().view(np.uint8), out.numpy())
@@ -116,20 +116,22 @@ def _rate(rate: Any, reward: Tensor, name: str) -> Rate:
     return rate.to(reward.device).reshape(())
 
 
-def _kernels_apply(*tensors: Tensor | None) -> bool:
-    """Whether the fused CPU kernels, which record no gradients, can do the job."""
+def _kernels_apply(reward: Tensor, *others: Tensor | None) -> bool:
+    """Whether the fused kernels, which record no gradients, can do the job."""
     if not runs_eagerly():
         return False
-    dtype, tracking = tensors[0].dtype, torch.is_grad_enabled()  # type: ignore[union-attr]
-    for tensor in tensors:
+    dtype, on_cpu, tracking = reward.dtype, reward.is_cpu, torch.is_grad_enabled()
+    for tensor in (reward, *others):
         if tensor is not None and not (
             type(tensor) is Tensor
-            and tensor.is_cpu
+            and (tensor.is_cpu if on_cpu else tensor.is_cuda)
             and tensor.dtype is dtype
             and not (tracking and tensor.requires_grad)
         ):
             return False
-    return dtype is torch.float32 or dtype is torch.float64
+    if on_cpu:
+        return dtype is torch.float32 or dtype is torch.float64
+    return dtype is torch.float32 and scan.triton_kernels() is not None
 
 
 def _estimate(
@@ -150,7 +152,9 @@ def _estimate(
     terminated = done if terminated is None else _flags(terminated, reward, "terminated")
     gamma, lmbda = _rate(gamma, reward, "gamma"), _rate(lmbda, reward, "lmbda")
     numbers = not (isinstance(gamma, Tensor) or isinstance(lmbda, Tensor))
-    method = _fused if numbers and _kernels_apply(reward, next_value, value) and reward.numel() else _general
+    method = _general
+    if numbers and _kernels_apply(reward, next_value, value) and reward.numel():
+        method = _fused if reward.is_cpu else scan.triton_kernels().lambda_returns
     return method(gamma, lmbda, value, next_value, reward, done, terminated, time_dim)
 
 
