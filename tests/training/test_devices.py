@@ -1,5 +1,8 @@
 """Whole training runs under graph capture, under `torch.compile`, and across devices."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 
@@ -10,6 +13,7 @@ from canter.training import hardware
 from canter.training.api import resume
 from canter.training.config import make_config
 from tests import toy_envs
+from tests.device_emulator import second_device
 from tests.graph_emulator import Emulator
 
 SMALL = {"steps": 96, "hidden": (8,), "num_envs": 2, "rollout_steps": 8, "eval_episodes": 0, "anneal": True}
@@ -31,21 +35,27 @@ def weights(run):
     return canter.load(run).policy.state_dict()
 
 
-@EVERY_RUN
-def test_replayed_graphs_train_exactly_as_python_would(tmp_path, monkeypatch, algorithm, env, settings):
-    """So schedules, random numbers, the growing buffer and resuming all reach the graph."""
+@pytest.fixture
+def _replay_as_on_a_gpu(monkeypatch):
     build = LazyTensorStorage.__init__
 
-    def as_if_on_a_gpu(storage, *args, **kwargs):
+    def on_device(storage, *args, **kwargs):
         build(storage, *args, **kwargs)
         storage.on_device = True
+
+    monkeypatch.setattr(LazyTensorStorage, "__init__", on_device)
+    monkeypatch.setattr(PrioritizedSampler, "_can_look", lambda sampler, values: not torch.is_tensor(values))
+
+
+@EVERY_RUN
+@pytest.mark.usefixtures("_replay_as_on_a_gpu")
+def test_replayed_graphs_train_exactly_as_python_would(tmp_path, monkeypatch, algorithm, env, settings):
+    """So schedules, random numbers, the growing buffer and resuming all reach the graph."""
 
     def trained(name):
         canter.train(algorithm, env, out=tmp_path / name, callback=lambda row: row["step"] >= 32, **settings)
         return weights(resume(tmp_path / name, env=env, steps=160))
 
-    monkeypatch.setattr(LazyTensorStorage, "__init__", as_if_on_a_gpu)
-    monkeypatch.setattr(PrioritizedSampler, "_can_look", lambda sampler, values: not torch.is_tensor(values))
     monkeypatch.setitem(graphs.RECORDERS, "cpu", Emulator)
     monkeypatch.setattr(Emulator, "replays", 0)
     replayed, count = trained("replayed"), Emulator.replays
@@ -56,14 +66,30 @@ def test_replayed_graphs_train_exactly_as_python_would(tmp_path, monkeypatch, al
     assert Emulator.replays == count
 
 
-@pytest.mark.cuda
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def other_device(request):
+    with second_device() if request.param == "emulated" else contextlib.nullcontext("cuda") as device:
+        yield device
+
+
+def test_the_emulated_device_holds_data_and_refuses_what_a_gpu_would():
+    with second_device() as device:
+        x = torch.tensor([1.0, 2.0], device=device)
+        x[1:].mul_(torch.tensor(2.0))
+        assert x.tolist() == [1, 4]
+        for mistake in (lambda: x + torch.ones(2), x.numpy, lambda: torch.ones(2)[x.long() * 0]):
+            with pytest.raises((RuntimeError, TypeError), match="device"):
+                mistake()
+
+
 @EVERY_RUN
-@pytest.mark.parametrize("first, second", [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_run_resumes_on_the_other_device(tmp_path, algorithm, env, settings, first, second):
-    before = weights(canter.train(algorithm, env, out=tmp_path, device=first, **settings))
-    after = weights(resume(tmp_path, steps=192, device=second))
-    assert all(value.isfinite().all() for value in after.values())
-    assert any(not torch.equal(before[key], after[key]) for key in before)
+def test_a_run_moves_to_another_device_and_back(tmp_path, other_device, algorithm, env, settings):
+    before = weights(canter.train(algorithm, env, out=tmp_path, **{**settings, "steps": 32}))
+    for steps, device in [(64, other_device), (96, "cpu")]:
+        after = weights(resume(tmp_path, steps=steps, device=device))
+        assert all(value.isfinite().all() for value in after.values())
+        assert any(not torch.equal(before[key], after[key]) for key in before)
+        before = after
 
 
 @pytest.mark.skipif(not hardware.has_cxx_compiler(), reason="needs a C++ compiler")
@@ -73,6 +99,19 @@ def test_compiling_changes_nothing_and_happens_once(tmp_path):
     runs = [canter.train("reinforce", toy_envs.discrete, out=tmp_path / str(on), compile=on, **SMALL) for on in (0, 1)]
     torch.testing.assert_close(*map(weights, runs), atol=1e-4, rtol=1e-4)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs_before + 1
+
+
+@pytest.mark.usefixtures("_replay_as_on_a_gpu")
+def test_each_part_of_an_update_compiles_whole_and_once(tmp_path, monkeypatch):
+    """Sampling, the loss, Adam and the priorities, as they run on a GPU."""
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr("canter.training.trainer.has_cxx_compiler", lambda: True)
+    monkeypatch.setattr("canter.objectives.adam.is_plain", lambda tensor: False)
+    graphs_before, settings = torch._dynamo.utils.counters["stats"]["unique_graphs"], {**REPLAY, "prioritized": True}
+    runs = [canter.train("sac", toy_envs.continuous, out=tmp_path / str(on), compile=on, **settings) for on in (0, 1)]
+    torch.testing.assert_close(*map(weights, runs), atol=1e-4, rtol=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs_before + 4
 
 
 def test_without_a_compiler_it_says_so_and_trains(tmp_path, monkeypatch, capsys):

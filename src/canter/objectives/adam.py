@@ -52,6 +52,7 @@ class FlatAdam:
         self._positions = {id(param): i for i, param in enumerate(self.params)}
         self._one = first.new_ones(())
         self._address = first.data_ptr()
+        self._torch_step = _step_in_torch
 
     @property
     def lr(self) -> float:
@@ -61,6 +62,10 @@ class FlatAdam:
     def lr(self, value: float) -> None:
         self._lr = float(value)
         self._rate.fill_(self._lr)
+
+    def compile(self) -> None:
+        """Fuse the step with `torch.compile`. Float32 on the CPU has a kernel of its own, and keeps it."""
+        self._torch_step = torch.compile(_step_in_torch, dynamic=False)
 
     def _views(self, row: int) -> list[Tensor]:
         pairs = zip(self.params, self._bounds, strict=False)
@@ -107,7 +112,10 @@ class FlatAdam:
             if grad is not None:
                 view.copy_(grad.detach() if grad.requires_grad else grad)
         if arrays is None:
-            norm = self._step_in_torch(active)
+            together = self._in_step and all(active)
+            spans = [(0, len(active))] if together else [(i, i + 1) for i, moves in enumerate(active) if moves]
+            settings = self._rate, *self.betas, self.eps, self._max_norm
+            norm = self._torch_step(self._state, self._steps, self._bounds, spans, *settings)
         else:
             for param, addition in more:
                 if (i := self._positions.get(id(param))) is not None:
@@ -117,22 +125,6 @@ class FlatAdam:
         self._in_step = self._in_step and all(active)
         # Autograd must know that graphs which saved the old values are stale.
         torch.autograd.graph.increment_version(self.params)
-        return norm
-
-    def _step_in_torch(self, active: list[bool]) -> Tensor:
-        """The same step for any device and dtype, with nothing read on the host."""
-        norm = torch.linalg.vector_norm(self._state[1])
-        if self._max_norm != math.inf:
-            self._state[1].mul_((self._max_norm / (norm + 1e-6)).clamp_max(1))
-        beta1, beta2 = self.betas
-        together = self._in_step and all(active)
-        for first, end in [(0, len(active))] if together else [(i, i + 1) for i, moves in enumerate(active) if moves]:
-            step = self._steps[first:end].add_(1)[0].to(self._rate.dtype)
-            param, grad, mean, square = self._state[:, self._bounds[first] : self._bounds[end]]
-            mean.lerp_(grad, 1 - beta1)
-            square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-            scale = (square / _unbiased(beta2, step)).sqrt_().add_(self.eps)
-            param.addcdiv_(mean * (self._rate / _unbiased(beta1, step)), scale, value=-1)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,6 +140,30 @@ class FlatAdam:
         self._in_step = len(set(state["step"])) == 1
         for view, value in zip(self._views(2) + self._views(3), state["exp_avg"] + state["exp_avg_sq"], strict=True):
             view.copy_(value)
+
+
+def _step_in_torch(
+    state: Tensor,
+    steps: Tensor,
+    bounds: list[int],
+    spans: list[tuple[int, int]],
+    rate: Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    max_norm: float,
+) -> Tensor:
+    """The kernel's step for any device and dtype, with nothing read on the host. A span's parameters are in step."""
+    norm = torch.linalg.vector_norm(state[1])
+    clipped = state[1] if max_norm == math.inf else state[1] * (max_norm / (norm + 1e-6)).clamp_max(1)
+    for first, end in spans:
+        step, part = steps[first:end].add_(1)[0].to(rate.dtype), slice(bounds[first], bounds[end])
+        param, grad, mean, square = state[0, part], clipped[part], state[2, part], state[3, part]
+        mean.lerp_(grad, 1 - beta1)
+        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        scale = (square / _unbiased(beta2, step)).sqrt_().add_(eps)
+        param.addcdiv_(mean * (rate / _unbiased(beta1, step)), scale, value=-1)
+    return norm
 
 
 def _unbiased(beta: float, step: Tensor) -> Tensor | float:

@@ -33,7 +33,7 @@ class Memory:
 
     @staticmethod
     def holding(values: Leaves, batch_size: int, device: torch.device) -> "Memory":
-        buffer = ReplayBuffer(storage=LazyTensorStorage(len(values[OUTCOME[0]]), device=device), batch_size=batch_size)
+        buffer = _buffer(LazyTensorStorage(len(values[OUTCOME[0]]), device=device), None, batch_size)
         buffer.extend_leaves(values)
         return Memory(buffer)
 
@@ -67,7 +67,7 @@ class OnlineMemory(Memory):
             self._sampler = PrioritizedSampler(settings.buffer_size, settings.priority_alpha, settings.priority_beta)
             if storage.on_device:  # A captured update reads it from a tensor.
                 self._sampler.beta = torch.tensor(settings.priority_beta, device=device)
-        super().__init__(ReplayBuffer(storage=storage, sampler=self._sampler, batch_size=settings.batch_size))
+        super().__init__(_buffer(storage, self._sampler, settings.batch_size))
 
     def store(self, values: Leaves) -> None:
         rows = {key: values[key] for key in self._keys}
@@ -87,6 +87,10 @@ class OnlineMemory(Memory):
 
     def load(self, folder: Path) -> None:
         self.buffer.loads(folder)
+
+
+def _buffer(storage: LazyTensorStorage, sampler: PrioritizedSampler | None, batch_size: int) -> ReplayBuffer:
+    return ReplayBuffer(storage=storage, sampler=sampler, batch_size=batch_size, compilable=storage.on_device)
 
 
 def _storage(task: Task, rows: int, device: torch.device) -> LazyTensorStorage:

@@ -12,7 +12,7 @@ from canter.data.keys import Leaves, inside
 from canter.kernels.scan import reverse_scan
 from canter.modules.moments import RunningMoments
 from canter.modules.program import Batch, Draw, flatten, inputs_of
-from canter.objectives import GAE, A2CLoss, ClipPPOLoss, FlatAdam, LossModule, ReinforceLoss
+from canter.objectives import GAE, A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
 from canter.training.networks import Policy, critic_for, stochastic_policy
@@ -48,9 +48,7 @@ class OnPolicyTrainer(EnvTrainer):
         # With images, each state's value is worked out once, rather than again as the next state.
         shifted = bool(self.policy.encoder.images)
         self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic, shifted=shifted)
-        self.optimizer = FlatAdam(
-            self.loss.parameters(), settings.lr, eps=1e-5, max_grad_norm=settings.max_grad_norm or None
-        )
+        self.optimizer = self.adam(self.loss.parameters(), eps=1e-5)
         self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
         self.collector = self.make_collector(self.policy, settings.rollout_steps)
         steps = flatten(self.policy.actor)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from canter.data.keys import Leaves, inside
 from canter.modules.program import Batch
-from canter.objectives import FlatAdam, SoftUpdate
+from canter.objectives import SoftUpdate
 from canter.objectives.off_policy import OffPolicyLoss
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
@@ -27,16 +27,19 @@ class ReplayTrainer(EnvTrainer):
         super().__init__(source, settings, num_envs)
         self.action = flat_action(self.policy)
         self.loss = self.make_loss().set_keys(action=ACTION).make_value_estimator(gamma=settings.gamma).to(self.device)
-        self.optimizer = FlatAdam(self.loss.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm or None)
+        self.optimizer = self.adam(self.loss.parameters())
         self.targets = SoftUpdate(self.loss, tau=settings.tau)
         self.updates = 0
-        self._terms = self.compiled(self.loss.terms)
+        self._terms = self.compiled(self.terms)
 
     def learn_from(self, memory: Memory) -> None:
         self.memory, whole = memory, memory.buffer.storage.on_device
-        # A buffer on the host is sampled outside the graph.
-        self._update = self.captured(self.update) if whole else self.update
-        self._descend = self.descend if whole else self.captured(self.descend)
+        if whole:
+            self._sample, self._prioritize = self.compiled(memory.sample), self.compiled(memory.prioritize)
+            self._update, self._descend = self.captured(self.update), self.descend
+        else:  # A buffer on the host has kernels of its own, and is sampled outside the graph.
+            self._sample, self._prioritize = memory.sample, memory.prioritize
+            self._update, self._descend = self.update, self.captured(self.descend)
 
     def make_loss(self) -> OffPolicyLoss:
         raise NotImplementedError
@@ -63,21 +66,25 @@ class ReplayTrainer(EnvTrainer):
 
     def update(self, with_actor: bool) -> dict[str, Any]:
         """One whole gradient step. It never waits for the device."""
-        sample = self.memory.sample()
+        sample = self._sample()
         terms, error = self._descend(sample, with_actor)
         if self.memory.prioritized:
-            self.memory.prioritize(sample, error.sqrt() if self.loss.squares_td_error else error)
+            self._prioritize(sample, error.sqrt() if self.loss.squares_td_error else error)
         return terms
 
-    def descend(self, values: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
-        """The loss's terms and TD errors, before the step that it takes on them."""
+    def terms(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
+        """The loss's terms and TD errors."""
+        values, options = dict(sample), {} if with_actor else {"with_actor": False}
         self.prepare(values)
-        options = {} if with_actor else {"with_actor": False}
-        terms = self._terms(values, Batch((self.settings.batch_size,)), False, **options)
-        terms.pop(_UNUSED, None)
+        terms = self.loss.terms(values, Batch((self.settings.batch_size,)), False, **options)
+        return {name: term for name, term in terms.items() if name != _UNUSED}, values["td_error"]
+
+    def descend(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
+        """`terms`, as they were before the step that this takes on them."""
+        terms, error = self._terms(sample, with_actor)
         terms["grad_norm"] = self.optimizer.minimize(*[term for name, term in terms.items() if name.startswith("loss")])
         self.follow(with_actor)
-        return terms, values["td_error"]
+        return terms, error
 
     def learn(self, count: int) -> dict[str, float]:
         """Take `count` gradient steps. Returns the latest value of each term."""

@@ -1,11 +1,12 @@
 """What the training driver needs of an algorithm."""
 
 import contextlib
+import functools
 import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from canter.data.keys import Key
 from canter.errors import DivergedError
 from canter.kernels.jit import warm_up
 from canter.modules.graphs import capture
+from canter.objectives import FlatAdam
 from canter.training.hardware import choose_device, has_cxx_compiler
 
 
@@ -79,14 +81,26 @@ class Trainer:
         """What `canter eval` reports."""
         raise NotImplementedError
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A forward pass, such as `loss.terms`, compiled with its backward pass if the settings ask for that."""
-        if not getattr(self.settings, "compile", False):
-            return function
-        if not has_cxx_compiler():
+    @functools.cached_property
+    def compiles(self) -> bool:
+        """Whether the settings ask for `torch.compile`, and it can work here."""
+        asked = getattr(self.settings, "compile", False)
+        if asked and not has_cxx_compiler():
             print("canter: no C++ compiler was found, so the update runs without compiling.", file=sys.stderr)
-            return function
-        return torch.compile(function, dynamic=False)
+            return False
+        return asked
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A part of the update, compiled with its backward pass if the settings ask for that."""
+        return torch.compile(function, dynamic=False) if self.compiles else function
+
+    def adam(self, parameters: Iterable[torch.Tensor], **options: Any) -> FlatAdam:
+        """The optimiser that the settings describe."""
+        clip = getattr(self.settings, "max_grad_norm", None) or None
+        optimizer = FlatAdam(parameters, self.settings.lr, max_grad_norm=clip, **options)
+        if self.compiles:
+            optimizer.compile()
+        return optimizer
 
     def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A whole update, replayed as one CUDA graph on a GPU. `canter.modules.capture` has the rules."""
