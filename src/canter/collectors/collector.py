@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter.collectors.weights import check_weights, load_weights, weights_of
-from canter.data.columns import Row
+from canter.data.columns import TRAJ_IDS, Row
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.rollout import Rollout
@@ -20,7 +20,7 @@ from canter.modules.row_policy import device_of
 
 CollectorT = TypeVar("CollectorT", bound="BaseCollector")
 Postproc = Callable[[TensorDictBase], TensorDictBase]
-TRAJ_IDS, POLICY_VERSION = ("collector", "traj_ids"), ("collector", "policy_version")
+POLICY_VERSION = ("collector", "policy_version")
 
 
 class BaseCollector:

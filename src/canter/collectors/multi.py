@@ -12,11 +12,11 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
 
-from canter.collectors.collector import TRAJ_IDS, BaseCollector, Postproc, placed_on
+from canter.collectors.collector import BaseCollector, Postproc, placed_on
 from canter.collectors.lane import Lane
 from canter.collectors.runner import Order, Runner
 from canter.collectors.weights import check_weights, packed, weights_of
-from canter.data.columns import Row, blank, to_trajectories
+from canter.data.columns import TRAJ_IDS, Row, blank, to_trajectories
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
 from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process

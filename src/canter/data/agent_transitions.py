@@ -7,9 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from canter.data.columns import TRAJ_IDS
 from canter.data.keys import Leaves, groups_of, inside, leaves_of, nest, under
-
-TRAJ_IDS = ("collector", "traj_ids")
 
 
 class AgentTransitions:

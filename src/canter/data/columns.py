@@ -4,7 +4,7 @@ A row maps each leaf's key to an array that starts with the batch's shape. Its a
 once a row is handed on, nobody writes to them. Python objects sit in arrays of dtype object.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,15 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from canter.data.keys import Groups, Key, leaves_of, nest
 
 Row = dict[Key, np.ndarray]
+_Column = tuple[np.ndarray, tuple[int, ...], np.dtype]  # A view with time in front, and one step's shape and dtype.
+
+TRAJ_IDS = ("collector", "traj_ids")
+_TAKEN = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector"}
+
+
+def root_of(name: str, entries: Iterable[str], taken: Iterable[str] = ()) -> tuple[str, ...]:
+    """Where the entries of a dictionary of observations or actions go: the root, or under `name` if any would clash."""
+    return () if (_TAKEN - {name}).union(taken).isdisjoint(entries) else (name,)
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -89,29 +98,35 @@ def where(mask: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarra
 class Columns:
     """One [*batch, time, ...] array per leaf, written a step at a time.
 
-    A column is made when its key first appears, and is blank for steps that lack the key.
+    A column is made when its key first appears, and is blank for steps that lack the key. One that began
+    with whole numbers, such as a reward of 0, takes the dtype of the first fraction that comes.
     """
 
     def __init__(self, batch_dims: int, steps: int) -> None:
         self._time_dim, self._steps = batch_dims, steps
         self._arrays: Row = {}
-        self._by_time: dict[Key, tuple[np.ndarray, tuple[int, ...]]] = {}
+        self._by_time: dict[Key, _Column] = {}
 
     def write(self, step: int, row: Row) -> None:
         by_time = self._by_time
         for key, value in row.items():
-            column, shape = by_time.get(key) or self._add(key, value)
+            column, shape, dtype = by_time.get(key) or self._add(key, value)
             if value.shape != shape:
                 raise ValueError(f"{key!r} changed shape from {list(shape)} to {list(value.shape)}.")
+            if value.dtype is not dtype and not np.can_cast(value.dtype, dtype, "same_kind"):
+                column, _, _ = self._use(key, self._arrays[key].astype(value.dtype), shape)
             if shape:
                 column[step] = value  # NumPy's quick path, which would nest a 0-d array of objects.
             else:
                 column[step, ...] = value
 
-    def _add(self, key: Key, value: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+    def _add(self, key: Key, value: np.ndarray) -> _Column:
         dim, shape = self._time_dim, value.shape
-        array = self._arrays[key] = blank((*shape[:dim], self._steps, *shape[dim:]), value.dtype)
-        entry = self._by_time[key] = array.transpose(dim, *range(dim), *range(dim + 1, array.ndim)), shape
+        return self._use(key, blank((*shape[:dim], self._steps, *shape[dim:]), value.dtype), shape)
+
+    def _use(self, key: Key, array: np.ndarray, shape: tuple[int, ...]) -> _Column:
+        dim, self._arrays[key] = self._time_dim, array
+        entry = self._by_time[key] = array.transpose(dim, *range(dim), *range(dim + 1, array.ndim)), shape, array.dtype
         return entry
 
     def first(self, steps: int) -> Row:

@@ -8,12 +8,10 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from canter.data.columns import Row, to_tensordict
+from canter.data.columns import Row, root_of, to_tensordict
 from canter.data.keys import Key, key_of, under
 from canter.data.replay.room import free_memory, in_units
 from canter.errors import InputError, require, suggest
-
-_RESERVED = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector"}
 
 
 def _leaves(space: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key, np.ndarray]]:
@@ -27,9 +25,7 @@ def _leaves(space: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key
 
 
 def _root(space: Any, name: str, taken: set[str]) -> tuple[str, ...]:
-    """As in `GymEnv`, a Dict's entries sit at the root unless a name there is taken."""
-    at_root = isinstance(space, spaces.Dict) and ((_RESERVED - {name}) | taken | {"episode"}).isdisjoint(space.keys())
-    return () if at_root else (name,)
+    return root_of(name, space.keys(), {*taken, "episode"}) if isinstance(space, spaces.Dict) else (name,)
 
 
 def _transitions(dataset: Any, episode: Any) -> Row:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from canter.data.columns import Row, to_tensordict
+from canter.data.columns import TRAJ_IDS, Row, to_tensordict
 from canter.data.keys import under
 from canter.data.unity_behavior import Behavior
 from canter.data.unity_wire import parse
@@ -56,7 +56,7 @@ class Demo:
             **{
                 under("next", key): column[starts + 1] for key, column in {**self.observations, **self.outcomes}.items()
             },
-            ("collector", "traj_ids"): episodes,
+            TRAJ_IDS: episodes,
         }
         return to_tensordict({key: np.ascontiguousarray(column) for key, column in row.items()}, starts.shape)
 

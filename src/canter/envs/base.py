@@ -8,8 +8,9 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 
 from canter.data.columns import Row, blank, to_array, to_leaf, to_row, to_tensordict, where
-from canter.data.keys import Leaves, beside, leaves_of, nest
-from canter.envs.rollout import Rollout, check_actions, join_columns
+from canter.data.keys import Leaves, leaves_of, nest
+from canter.envs.flags import fill_flags, settle_done
+from canter.envs.rollout import Rollout, check_actions, check_choices, join_columns
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import Forms, SpecSet
 
@@ -56,11 +57,15 @@ class EnvBase(SpecSet):
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the TensorDict's action, and write the outcome into it under "next"."""
         size = self._batch_size_of(tensordict)
-        check_actions(leaves_of(tensordict), self._layout.actions, self._leading(size))
+        leaves, layout = leaves_of(tensordict), self._layout
+        check_actions(leaves, layout.actions, self._leading(size))
+        check_choices(leaves, layout.choices)
         following = self._nest(self._step_leaves(tensordict.exclude("next")), size)
         if (written := tensordict.get("next", None)) is not None:
-            fed_back = [key for key in self._layout.state_keys if written.get(key, None) is not None]
-            following = written.update(following.exclude(*fed_back))
+            # The policy has the last word on the state, unless "next" is what an earlier step left.
+            state = () if ("next", "done") in leaves else layout.state_keys
+            fed_back = [key for key in state if written.get(key, None) is not None]
+            following = written.copy().update(following.exclude(*fed_back))
         return tensordict.set("next", following)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -155,12 +160,15 @@ class EnvBase(SpecSet):
         output = self._step(self._step_input(row, size))
         if type(output) is TensorDict and self.batch_locked:
             following, layout = self._step_output(output), self._layout
-            if layout.has_two_flags and "done" in following and following.keys().isdisjoint(_OTHER_FLAGS):
+            settled = layout.has_two_flags and "done" in following and following.keys().isdisjoint(_OTHER_FLAGS)
+            if settled:
                 following["terminated"] = following["done"].astype(bool)
             # Usually nothing else is missing or misshapen, and the torch operations of `_completed` are saved.
             if layout.after_step.keys() <= following.keys() and all(
                 following[key].shape == shape for key, (shape, _) in layout.signals.items()
             ):
+                if not settled:
+                    settle_done(following, layout)
                 return following
         leaves = self._completed(output, "_step", size, self._layout.after_step)
         return {key: to_array(value) for key, value in leaves.items()}
@@ -220,30 +228,11 @@ class EnvBase(SpecSet):
                     )
                 leaves[key] = value.reshape(leading + shape)
         if not required.keys() <= leaves.keys():
-            self._fill_flags(leaves, leading)
+            fill_flags(leaves, layout, leading, self.device)
             if absent := [key for key in required if key not in leaves]:
                 raise KeyError(f"{type(self).__name__}.{method} did not return {absent[0]!r}, which is in the specs.")
+        settle_done(leaves, layout)
         return leaves
-
-    def _fill_flags(self, leaves: Leaves, leading: tuple[int, ...]) -> None:
-        signals = self._layout.signals
-        groups: list[torch.Tensor] = []
-        for key in self._layout.done_keys:
-            terminated, truncated = beside(key, "terminated"), beside(key, "truncated")
-            never = torch.zeros(leading + signals[key][0], dtype=torch.bool, device=self.device)
-            if key not in leaves and terminated not in leaves and groups and key == "done":
-                # With flags in groups alone, an episode ends when all of them have.
-                leaves[key] = torch.stack([done.reshape(*never.shape[:-1], -1).all(-1) for done in groups]).all(0)[
-                    ..., None
-                ]
-            cut = leaves.get(truncated, never).bool()
-            if key not in leaves:
-                leaves[key] = leaves.get(terminated, never).bool() | cut
-            if terminated not in leaves:
-                leaves[terminated] = leaves[key].bool() & ~cut
-            if truncated in signals and truncated not in leaves:
-                leaves[truncated] = leaves[key].bool() & ~leaves[terminated].bool()
-            groups.append(leaves[key])
 
     def _batch_size_of(self, data: TensorDictBase) -> torch.Size:
         size, own = data.batch_size, self.batch_size
@@ -264,13 +253,15 @@ class EnvBase(SpecSet):
 def write_member(row: Row, out: Row, index: int) -> None:
     """Copy one member's row into a batch's, adding columns for keys that the specs do not name."""
     for key, value in row.items():
-        if key not in out:
-            out[key] = blank((len(out["done"]), *value.shape), value.dtype)
-        if value.shape != out[key].shape[1:]:
+        if (column := out.get(key)) is None:
+            column = out[key] = blank((len(out["done"]), *value.shape), value.dtype)
+        if value.shape != column.shape[1:]:
             raise ValueError(
-                f"{key!r} from env {index} has shape {list(value.shape)}, but its spec has {list(out[key].shape[1:])}."
+                f"{key!r} from env {index} has shape {list(value.shape)}, but its spec has {list(column.shape[1:])}."
             )
-        out[key][index, ...] = value
+        column[index, ...] = value
+        if value.dtype is not column.dtype and column.dtype.kind in "iu" and (column[index] != value).any():
+            raise ValueError(f"{key!r} from env {index} is {value.dtype}, and does not fit a batch of {column.dtype}.")
 
 
 class ArrayEnv(EnvBase):

@@ -14,8 +14,7 @@ from canter.envs.base import ArrayEnv, EnvBase
 from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process, usable_cores
 from canter.envs.remote import DEFAULT_TIMEOUT, Reply, WorkerError, gather, pickled
 from canter.envs.seeding import derive_seeds
-from canter.envs.serial import SerialEnv, check_alike, member_seeds, member_states, per_member
-from canter.envs.spec_set import KINDS
+from canter.envs.serial import SerialEnv, member_seeds, member_states, per_member, stack_specs
 from canter.envs.streams import seed_globals
 
 
@@ -109,11 +108,9 @@ class ParallelEnv(ArrayEnv):
                 self._workers.append(Process(make, index, name, timeout, mp_start_method, use_buffers is not False))
             described = [value for value, _ in gather(self._workers)]
             layouts = [layout for own, _ in described for layout in own]
-            check_alike(layouts)
             size = layouts[0].specs["done"].shape
             super().__init__(device=device or described[0][1], batch_size=(num_workers, *size))
-            for kind in KINDS:
-                self._set_spec(kind, layouts[0].specs[kind].expand(*self.batch_size))
+            stack_specs(self, layouts)
         except BaseException:
             Process.close_all(self._workers, ABORT_SECONDS)
             raise

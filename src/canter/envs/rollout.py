@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from canter.data.columns import Columns, Row, blank, to_trajectories, where
-from canter.data.keys import key_of, missing_key, under
+from canter.data.keys import Key, key_of, missing_key, under
 from canter.envs.spec_set import Forms
 from canter.modules.program import Batch
 from canter.modules.random_policy import RandomPolicy
@@ -29,11 +29,20 @@ def check_actions(values: Any, actions: Forms, leading: tuple[int, ...] = ()) ->
             raise ValueError(f"{key!r} has shape {list(found)}, but the env expects {list(wanted)}.")
 
 
+def check_choices(values: Any, choices: list[Key]) -> None:
+    """Refuse a fraction where the env takes an index, which a cast would silently cut."""
+    for key in choices:
+        value = values[key]
+        floating = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
+        if floating and (fractions := value[value != value.round()]).shape[0]:
+            raise ValueError(f"{key!r} is an index, so it must be a whole number, not {fractions[0].item():g}.")
+
+
 class Rollout:
     """Steps an env with a policy, resets the rows that finish, and keeps its place between calls.
 
     `given` holds entries from the user, such as an env's parameters. They outlive resets, while
-    anything else that the policy left in the row is cleared.
+    whatever the policy writes is cleared.
     """
 
     def __init__(self, env: "EnvBase", policy: Any = None, given: Row | None = None, batch_size: Any = None) -> None:
@@ -110,6 +119,8 @@ class Rollout:
             row = {**self.row, **written}
             fed_back = {key_of(key[1:]): row.pop(key) for key in written if key[0] == "next"}
             check_actions(row, actions, leading)
+            if not taken:  # A policy of the wrong kind shows at once.
+                check_choices(row, self._layout.choices)
             before.write(taken, row)
             following = step_env(row)
             if fed_back:  # The env has the last word, except on the state that it only carries along.
@@ -121,6 +132,8 @@ class Rollout:
                 self.row.pop(key, None)
             if np.count_nonzero(following["done"]):
                 self._finished = following["done"].reshape(*self.batch_size, -1).any(-1)
+                if self._given:
+                    self._given.difference_update(fed_back, written.keys() - state)
             if stop is not None and stop(row, following):
                 break
         return {

@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.data.columns import Row
-from canter.data.specs import Device
+from canter.data.composite import Composite
+from canter.data.non_tensor import NonTensor
+from canter.data.specs import Bounded, Device, Unbounded
 from canter.envs.base import ArrayEnv, EnvBase, write_member
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
@@ -48,6 +51,33 @@ def check_alike(layouts: Sequence[Layout]) -> None:
                 )
 
 
+def stack_specs(batch: EnvBase, layouts: Sequence[Layout]) -> None:
+    """Give a batch its members' specs. Each member keeps its own bounds."""
+    check_alike(layouts)
+    for kind in KINDS:
+        batch._set_spec(kind, _stacked(layouts, kind))
+
+
+def _stacked(layouts: Sequence[Layout], kind: str) -> Composite:
+    first = layouts[0].specs[kind]
+    stacked = first.expand(len(layouts), *first.shape)
+    for key, spec in first.items(True, True):
+        specs = [layout.specs[kind][key] for layout in layouts]
+        odd = [index for index, other in enumerate(specs) if other != spec and other.to(spec.device) != spec]
+        if not odd:
+            continue
+        if all(isinstance(other, Bounded) for other in specs):
+            low, high = (torch.stack([getattr(other, end).cpu() for other in specs]) for end in ("low", "high"))
+            stacked[key] = Bounded(low, high, device=spec.device, dtype=spec.dtype)
+        elif kind == "action":
+            raise ValueError(
+                f"Envs 0 and {odd[0]} cannot be batched: {key!r} is {spec} in one and {specs[odd[0]]} in the other."
+            )
+        elif not isinstance(spec, NonTensor):
+            stacked[key] = Unbounded(stacked[key].shape, spec.device, spec.dtype)
+    return stacked
+
+
 class SerialEnv(ArrayEnv):
     """`num_workers` envs, stepped one after the other and stacked along a new first dimension.
 
@@ -73,14 +103,13 @@ class SerialEnv(ArrayEnv):
                 if any(env is other for other in self.envs):
                     raise ValueError("create_env_fn returned the same env twice. Each call must make a new one.")
                 self.envs.append(env)
-            check_alike([env._layout for env in self.envs])
+            layouts, first = [env._layout for env in self.envs], self.envs[0]
+            super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
+            stack_specs(self, layouts)
         except BaseException:
             self.close()
             raise
         self._members: list[Any] = list(self.envs)  # What is stepped: each env, or a stand-in that calls it.
-        first = self.envs[0]
-        super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
-        self._copy_specs(first, (num_workers,))
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         out = blank_row(self._layout.after_reset)

@@ -12,7 +12,7 @@ from canter.data.columns import Row, blank
 from canter.data.composite import Composite
 from canter.data.keys import Key, beside, path_of
 from canter.data.non_tensor import NonTensor
-from canter.data.specs import Categorical, TensorSpec, Unbounded
+from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbounded
 
 KINDS = ("observation", "action", "reward", "done", "state")
 Forms = dict[Key, tuple[tuple[int, ...], np.dtype]]
@@ -82,6 +82,16 @@ class Layout:
         return sorted({beside(key, "done") for key in self.leaves("done")}, key=lambda key: -len(path_of(key)))
 
     @cached_property
+    def causes(self) -> list[tuple[Key, Key]]:
+        """Each "done", with each flag that implies it."""
+        return [(done, beside(done, name)) for done in self.done_keys for name in ("terminated", "truncated")]
+
+    @cached_property
+    def choices(self) -> list[Key]:
+        """The actions that are indices."""
+        return [key for key, spec in self.leaves("action").items() if isinstance(spec, Categorical | MultiCategorical)]
+
+    @cached_property
     def groups(self) -> dict[tuple[str, ...], tuple[int, ...]]:
         """The extra batch dimensions of nested entries, at the root and under "next"."""
         found = {
@@ -144,12 +154,9 @@ class SpecSet:
         self._specs[kind] = full
         self._layout_cache = None
 
-    def _copy_specs(self, other: "SpecSet", leading: tuple[int, ...] = ()) -> None:
-        """Take another env's specs, with `leading` batch dimensions in front."""
+    def _copy_specs(self, other: "SpecSet") -> None:
         for kind in KINDS:
-            self._set_spec(
-                kind, other._spec(kind).expand(*leading, *other.batch_size) if leading else other._spec(kind)
-            )
+            self._set_spec(kind, other._spec(kind))
 
     @property
     def _layout(self) -> Layout:

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from canter.data.columns import Row
+from canter.data.columns import Row, root_of
 from canter.data.composite import Composite
 from canter.data.keys import Key, key_of
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
 from canter.errors import InputError
-
-_RESERVED = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,8 @@ class Codec:
     @classmethod
     def of_space(cls, space: spaces.Space, name: str, categorical: bool, taken: Sequence[str] = ()) -> "Codec":
         """A Dict's entries sit at the root, unless a name there is taken. All else sits under `name`."""
-        clashes = (_RESERVED - {name}) | set(taken)
-        at_root = isinstance(space, spaces.Dict) and clashes.isdisjoint(space.keys())
-        return cls(list(_parts(space, () if at_root else (name,), (), categorical)))
+        root = root_of(name, space.keys(), taken) if isinstance(space, spaces.Dict) else (name,)
+        return cls(list(_parts(space, root, (), categorical)))
 
     @property
     def spec(self) -> Composite:

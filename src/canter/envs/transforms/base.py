@@ -13,6 +13,7 @@ from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import TensorSpec, Unbounded
 from canter.envs.base import EnvBase
+from canter.envs.flags import settle_done
 
 _TENSORDICT_HOOKS = ("_call", "_inv_call", "_step", "_reset")
 
@@ -118,7 +119,9 @@ class Transform(nn.Module):
             data = parent._from_row(row, size)
             inverts = self.in_keys_inv or type(self)._inv_call is not Transform._inv_call
             following = parent._step_row(to_row(self._inv_call(data.clone())) if inverts else row)
-            return to_row(self._step(data, parent._from_row(following, size).clone()))
+            following = to_row(self._step(data, parent._from_row(following, size).clone()))
+            settle_done(following, parent._layout)
+            return following
         inner = row
         if self.in_keys_inv:
             inner = dict(row)

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter.data.columns import Row, where
+from canter.data.columns import TRAJ_IDS, Row, where
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, missing_key, path_of, under
 from canter.data.specs import Bounded, TensorSpec, Unbounded
@@ -103,7 +103,7 @@ class CatFrames(Transform):
         if not tensordict.ndim:
             raise ValueError("CatFrames needs stored data with a time dimension, but its batch size is [].")
         starts = tensordict["next", "done"].reshape(*tensordict.shape, -1).any(-1).roll(1, -1)
-        if (ids := tensordict.get(("collector", "traj_ids"), None)) is not None:
+        if (ids := tensordict.get(TRAJ_IDS, None)) is not None:
             starts = starts | (ids != ids.roll(1, -1))
         starts[..., 0] = True
         steps = torch.arange(starts.numel(), device=starts.device)
