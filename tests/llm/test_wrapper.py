@@ -5,6 +5,7 @@ from tensordict import TensorDict, lazy_stack
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
 from canter.llm import TransformersWrapper
+from canter.llm.generation import Sampling, generate
 from canter.llm.ragged import as_leaf
 from tests.toy_models import END, SMOL, alone, letter_tokenizer, small_model
 
@@ -42,6 +43,20 @@ def test_sampling_at_a_temperature_then_scoring_gives_ratio_one(kind, changes, p
         sampled = row["log_probs", "response"][real]
         torch.testing.assert_close(row["log_probs", "full"][row["masks", "all_assistant_mask"]], sampled)
         torch.testing.assert_close(alone(model, prompt, row["tokens", "response"][real], 0.6), sampled)
+
+
+@pytest.mark.parametrize(
+    "kind, changes",
+    [
+        ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}),
+        ("minimax", {"num_local_experts": 2, "block_size": 4}),
+    ],
+)
+def test_sampling_is_true_to_a_model_whose_cache_is_not(kind, changes):
+    """Bamba's positions restart unless it is given them, and MiniMax's cache cannot be reordered."""
+    model, prompts = small_model(kind, **changes), [(5, 6, 7), (5, 6, 7), (9, 8, 7)]
+    for prompt, reply in zip(prompts, generate(model, prompts, Sampling(4), ()), strict=True):
+        torch.testing.assert_close(torch.tensor(reply.log_probs), alone(model, prompt, reply.tokens), atol=1e-4, rtol=0)
 
 
 def test_samples_follow_the_tempered_distribution():

@@ -5,6 +5,7 @@ sample from another distribution than the one that is scored and trained.
 """
 
 import math
+import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from canter.errors import DivergedError, InputError
 from canter.llm import architecture
 from canter.llm.packing import Tokens
-from canter.llm.scoring import check_vocabulary, refusal
+from canter.llm.scoring import REJECTIONS, check_vocabulary, disagreement, refusal
 
 
 @dataclass(frozen=True)
@@ -61,22 +62,63 @@ def generate(model: Any, prompts: Sequence[Tokens], sampling: Sampling, stops: C
     if reason := refusal(model, "padded", 0):
         raise InputError(f"{type(model).__name__} does not behave as a causal language model: {reason}.")
     replies = [Reply([], []) for _ in prompts]
-    # A model that can be packed honours masks and positions, so it can be padded on the left too.
-    pads = refusal(model, "packed", 0) is None and architecture.rope_switch(model) is None
+    reading = _reading_for(model)
     batches: dict[int, list[int]] = {}
     for number, prompt in enumerate(prompts):
-        batches.setdefault(0 if pads else len(prompt), []).append(number)
+        batches.setdefault(0 if reading.pads else len(prompt), []).append(number)
     with architecture.evaluating(model):
         for numbers in batches.values():
-            _decode(model, [prompts[n] for n in numbers], [replies[n] for n in numbers], sampling, stops, pads)
+            _decode(model, [prompts[n] for n in numbers], [replies[n] for n in numbers], sampling, stops, reading)
     return replies
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """Whether a model is given prompts padded on the left, its positions, and its cache."""
+
+    pads: bool = False
+    positions: bool = False
+    cache: bool = True
+
+
+_READINGS: "weakref.WeakKeyDictionary[Any, dict[str, _Reading]]" = weakref.WeakKeyDictionary()
+
+
+def _reading_for(model: Any) -> _Reading:
+    """The quickest way that gives the model's own logits. Some caches lose their place, or cannot be reordered."""
+    known, attention = _READINGS.setdefault(model, {}), architecture.config_of(model)._attn_implementation
+    if attention not in known:
+        # A model that can be packed honours masks and positions, so it can be padded on the left too.
+        pads = refusal(model, "packed", 0) is None and architecture.rope_switch(model) is None
+        ways = [_Reading(pads, True)] if "position_ids" in architecture.parameters_of(model) else []
+        with architecture.evaluating(model), torch.autocast(model.device.type, enabled=False):
+            known[attention] = next((w for w in [*ways, _Reading()] if _is_faithful(model, w)), _Reading(cache=False))
+    return known[attention]
+
+
+def _is_faithful(model: Any, reading: _Reading) -> bool:
+    """Repeat a row and drop one, as sampling does, and compare the outcome with the model's own forward pass."""
+    prompts: list[Tokens] = [(3, 4, 3, 2, 4), (4, 2) if reading.pads else (4, 2, 2, 3, 3)]
+    try:
+        reader = _Reader(model, prompts, reading)
+        for rows, tokens in [([0, 1, 1], [2, 3, 4]), ([0, 2], [3, 2])]:
+            reader.next_logits()
+            reader.extend(rows, torch.tensor(tokens))
+            prompts = [(*prompts[row], token) for row, token in zip(rows, tokens, strict=True)]
+        found = reader.next_logits()
+    except torch.OutOfMemoryError:
+        raise
+    except REJECTIONS:
+        return False
+    own = torch.cat([_Reader(model, [prompt], _Reading(cache=False)).next_logits() for prompt in prompts])
+    return disagreement(model, found.float().log_softmax(-1), own.float().log_softmax(-1)) is None
+
+
 def _decode(
-    model: Any, prompts: list[Tokens], replies: list[Reply], sampling: Sampling, stops: Collection[int], pads: bool
+    model: Any, prompts: list[Tokens], replies: list[Reply], sampling: Sampling, stops: Collection[int], way: _Reading
 ) -> None:
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    reader = _Reader(model, list(distinct), pads)
+    reader = _Reader(model, list(distinct), way)
     rows = [distinct[prompt] for prompt in prompts]
     logits = reader.next_logits()[rows]
     for step in range(sampling.max_new_tokens):
@@ -99,21 +141,24 @@ def _decode(
 class _Reader:
     """Sequences that grow a token at a time, with the model's cache of what it has read."""
 
-    def __init__(self, model: Any, prompts: list[Tokens], pads: bool) -> None:
-        self.model, self.pads, self.parameters = model, pads, architecture.parameters_of(model)
+    def __init__(self, model: Any, prompts: list[Tokens], reading: _Reading) -> None:
+        self.model, self.reading, self.parameters = model, reading, architecture.parameters_of(model)
         width = max(map(len, prompts))
         self.tokens = torch.tensor([(0,) * (width - len(p)) + p for p in prompts], device=model.device)
         self.mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
         self.cache: Any = None
-        self.cache_name = next((n for n in ("cache", "past_key_values", "cache_params") if n in self.parameters), None)
+        names = ("cache", "past_key_values", "cache_params") if reading.cache else ()
+        self.cache_name = next((name for name in names if name in self.parameters), None)
 
     def next_logits(self) -> Tensor:
         if self.tokens.shape[1] - 1 == architecture.rope_switch(self.model):
             self.cache = None  # Every position is encoded anew from here on.
         unread = slice(None) if self.cache is None else slice(-1, None)
-        inputs = {"input_ids": self.tokens[:, unread], "use_cache": True}
-        if self.pads:
-            inputs.update(attention_mask=self.mask, position_ids=(self.mask.cumsum(1) - 1).clamp_min(0)[:, unread])
+        inputs = {"input_ids": self.tokens[:, unread], "use_cache": self.reading.cache}
+        if self.reading.pads:
+            inputs["attention_mask"] = self.mask
+        if self.reading.positions:
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp_min(0)[:, unread]
         if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = 1
         if self.cache is not None and self.cache_name:

@@ -22,6 +22,8 @@ LAYOUTS = ("auto", "padded", "packed", "shared")
 ROW_TOKENS = 2048
 # The share of a pass that may go to evening up its rows. On a GPU, another pass costs more than idle tokens.
 _CPU_SLACK, _GPU_SLACK = 0.03, 0.3
+# What models raise for inputs of a form that they do not take.
+REJECTIONS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
 
 
 def token_log_probs(
@@ -210,8 +212,13 @@ def _trial(model: Any, layout: str, length: int) -> str | None:
         found = _score(model, prompts, completions, layout, [1.0])[0]
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:
+    except REJECTIONS as error:
         return f"it does not take such inputs ({type(error).__name__}: {error})"
+    return disagreement(model, found, expected)
+
+
+def disagreement(model: Any, found: Tensor, expected: Tensor) -> str | None:
+    """How log-probabilities differ from the model's own, if by more than its precision explains."""
     tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     coarse = tf32 or torch.finfo(model.dtype).bits < 32
     error_size, spread = (found - expected).abs().mean().item(), expected.std().item()
