@@ -15,15 +15,16 @@ _LINE_SECONDS = 2.0
 
 
 class _Pace:
-    """Steps per second since the first report, which holds one-off costs and any resumed steps."""
+    """The latest evaluation, and steps a second since the first report, which has one-off costs and resumed steps."""
 
     def __init__(self, interval: float) -> None:
         self._interval, self._shown = interval, -interval
         self._first: tuple[float, int] | None = None
         self.rate: float | None = None
+        self.evaluated: float | None = None
 
     def due(self, progress: "Progress") -> bool:
-        now = time.monotonic()
+        now, self.evaluated = time.monotonic(), (progress.metrics or {}).get("eval_return", self.evaluated)
         if self._first is None:
             self._first = now, progress.step
         elif now > self._first[0]:
@@ -34,30 +35,33 @@ class _Pace:
         return True
 
 
-def _figures(progress: "Progress", rate: float | None) -> dict[str, str]:
-    spent = sum(progress.seconds.values()) or 1.0
+def _figures(progress: "Progress", pace: _Pace) -> dict[str, str]:
+    spent, rate = sum(progress.seconds.values()) or 1.0, pace.rate
     return {
         "step": f"{progress.step:,}/{progress.total:,}",
         "return": "-" if progress.recent_return is None else f"{progress.recent_return:,.2f}",
+        **({} if pace.evaluated is None else {"eval": f"{pace.evaluated:,.2f}"}),
         "steps/s": "-" if rate is None else f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}",
         "time": ", ".join(f"{phase} {seconds / spent:.0%}" for phase, seconds in progress.seconds.items()),
     }
 
 
-def _panel(title: str, progress: "Progress", rate: float | None) -> Any:
+def _panel(title: str, progress: "Progress", pace: _Pace) -> Any:
+    from rich.console import Group
     from rich.panel import Panel
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
-    table = Table.grid(padding=(0, 2))
+    table, rate = Table.grid(padding=(0, 2)), pace.rate
     table.add_column(style="dim")
     table.add_row("", ProgressBar(progress.total, progress.step, width=48))
-    for name, text in _figures(progress, rate).items():
+    for name, text in _figures(progress, pace).items():
         table.add_row(name, text)
     table.add_row("left", str(timedelta(seconds=round(max(progress.total - progress.step, 0) / rate))) if rate else "-")
     table.add_row("run", Text(str(progress.run)))
-    return Panel(table, title=Text(title), title_align="left", expand=False)
+    # The cursor rests on an empty line. After a full one, the terminal's echo of Ctrl-C would wrap and tear the panel.
+    return Group(Panel(table, title=Text(title), title_align="left", expand=False), Text())
 
 
 @contextlib.contextmanager
@@ -69,7 +73,7 @@ def display(title: str) -> Iterator[Callable[["Progress"], None]]:
         def write_line(progress: "Progress") -> None:
             if pace.due(progress):
                 print(
-                    "  ".join(f"{name} {text}" for name, text in _figures(progress, pace.rate).items()),
+                    "  ".join(f"{name} {text}" for name, text in _figures(progress, pace).items()),
                     flush=True,
                 )
 
@@ -77,12 +81,15 @@ def display(title: str) -> Iterator[Callable[["Progress"], None]]:
         return
 
     from rich.live import Live
+    from rich.text import Text
 
     pace = _Pace(_REDRAW_SECONDS)
-    with Live(auto_refresh=False) as live:
+    # Making envs or loading a model can take minutes. If that fails, the line is taken away again.
+    with Live(Text(f"{title}: starting"), auto_refresh=False, transient=True) as live:
 
         def redraw(progress: "Progress") -> None:
             if pace.due(progress):
-                live.update(_panel(title, progress, pace.rate), refresh=True)
+                live.transient = False
+                live.update(_panel(title, progress, pace), refresh=True)
 
         yield redraw
