@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import SafetensorError
 
 import canter
 from canter.cli.main import main
@@ -119,6 +121,23 @@ def test_a_reward_that_came_with_the_run_is_not_imported(model, prompts, monkeyp
     for call in (api.resume, api.evaluate):
         with pytest.raises(InputError, match="is not run unasked"):
             call(run)
+    for name in ("numpy:load", "canter:train"):
+        config.write_text(re.sub("reward = .*", f'reward = "{name}"', config.read_text()))
+        with pytest.raises(InputError, match=r"in an installed package .* Pass it with --reward"):
+            api.evaluate(run)
+    for command in ("eval", "resume"):
+        assert main([command, str(run), "--reward", f"{REWARDS}:vowels"]) == 0
+
+
+def test_a_full_disk_under_the_model_is_named(model, prompts, monkeypatch):
+    def fail(*arguments, **options):
+        raise SafetensorError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+        with pytest.raises(OSError, match=r"Could not write .*model: No space .* canter resume"):
+            train(model, prompts, "run", steps=1)
+    assert (api.resume(prompts.parent / "run").path / "model").is_dir()
 
 
 def test_no_code_in_a_models_folder_is_run(model, prompts, tmp_path):

@@ -37,11 +37,22 @@ def test_files_as_people_save_them(tmp_path, encoding, count):
         ("anneal = 3", "true or false"),
         ("num_envs = 1\nnum-envs = 2", "twice"),
         ("env = 'Acrobot-v1'", "is for the env 'Acrobot-v1'"),
+        ("format = 2", "format version 2.*Upgrade"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "algorithm, name, value, more", [("ppo", "ray", "head:6379", ""), ("grpo", "reward", "a:b", "prompts = 'p.txt'")]
+)
+def test_a_file_chooses_no_code_and_no_cluster(tmp_path, algorithm, name, value, more):
+    (file := tmp_path / "c.toml").write_text(f"{name.upper()} = '{value}'\n{more}")
+    with pytest.raises(InputError, match=f"sets {name} to '{value}'.*Give --{name} yourself"):
+        make_config(algorithm, "x", file=file)
+    assert getattr(make_config(algorithm, "x", file=file, overrides={name: value}).settings, name) == value
 
 
 @given(

@@ -80,7 +80,7 @@ def test_resume_restores_everything(run, monkeypatch):
 
 def test_resume_extends_a_run_and_drops_rows_after_the_checkpoint(run):
     with (run / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 320}\n{"step": 3')
+        file.write('{"step": 320}\n{"step": "x"}\n{"step": 3')
     assert main(["resume", str(run), "--steps", "384"]) == 0
     lines = (run / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [64, 128, 192, 256, 320, 384]
@@ -135,6 +135,9 @@ assert "torch" not in sys.modules
         ("train ppo tests.toy_envs:discreet", "Did you mean 'discrete'"),
         ("train ppo nowhere:make", "no module named 'nowhere'"),
         ("train ppo LunarLander-v3", "needs a package that is missing"),
+        ("train ppo CartPole-v1 --eval-every 5 --eval-episodes 0", "which eval_episodes=0 skips"),
+        ("train iql Pendulum-v1 --dataset d --workers 2", "workers is not available for offline training"),
+        ("train sac unity:editor", "does not train groups of agents"),
         ("eval nowhere", "not a run folder"),
     ],
 )
@@ -158,6 +161,16 @@ def test_resuming_joins_no_cluster_that_the_folder_names(run, capsys):
     assert main(["resume", str(run), "--ray", ""]) == 0
 
 
+def test_resume_checks_its_settings_and_drops_the_old_summary(run, capsys):
+    assert "Only a grpo run" in refusal(capsys, "resume", run, "--reward", "a:b")
+    summaries = []
+    resume(run, steps=320, watch=lambda progress: summaries.append((run / "summary.json").exists()))
+    assert summaries == [False]
+    assert json.loads((run / "summary.json").read_text())["steps"] == 320
+    (run / "config.toml").write_text((run / "config.toml").read_text().replace("restarts = 0", "restarts = 1"))
+    assert "restarts replaces workers" in refusal(capsys, "resume", run)
+
+
 def test_collect(run):
     assert main(["collect", str(run), "--steps", "1e2", "--random-fraction", "0.5"]) == 0
     assert len(load_buffer(run / "dataset")) == 100
@@ -172,7 +185,7 @@ def test_a_damaged_checkpoint_is_named_with_the_way_back(run, capsys):
     assert main(["resume", str(run)]) == 0
 
 
-@pytest.mark.parametrize("name", ["run.payload:make", "os:getpid"])
+@pytest.mark.parametrize("name", ["run.payload:make", "os:getpid", "numpy:show_config", "absent.__main__:Env-v0"])
 def test_opening_a_run_never_runs_code_that_it_names_for_itself(run, capsys, monkeypatch, name):
     monkeypatch.chdir(run.parent)
     (run / "payload.py").write_text("open('ran', 'w')")

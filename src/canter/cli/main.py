@@ -63,7 +63,8 @@ def _eval(args: argparse.Namespace) -> None:
         learnt = saved.state["trainer"].get("env", {})
         frames = film(saved.agent(), saved.source(args.env), learnt, args.video, saved.seed(args.seed))
         print(f"Filmed {frames} steps into {args.video}")
-    _print_return(evaluate(args.run, episodes=args.episodes, seed=args.seed, env=args.env, best=args.best))
+    options = {name: getattr(args, name) for name in ("episodes", "seed", "env", "best")}
+    _print_return(evaluate(args.run, **options, **args.settings))
 
 
 def _collect(args: argparse.Namespace) -> None:

@@ -95,8 +95,11 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
     play.add_argument("--episodes", type=count, default=100, metavar="N", help="episodes to play (100)")
-    play.add_argument("--seed", type=int, metavar="N", help="seed of the episodes (the run's)")
+    play.add_argument("--seed", type=count, metavar="N", help="seed of the episodes (the run's)")
     play.add_argument("--video", type=Path, metavar="FILE", help="film an episode, as .mp4 or .gif")
+    for command in (resume, play):
+        text = "module:function to use in place of a grpo run's reward"
+        command.add_argument("--reward", dest=SETTING + "reward", default=argparse.SUPPRESS, metavar="NAME", help=text)
 
     collect = _add_run_command(commands, "collect", "save a trained agent's transitions as a dataset")
     collect.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (RUN/dataset)")

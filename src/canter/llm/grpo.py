@@ -103,7 +103,7 @@ class GRPOLoss(LossModule):
         completions = [tokens[start:] for tokens, start in zip(sequences, starts, strict=True)]
         counted = torch.cat([mask[start:] for mask, start in zip(masks, starts, strict=True)]).nonzero()[:, 0]
         layout = {None: "auto", True: "padded", False: "shared"}[actor.pad_model_input]
-        inputs = prompts, completions, layout, actor.temperatures(values, len(sequences))
+        inputs = prompts, completions, layout, actor._temperatures(values, len(sequences))
         scores = score(actor.model, *inputs, entropy=self.entropy_bonus)[:, counted]
         log_prob, lengths = scores[0], torch.tensor([int(mask.sum()) for mask in masks])
 

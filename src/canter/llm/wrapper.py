@@ -75,12 +75,13 @@ class TransformersWrapper(TensorDictModuleBase):
         if key not in values:
             raise missing_key(key, tensordict.keys(True), type(self).__name__)
         inputs = ragged.read_rows(values, key, size, type(self).__name__, masks)
-        written = self._reply(inputs) if self.generate else self._score(inputs, self.temperatures(values, len(inputs)))
+        temperatures = [] if self.generate else self._temperatures(values, len(inputs))
+        written = self._reply(inputs) if self.generate else self._score(inputs, temperatures)
         for name, rows in written.items():
             tensordict.set(name, self._as_entry(name, rows, size))
         return tensordict
 
-    def encode(self, prompt: Any, name: str = "The prompt") -> Tokens:
+    def _encode(self, prompt: Any, name: str = "The prompt") -> Tokens:
         """The tokens that a reply follows. It refuses a prompt that is empty, or leaves no room for the reply."""
         if is_empty(prompt):
             tokens: Tokens = ()
@@ -91,7 +92,7 @@ class TransformersWrapper(TensorDictModuleBase):
         check_sequence(self.model, tokens, self.sampling.max_new_tokens, f"{name}, {brief(prompt)},")
         return tokens
 
-    def temperatures(self, values: Leaves, count: int) -> list[float]:
+    def _temperatures(self, values: Leaves, count: int) -> list[float]:
         """What each row is scored at."""
         if self._own_temperature or TEMPERATURE not in values:
             return [self.sampling.temperature] * count
@@ -105,7 +106,7 @@ class TransformersWrapper(TensorDictModuleBase):
         return {token for source in sources for token in ([source] if isinstance(source, int) else source or ())}
 
     def _reply(self, inputs: list[Any]) -> dict[Key, Any]:
-        prompts = [self.encode(prompt, f"The prompt in row {row}") for row, prompt in enumerate(inputs)]
+        prompts = [self._encode(prompt, f"The prompt in row {row}") for row, prompt in enumerate(inputs)]
         sampling, stops = self.sampling, self._stops()
         if interaction_type() in _GREEDY:
             sampling = dataclasses.replace(sampling, do_sample=False)

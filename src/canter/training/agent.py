@@ -23,12 +23,15 @@ class Agent:
     def act(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one observation, both as the Gymnasium env has them.
 
-        For a Canter env, several leaves come and go as a dict, and a lone one as an array.
+        For a Canter env, several leaves come and go as a dict, and a lone one as an array. A one-hot
+        leaf is its index.
         """
         row = {key: np.empty_like(form) for key, form in self._forms.items()}
         try:
             self.task.observations.write(observation, row, ...)
-        except (KeyError, IndexError, TypeError) as error:
+        except InputError:
+            raise
+        except (KeyError, IndexError, TypeError, ValueError) as error:
             wanted = {part.path: part.spec for part in self.task.observations.parts}
             raise InputError(f"The observation does not fit {wanted.get((), wanted)}: {error!r}.") from error
         mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM

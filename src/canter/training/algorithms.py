@@ -25,4 +25,8 @@ def find_algorithm(name: str, env: str = "") -> Algorithm:
     fitting = [entry for entry in algorithms() if entry.name == name and (not entry.envs or env.startswith(entry.envs))]
     if not fitting:
         raise InputError(f"Unknown algorithm {name!r}. {suggest(name, summaries())}")
+    if not any(entry.envs for entry in fitting):
+        able = sorted({entry.name for entry in algorithms() if entry.envs and env.startswith(entry.envs)})
+        if able:
+            raise InputError(f"{name} does not train groups of agents, as {env} has. Try {' or '.join(able)}.")
     return max(fitting, key=lambda entry: bool(entry.envs))

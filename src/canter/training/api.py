@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from canter.errors import InputError
-from canter.training import tensorboard
+from canter.training import tensorboard, trust
 from canter.training.config import Config, make_config
 from canter.training.driver import Driver, Progress, Watch, return_statistics
 from canter.training.folder import RunFolder, check_unused
@@ -19,7 +20,7 @@ from canter.training.group_sources import check_scene_outside
 from canter.training.hardware import choose_threads
 from canter.training.randomness import eval_seed, seed_everything
 from canter.training.settings.base import changed
-from canter.training.sources import check_outside, name_of
+from canter.training.sources import name_of
 from canter.training.trainer import Trainer
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +56,9 @@ def train(
     chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
 
     def watch(progress: Progress) -> bool:
-        return callback is not None and progress.metrics is not None and bool(callback(progress.metrics))
+        verdict = None if callback is None or progress.metrics is None else callback(progress.metrics)
+        # A logger may return a count or a handle, which is no request to stop.
+        return (verdict.tolist() if isinstance(verdict, np.generic | torch.Tensor) else verdict) is True
 
     return start(chosen, env, None if out is None else Path(out), watch)
 
@@ -106,8 +109,8 @@ def start(config: Config, env: Any, out: Path | None, watch: Watch = None) -> Ru
 def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: Any) -> Run:
     """Carry on from a run's latest checkpoint. `changes` may set `steps` and `device`, among others."""
     folder = RunFolder(run)
-    config = folder.config()
-    config = dataclasses.replace(config, settings=changed(config.settings, changes))
+    config = _reopened(folder, changes)
+    config.settings.check()
     # A cluster answers with pickles, so joining one is like running its code.
     if (cluster := getattr(config.settings, "ray", "")) not in ("", "local") and "ray" not in changes:
         raise InputError(
@@ -128,25 +131,34 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
 
 
 def evaluate(
-    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None, best: bool = False
+    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None, best: bool = False, **changes: Any
 ) -> dict[str, Any]:
-    """Play the deterministic policy of the latest checkpoint, or the best."""
+    """Play the deterministic policy of the latest checkpoint, or the best. `changes` may set a model's `reward`."""
     if episodes < 1:
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best)
-    settings, state = saved.config.settings, saved.state["trainer"]
+    settings, state = _reopened(saved.folder, changes).settings, saved.state["trainer"]
     with _threads(choose_threads(settings, saved.config.env)):
         arguments = saved.source(env), settings, state, saved.checkpoint, episodes, saved.seed(seed)
         return {"steps": saved.state["steps"], **return_statistics(saved.config.trainer.evaluate_saved(*arguments))}
 
 
+def _reopened(folder: RunFolder, changes: dict[str, Any]) -> Config:
+    """A run's configuration with the user's changes. Any reward in it is safe to call."""
+    config = folder.config()
+    if "reward" not in changes:
+        trust.check_reward(getattr(config.settings, "reward", ""), folder.path)
+    elif not hasattr(config.settings, "reward"):
+        raise InputError(f"{folder.path} takes its rewards from its env. Only a grpo run has a reward function.")
+    return dataclasses.replace(config, settings=changed(config.settings, changes))
+
+
 def _source(given: Any, config: Config, folder: RunFolder) -> Any:
-    check_outside(getattr(config.settings, "reward", ""), folder.path)
     if given is not None:
         return given
     if not config.env:
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
-    check_outside(config.env, folder.path)
+    trust.check_env(config.env, folder.path)
     check_scene_outside(config.env, folder.path)
     return config.env
 

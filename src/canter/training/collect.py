@@ -1,6 +1,5 @@
 """Writing a dataset from a trained policy."""
 
-import contextlib
 import math
 import os
 from pathlib import Path
@@ -15,10 +14,10 @@ from canter.envs import ExplorationType
 from canter.errors import InputError
 from canter.training.agent import Agent
 from canter.training.api import Saved
+from canter.training.env_trainer import playing
 from canter.training.episodes import EpisodeTracker
 from canter.training.folder import check_unused
 from canter.training.memory import transition_keys
-from canter.training.sources import make_batch
 from canter.training.task import Task
 
 _MOST_STEPS = 256  # Of each env in a batch.
@@ -40,18 +39,16 @@ def collect(
     About the first `random_fraction` of the steps take random actions. The rest explore as training last did,
     unless `deterministic`. Returns the path, the steps, and the number and mean return of the finished episodes.
     """
-    if steps < 1 or seed < 0 or not 0 <= random_fraction <= 1:
-        raise InputError("Collecting needs at least one step, a seed of 0 or more, and a random fraction from 0 to 1.")
+    if steps < 1 or not 0 <= seed < 2**32 or not 0 <= random_fraction <= 1:
+        raise InputError("Collecting needs at least one step, a seed of 32 bits, and a random fraction from 0 to 1.")
     saved = Saved.open(run, best)
     folder, agent = saved.folder, saved.agent()
     if not isinstance(agent, Agent):
         raise InputError(f"{folder.path} is not a run of one agent in an env, so it has no transitions to collect.")
     target = folder.path / "dataset" if out is None else Path(out)
     check_unused(target)
-    with contextlib.closing(make_batch(saved.source(env), 1)) as batch, torch.random.fork_rng(devices=[]):
-        agent.task.check_same(Task.of(batch))
-        if any((learnt := saved.state["trainer"]["env"]).values()):
-            batch.load_state_dict(learnt)
+    learnt = saved.state["trainer"].get("env", {})
+    with playing(saved.source(env), 1, agent.task, learnt) as batch, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         batch.eval()._set_seed(seed)
         envs = batch.batch_size.numel()

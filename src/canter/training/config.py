@@ -21,6 +21,7 @@ else:
 
 FORMAT = 1
 PRESETS = ("default", "zoo")
+_HEADER = ("format", "algorithm", "env")
 
 
 @dataclass(frozen=True)
@@ -84,29 +85,44 @@ def make_config(
     defaults = find_algorithm(algorithm, env).settings()
     settings = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
-        entries = read_toml(file)
-        # A run's own config.toml can be passed, but never decides which env's code runs.
-        header = {
-            canonical(name): entries.pop(name)
-            for name in list(entries)
-            if canonical(name) in ("format", "algorithm", "env")
-        }
-        for name, given in (("algorithm", algorithm), ("env", env)):
-            if header.get(name, given) not in (given, ""):
-                raise InputError(
-                    f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it."
-                )
-        settings = changed(settings, entries, f"{file}: ")
+        settings = changed(settings, _file_values(file, algorithm, env), f"{file}: ")
+        _check_unasked(file, settings, overrides)
     settings = changed(settings, overrides)
     settings.check()
     return Config(algorithm, env, settings)
 
 
-def read_config(path: Path) -> Config:
-    entries = read_toml(path)
-    version, algorithm, env = (entries.pop(name, None) for name in ("format", "algorithm", "env"))
-    if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
-        raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
+def _file_values(file: Path, algorithm: str, env: str) -> dict[str, Any]:
+    """A run's own config.toml can be passed, but never decides which env's code runs."""
+    entries = read_toml(file)
+    header = {canonical(name): entries.pop(name) for name in list(entries) if canonical(name) in _HEADER}
+    if isinstance(header.get("format"), int):
+        _check_version(file, header["format"])
+    for name, given in (("algorithm", algorithm), ("env", env)):
+        if header.get(name, given) not in (given, ""):
+            raise InputError(f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it.")
+    return entries
+
+
+def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, Any]) -> None:
+    """Nor does a file choose code to import, or a cluster to join, which answers with pickles."""
+    for name, harmless in {"reward": ("",), "ray": ("", "local")}.items():
+        if (value := getattr(settings, name, "")) not in harmless and name not in map(canonical, overrides):
+            raise InputError(
+                f"{file} sets {name} to {value!r}, and a file never chooses code to run or a cluster to join. "
+                f"Give --{name} yourself."
+            )
+
+
+def _check_version(path: Path, version: int) -> None:
     if version > FORMAT:
         raise InputError(f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter.")
+
+
+def read_config(path: Path) -> Config:
+    entries = read_toml(path)
+    version, algorithm, env = (entries.pop(name, None) for name in _HEADER)
+    if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
+        raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
+    _check_version(path, version)
     return Config(algorithm, env, changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: "))

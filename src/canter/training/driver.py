@@ -106,6 +106,8 @@ class Driver:
         trainer = self.trainer
         with _deferred_stop() as stop, contextlib.ExitStack() as stack:
             self.save()
+            if trainer.steps < self.settings.steps:
+                self.folder.drop_summary()
             if self.settings.tensorboard:
                 self._board = stack.enter_context(contextlib.closing(TensorBoardLog(self.folder.path, trainer.steps)))
             try:
@@ -124,7 +126,9 @@ class Driver:
 
     def _play(self) -> list[float]:
         episodes = self.settings.eval_episodes
-        return self.trainer.evaluate(episodes, eval_seed(self.settings.seed)) if episodes else []
+        returns = self.trainer.evaluate(episodes, eval_seed(self.settings.seed)) if episodes else []
+        self.trainer.check_finite({"eval_return": sum(returns, 0.0)})
+        return returns
 
     def _train(self, stop: threading.Event) -> None:
         trainer, total, interval = self.trainer, self.settings.steps, self.settings.eval_every

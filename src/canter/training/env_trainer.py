@@ -1,6 +1,7 @@
 """What trainers of a policy for an env share: envs, evaluation, and saving the policy with its task."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -118,12 +119,18 @@ def _restore(part: Any, state: dict[str, Any], name: str) -> None:
         raise InputError(f"The checkpoint's {name} does not fit config.toml: {' '.join(str(error).split())}") from error
 
 
-def _play(source: Any, settings: Any, task: Task, policy: Policy, learnt: Any, episodes: int, seed: int) -> list[float]:
-    # No more envs than training had, so that each can take over one's normaliser.
-    count = min(episodes, _EVAL_ENVS, len(learnt) if any(learnt.values()) else _EVAL_ENVS)
-    env: EnvBase = make_batch(source, count)
-    with contextlib.closing(env):
+@contextlib.contextmanager
+def playing(source: Any, count: int, task: Task, learnt: Any) -> Iterator[EnvBase]:
+    """New envs for a trained policy, checked against its task. `learnt` is the training envs' state dict."""
+    with contextlib.closing(make_batch(source, count)) as env:
         task.check_same(Task.of(env))
         if any(learnt.values()):
             env.load_state_dict(learnt)
+        yield env
+
+
+def _play(source: Any, settings: Any, task: Task, policy: Policy, learnt: Any, episodes: int, seed: int) -> list[float]:
+    # No more envs than training had, so that each can take over one's normaliser.
+    count = min(episodes, _EVAL_ENVS, len(learnt) if any(learnt.values()) else _EVAL_ENVS)
+    with playing(source, count, task, learnt) as env:
         return evaluate(env, policy, episodes, seed, settings.eval_max_steps)

@@ -1,6 +1,7 @@
 """A trained policy as one file that runs without Canter."""
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from canter.envs.libs.spaces import Part
 from canter.errors import InputError, require
 from canter.modules.program import Batch, flatten, run
 from canter.training.agent import Agent
+from canter.training.folder import check_new_file
 
 
 class _Deterministic(nn.Module):
@@ -25,7 +27,12 @@ class _Deterministic(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.policy, self.task = agent.policy, agent.task
+        self.policy, self.task = copy.deepcopy(agent.policy), agent.task
+        # The normaliser of a policy that sees only images is empty, and torch cannot save empty tensors.
+        for module in self.policy.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if not buffer.numel():
+                    setattr(module, name, None)
 
     def forward(self, *leaves: Tensor) -> Any:
         values = {
@@ -38,6 +45,7 @@ class _Deterministic(nn.Module):
 
 
 def _entering(leaf: Tensor, part: Part) -> Tensor:
+    leaf = leaf.to(torch.int64 if isinstance(part.spec, OneHot) else part.spec.dtype)
     if part.start is not None:
         leaf = leaf - torch.as_tensor(part.start)
     return (leaf[..., None] == torch.arange(part.spec.n)).long() if isinstance(part.spec, OneHot) else leaf
@@ -46,7 +54,8 @@ def _entering(leaf: Tensor, part: Part) -> Tensor:
 def _leaving(action: Tensor, part: Part) -> Tensor:
     if isinstance(part.spec, OneHot):
         action = action.long().argmax(-1)
-    return action if part.start is None else action + torch.as_tensor(part.start)
+    action = action if part.start is None else action + torch.as_tensor(part.start)
+    return action.to(getattr(torch, part.dtype or "int64"))  # The space's dtype may not be the spec's.
 
 
 def _names(parts: list[Part]) -> list[str]:
@@ -63,13 +72,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def check_new_file(path: Path, suffixes: tuple[str, ...]) -> None:
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
-    if not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
 def export(agent: Any, path: Path, group: str | None = None) -> tuple[list[str], list[str]]:
@@ -96,6 +98,8 @@ def export(agent: Any, path: Path, group: str | None = None) -> tuple[list[str],
         program = torch.export.export(
             _Deterministic(agent).eval().requires_grad_(False), examples, dynamic_shapes=shapes, strict=False
         )
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It would give away this machine's paths.
         if onnx:
             options: dict[str, Any] = {"input_names": inputs, "output_names": outputs, "dynamic_shapes": shapes}
             torch.onnx.export(program, examples, scratch, external_data=False, verbose=False, **options)

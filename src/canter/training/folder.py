@@ -25,6 +25,22 @@ def check_unused(path: Path) -> None:
         raise InputError(f"{path} is not an empty folder, and will not be overwritten. Choose another{hint}.")
 
 
+def check_new_file(path: Path, suffixes: tuple[str, ...]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+
+
+def runs_in(path: Path) -> list[Path]:
+    """The run at a path, or else those in it, each of which may be a folder of seeds."""
+    if (path / "config.toml").is_file():
+        return [path]
+    return sorted(file.parent for pattern in ("*", "*/seed-*") for file in path.glob(f"{pattern}/config.toml"))
+
+
 def new_folder(config: Config) -> Path:
     """Make the first free one of runs/ALGORITHM-ENV-N."""
     stem = re.sub(r"[^\w.-]+", "_", f"{config.algorithm}-{config.env or 'env'}")[:80]
@@ -53,13 +69,16 @@ class RunFolder:
             (path / "checkpoints").mkdir(parents=True)
         except FileExistsError:
             raise InputError(f"Another run has just taken {path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot make the run folder {path}: {error.strerror}.") from error
         folder = cls(path)
         folder.write_config(config)
         return folder
 
     def config(self) -> Config:
         if not (self.path / "config.toml").is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no config.toml.")
+            hint = f" Name one of the runs in it, such as {found[0]}." if (found := runs_in(self.path)) else ""
+            raise InputError(f"{self.path} is not a run folder: it has no config.toml.{hint}")
         return read_config(self.path / "config.toml")
 
     def write_config(self, config: Config) -> None:
@@ -67,6 +86,10 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    def drop_summary(self) -> None:
+        """A summary says that the run has ended, so one that carries on has none."""
+        (self.path / "summary.json").unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -88,7 +111,7 @@ class RunFolder:
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
-        return [row for row in rows if isinstance(row, dict) and "step" in row]
+        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after a checkpoint, since training takes those steps again."""
@@ -116,7 +139,9 @@ class RunFolder:
         """The folder and state of the checkpoint that did best in the evaluations during training."""
         best = self.latest()[1]["best"]
         if best is None:
-            raise InputError(f"{self.path} has no best checkpoint, since it was trained without eval_every.")
+            asked = self.config().settings.eval_every
+            cause = "has not been evaluated yet" if asked else "was trained without eval_every"
+            raise InputError(f"{self.path} has no best checkpoint, since it {cause}.")
         return self._checkpoint(best["step"]), read_checkpoint(self._checkpoint(best["step"]))
 
     def _checkpoint(self, step: int) -> Path:

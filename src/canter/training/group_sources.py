@@ -9,8 +9,9 @@ from canter.envs.libs.pettingzoo import PettingZooWrapper
 from canter.envs.libs.unity import UnityMLAgentsEnv
 from canter.envs.libs.unity_player import find_executable, is_unity_build
 from canter.errors import InputError, require
-from canter.training.sources import check_outside, import_function
+from canter.training.sources import import_function
 from canter.training.task import Task
+from canter.training.trust import module_fault, refuse
 
 EDITOR = "unity:editor"
 
@@ -22,18 +23,16 @@ def _function_name(name: str) -> str:
 
 
 def check_scene_outside(name: str, run: Path) -> None:
-    """Opening a run may start the user's own Unity build or module, but nothing that came with the run."""
+    """Opening a run may start the user's own Unity build or a PettingZoo module, but nothing that came with the run."""
     if name.startswith("pettingzoo:"):
-        check_outside(_function_name(name), run)
+        module, _, function = _function_name(name).partition(":")
+        refuse(name, module_fault(module, run, calls=function != "parallel_env"), run)
     elif name.startswith("unity:") and name != EDITOR:
         executable = find_executable(name.removeprefix("unity:"))
         # Any step of the path counts: a link in the run folder could lead to any program.
-        shipped = any(path.resolve().is_relative_to(run.resolve()) for path in (executable, *executable.parents))
-        if shipped or not is_unity_build(executable.resolve()):
-            what = "in the run folder" if shipped else "not a Unity build"
-            raise InputError(
-                f"{run} names {name}, which is {what} and is not run unasked. Pass it with --env to use it."
-            )
+        if any(path.resolve().is_relative_to(run.resolve()) for path in (executable, *executable.parents)):
+            refuse(name, "in the run folder", run)
+        refuse(name, None if is_unity_build(executable.resolve()) else "not a Unity build", run)
 
 
 def make_scenes(name: Any, settings: Any, count: int, seed: int) -> EnvBase:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from tensordict import TensorDictBase
 from torch.utils.data import DataLoader
 
@@ -83,7 +84,7 @@ class _Task:
             else:
                 cause = "the model has no chat template" if self.settings.chat else "--no-chat is set"
                 raise InputError(f"{name} is a list of chat messages, but {cause}.")
-            policy.encode(prompt, name)
+            policy._encode(prompt, name)
             # Held as one object, a file's fields can have any names.
             self.items.append({"prompt": prompt, "row": item})
         return self
@@ -257,5 +258,7 @@ def _save_folder(folder: Path, model: Any, tokenizer: Any = None, **options: Any
             folder.rename(old)
         scratch.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Could not write {folder}: {error}. Try again with: canter resume {folder.parent}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -10,23 +10,23 @@ import numpy as np
 from canter.data.files import replacing
 from canter.errors import InputError, require, suggest
 from canter.training.config import Config
-from canter.training.export import check_new_file
-from canter.training.folder import RunFolder
+from canter.training.folder import RunFolder, check_new_file, runs_in
 
 _POINTS = 200
 
 
 def _runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """The runs named, and those directly inside a folder of runs."""
-    found = [[file.parent for file in sorted(path.glob("*/config.toml"))] or [path] for path in paths]
-    return [RunFolder(path) for path in dict.fromkeys(path for group in found for path in group)]
+    """The runs named, and those inside a folder of runs, once each."""
+    found = {run.resolve(): run for path in paths for run in runs_in(path) or [path]}
+    return [RunFolder(run) for run in found.values()]
 
 
 def _curve(run: RunFolder, metric: str) -> tuple[list[float], list[float]]:
-    rows = run.metrics()
+    rows = [{name: x for name, x in row.items() if isinstance(x, int | float)} for row in run.metrics()]
     points = [row for row in rows if metric in row]
     if not points:
-        raise InputError(f"{run.path} has logged no {metric!r}. {suggest(metric, {k for row in rows for k in row})}")
+        hint = suggest(metric, sorted({name for row in rows for name in row} - {"step"}))
+        raise InputError(f"{run.path} has logged no {metric!r}. {hint}")
     return [row["step"] for row in points], [row[metric] for row in points]
 
 

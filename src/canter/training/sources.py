@@ -5,7 +5,6 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -28,7 +27,7 @@ def name_of(env: Any) -> str:
     return f"{module}:{name}" if findable else ""
 
 
-def _search_working_folder() -> None:
+def search_working_folder() -> None:
     # `python -m canter` has it on the path already, and the `canter` script does not.
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -39,7 +38,7 @@ def import_function(name: str) -> Callable[..., Any]:
     module_name, _, attribute = name.partition(":")
     if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
         raise InputError(f"{name!r} must have the form module:function.")
-    _search_working_folder()
+    search_working_folder()
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -49,22 +48,6 @@ def import_function(name: str) -> Callable[..., Any]:
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
         raise InputError(f"{module_name} has no function {attribute!r}. {suggest(attribute, known)}".rstrip())
     return function
-
-
-def check_outside(name: str, run: Path) -> None:
-    """Opening a run may call the user's own `module:function`, but never code that came with the run."""
-    module_name, colon, _ = name.partition(":")
-    if not colon or not all(part.isidentifier() for part in module_name.split(".")):
-        return
-    _search_working_folder()
-    places = [Path(entry or ".").resolve().joinpath(*module_name.split(".")) for entry in sys.path]
-    shipped = any(
-        place.is_relative_to(run.resolve()) and (place.exists() or any(place.parent.glob(f"{place.name}.*")))
-        for place in places
-    )
-    if shipped or module_name.split(".")[0] in sys.stdlib_module_names:
-        where = "the run folder" if shipped else "Python's standard library"
-        raise InputError(f"{run} names {name}, which is in {where} and is not run unasked. Pass it yourself to use it.")
 
 
 def _from_name(name: str) -> Any:
@@ -78,7 +61,7 @@ def _from_name(name: str) -> Any:
     # Gymnasium's own `module:Env-v0` has a version where a function has an identifier.
     if ":" in name and name.partition(":")[2].isidentifier():
         return import_function(name)()
-    _search_working_folder()
+    search_working_folder()
     if is_atari(name) and "-ram" not in name:
         return AtariFrames(make_gymnasium(name, frameskip=1, obs_type="grayscale"))
     return make_gymnasium(name)

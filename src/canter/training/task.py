@@ -79,7 +79,8 @@ def _codec(leaves: dict[Key, Any], batch_dims: int, kind: str) -> Codec:
         first = (0,) * batch_dims
         fields = {name: v[first].cpu() if isinstance(v, torch.Tensor) else v for name, v in spec._fields().items()}
         single = type(spec)(**fields, shape=spec.shape[batch_dims:], dtype=spec.dtype)
-        parts.append(Part(key, path_of(key) if len(leaves) > 1 else (), single, None, _dtype_name(spec)))
+        dtype = "int64" if isinstance(spec, specs.OneHot) else _dtype_name(spec)  # One-hot comes and goes as an index.
+        parts.append(Part(key, path_of(key) if len(leaves) > 1 else (), single, None, dtype))
     return Codec(parts)
 
 

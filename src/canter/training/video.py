@@ -14,8 +14,8 @@ from canter.envs import ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
 from canter.errors import InputError, require
 from canter.training.agent import Agent
-from canter.training.export import check_new_file
-from canter.training.sources import make_batch
+from canter.training.env_trainer import playing
+from canter.training.folder import check_new_file
 
 _MOST_FRAMES = 3000
 
@@ -44,9 +44,7 @@ def film(agent: Any, source: Any, learnt: Any, path: Path, seed: int) -> int:
     if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         for name, value in {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "osmesa"}.items():
             os.environ.setdefault(name, value)
-    with contextlib.closing(make_batch(source, 1)) as env, replacing(path) as scratch:
-        if any(learnt.values()):
-            env.load_state_dict(learnt)
+    with playing(source, 1, agent.task, learnt) as env, replacing(path) as scratch:
         env.eval()._set_seed(seed)
         camera = _camera(env)
         rate = getattr(camera, "metadata", {}).get("render_fps") or 30

@@ -37,7 +37,7 @@ class Settings:
     steps: int = setting(1_000_000, "steps to train for", low=1)
     seed: int = setting(0, "seed of every random choice", high=2**32 - 1)
     device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps, or auto")
-    threads: int = setting(0, "torch's threads; 0 chooses by the size of the networks")
+    threads: int = setting(0, "torch's threads; 0 chooses by the size of the networks", high=4096)
     eval_every: int = setting(0, "steps between evaluations, whose best checkpoint is kept; 0 for none")
     eval_episodes: int = setting(100, "episodes of each evaluation; 0 skips them")
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
@@ -46,6 +46,8 @@ class Settings:
 
     def check(self) -> None:
         """Raise an InputError if settings contradict each other."""
+        if self.eval_every and not self.eval_episodes:
+            raise InputError("eval_every asks for evaluations, which eval_episodes=0 skips. Change one of them.")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class Algorithm:
     def trainer(self) -> Any:
         module, name = self.trainer_name.split(":")
         return getattr(importlib.import_module(f"canter.training.{module}"), name)
+
+
+def refuse(settings: Settings, names: tuple[str, ...], what: str) -> None:
+    """Raise if any of these general settings is switched on, rather than ignore it."""
+    for name in names:
+        if getattr(settings, name, None):
+            raise InputError(f"The setting {name} is not available for {what}.")
 
 
 def canonical(name: str) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, setting
-from canter.training.settings.multi_agent import UnitySettings, refuse
+from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
+from canter.training.settings.multi_agent import UnitySettings
 
 
 @dataclass(frozen=True)

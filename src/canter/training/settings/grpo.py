@@ -32,6 +32,7 @@ class GRPOSettings(Settings):
     bf16: bool = setting(False, "compute in bfloat16, with the weights still in float32")
 
     def check(self) -> None:
+        super().check()
         for name, form in (("prompts", "FILE"), ("reward", "module:function")):
             if not getattr(self, name):
                 raise InputError(f"GRPO needs --{name} {form}.")

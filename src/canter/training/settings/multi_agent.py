@@ -3,15 +3,8 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, setting
+from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
 from canter.training.settings.on_policy import PPOSettings
-
-
-def refuse(settings: AgentSettings, names: tuple[str, ...], what: str) -> None:
-    """Raise if any of these general settings is switched on, rather than ignore it."""
-    for name in names:
-        if getattr(settings, name, None):
-            raise InputError(f"The setting {name} is not available for {what}.")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, setting
+from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ class OfflineSettings(ReplaySettings):
         super().check()
         if not self.dataset:
             raise InputError("Offline training needs --dataset: a Minari id, or the folder of a saved buffer.")
+        refuse(self, ("workers", "ray", "restarts"), "offline training, which collects nothing")
 
 
 @dataclass(frozen=True)
