@@ -193,3 +193,8 @@ def test_frame_skip_adds_rewards_and_stops_at_the_end():
     data = GymWrapper(Counting(5), frame_skip=2).rollout(9)
     assert data["next", "observation"].flatten().tolist() == [2, 4, 5]
     assert data["next", "reward"].flatten().tolist() == [2, 2, 1]
+
+
+def test_making_a_simulator_logs_nothing(suite, caplog):
+    DMControlEnv("cheetah", "run")
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

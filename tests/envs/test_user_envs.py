@@ -1,12 +1,27 @@
 """Envs and transforms as people write them: with loose dtypes, stale flags and state in the data."""
 
+import gymnasium
 import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torch.testing import assert_close
 
 from canter.data import Bounded, Categorical, Composite, Unbounded
-from canter.envs import EnvBase, GymEnv, SerialEnv, Transform, TransformedEnv
+from canter.data.keys import leaves_of
+from canter.envs import (
+    Compose,
+    EnvBase,
+    GymEnv,
+    InitTracker,
+    ObservationNorm,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+    VecNorm,
+)
 
 
 class Halves(EnvBase):
@@ -93,3 +108,96 @@ def test_members_of_a_batch_keep_their_own_bounds():
     assert batch(Bounded(0, 1, (1,)), Bounded(4, 5, (1,))).action_spec == Bounded([[0], [4]], [[1], [5]])
     with pytest.raises(ValueError, match=r"Envs 0 and 1 cannot be batched: 'action' is Categorical\(n=3"):
         batch(Categorical(3), Categorical(5))
+
+
+def test_a_batch_tells_the_specs_of_one_env():
+    env = SerialEnv(2, lambda: GymEnv("Pendulum-v1"))
+    assert env.action_spec_unbatched == env.envs[0].action_spec
+    assert env.full_action_spec_unbatched == env.envs[0].full_action_spec
+    assert env.observation_spec_unbatched == env.envs[0].observation_spec
+    assert GymEnv("CartPole-v1").action_spec_unbatched.space.n == 2
+
+
+def test_keywords_of_a_reset_reach_the_simulator_once():
+    env = TransformedEnv(Halves().append_transform(StepCounter()), InitTracker())
+    assert (env.reset(start=3)["x"].item(), env.reset()["x"].item()) == (3, 0)
+
+    keywords = {"seed": 4, "options": {"low": 0.1, "high": 0.2}}
+    expected, _ = gymnasium.make("CartPole-v1").reset(**keywords)
+    for env in (GymEnv("CartPole-v1"), GymEnv("CartPole-v1").append_transform(StepCounter())):
+        assert flat(env.reset(**keywords)["observation"]) == expected.tolist()
+        assert env.reset()["observation"].max() < 0.1
+        with pytest.raises(TypeError, match="GymEnv's reset takes no 'sead'"):
+            env.reset(sead=4)
+    with pytest.raises(TypeError, match="Use set_seed"):
+        SerialEnv(2, Halves).reset(seed=0)
+
+
+def test_step_and_maybe_reset_equals_a_rollout():
+    env = SerialEnv(2, [lambda: Halves(1), lambda: Halves(1.5)]).append_transform(StepCounter())
+    policy = TensorDictModule(lambda memory: (memory * 0, memory + 1), ["memory"], ["action", ("next", "memory")])
+    given = TensorDict(memory=torch.zeros(2, 1), batch_size=2)
+    data, steps = env.reset(given), []
+    for _ in range(5):
+        step, data = env.step_and_maybe_reset(policy(data))
+        steps.append(step)
+    expected = env.rollout(5, policy, tensordict=given, break_when_any_done=False)
+    assert_close(leaves_of(torch.stack(steps, 1)), leaves_of(expected))
+
+
+def test_a_fake_tensordict_is_laid_out_as_a_transition():
+    env = SerialEnv(2, lambda: GymEnv("CartPole-v1")).append_transform(RewardSum())
+    env.check_env_specs(seed=0)
+    assert_close(leaves_of(env.fake_tensordict()), leaves_of(env.rollout(1)[:, 0].zero_()))
+
+
+def test_a_simulators_own_attributes_are_reached_through_its_wrappers():
+    env = GymEnv("Pendulum-v1", g=3.0).append_transform(StepCounter())
+    assert env.g == 3
+    with pytest.raises(AttributeError, match="'TransformedEnv' object has no attribute 'gg'"):
+        _ = env.gg
+
+
+def test_a_transform_may_change_the_input_and_output_specs_whole():
+    class Renaming(Transform):
+        def transform_input_spec(self, spec):
+            spec["full_action_spec", "action"] = Bounded(0, 9, (1,))
+            return spec
+
+        def transform_output_spec(self, spec):
+            spec["full_reward_spec", "reward"] = Bounded(0, 1, (1,))
+            return spec
+
+    env = TransformedEnv(Halves(), Renaming())
+    assert (env.action_spec.high, env.reward_spec.high) == (9, 1)
+
+
+@pytest.mark.parametrize("kind", [RewardSum, StepCounter, InitTracker])
+def test_a_transform_of_episodes_refuses_stored_data(kind):
+    with pytest.raises(RuntimeError, match="cannot be applied to stored data"):
+        kind()(Halves().rollout(2))
+
+
+def test_a_clone_takes_its_statistics_to_another_env():
+    env = TransformedEnv(Halves(), Compose(VecNorm(["x"], ["normal"]), StepCounter(5)))
+    env.rollout(5)
+    other = TransformedEnv(Halves(), env.transform.clone())
+    assert_close(other.eval().rollout(9)["normal"], env.eval().rollout(9)["normal"])
+    assert other.transform[0].moments is not env.transform[0].moments
+    with pytest.raises(AttributeError):
+        env.transform = StepCounter()
+
+
+def test_transforms_that_were_refused_can_be_used_again():
+    counter, env = StepCounter(2), TransformedEnv(Halves())
+    with pytest.raises(KeyError, match="'y'"):
+        env.append_transform(Compose(counter, VecNorm(["y"])))
+    assert len(env.append_transform(counter).rollout(5)) == 2
+
+
+def test_statistics_can_keep_dimensions():
+    env = TransformedEnv(GymEnv("Pendulum-v1"), ObservationNorm())
+    env.transform.init_stats(10, reduce_dim=(0, -1), keep_dims=(1,))
+    assert env.transform.loc.shape == (1,)
+    with pytest.raises(ValueError, match="must be among"):
+        env.transform.init_stats(10, keep_dims=(1,))

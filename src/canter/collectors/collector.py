@@ -33,7 +33,10 @@ class BaseCollector:
         init_random_frames: int | None,
         storing_device: Device,
         postproc: Postproc | None,
+        split_trajs: bool | None,
     ) -> None:
+        if split_trajs:
+            raise ValueError("split_trajs=True is not supported. ('collector', 'traj_ids') tells episodes apart.")
         if frames_per_batch < 1:
             raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
         self.frames_per_batch, self.postproc = frames_per_batch, postproc
@@ -112,6 +115,8 @@ class BaseCollector:
 def make_env(source: Any, options: Any, max_frames_per_traj: int | None) -> EnvBase:
     if not (isinstance(source, EnvBase) or callable(source)):
         raise TypeError(f"A collector needs a Canter env or a function that makes one, not {type(source).__name__}.")
+    if options and isinstance(source, EnvBase):
+        raise TypeError("create_env_kwargs go to a function that makes an env, but the env is made already.")
     env = source if isinstance(source, EnvBase) else source(**(options or {}))
     if not isinstance(env, EnvBase):
         raise TypeError(f"A collector needs a Canter env, not {type(env).__name__}.")
@@ -130,8 +135,8 @@ class Collector(BaseCollector):
 
     `create_env_fn` is an env or a function that makes one. Without a policy, and for the batches that
     start within `init_random_frames`, actions are random. `total_frames=-1` never ends.
-    The policy runs on `device`, as a copy if it lives elsewhere, and batches arrive there unless
-    `storing_device` says otherwise. ("collector", "traj_ids") numbers the episodes, and
+    The policy runs on `device`, as a copy if it lives elsewhere, and batches arrive there. `policy_device`
+    and `storing_device` each change one of the two. ("collector", "traj_ids") numbers the episodes, and
     ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
     `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it.
     """
@@ -144,20 +149,24 @@ class Collector(BaseCollector):
         frames_per_batch: int,
         total_frames: int = -1,
         device: Device = None,
+        policy_device: Device = None,
         storing_device: Device = None,
         create_env_kwargs: dict[str, Any] | None = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
         postproc: Postproc | None = None,
+        split_trajs: bool | None = None,
         exploration_type: Any = ExplorationType.RANDOM,
         cudagraph_policy: bool = False,
     ) -> None:
-        super().__init__(frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc)
+        super().__init__(
+            frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc, split_trajs
+        )
         self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
         self._split_over(self.env.batch_size.numel())
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
-        self._source, self.policy = policy, placed_on(policy, device)
+        self._source, self.policy = policy, placed_on(policy, policy_device or device)
         self._loop = Rollout(self.env)
         self._loop.use(self.policy, cudagraph_policy)
         self.reset()

@@ -45,12 +45,14 @@ class MultiCollector(BaseCollector):
         total_frames: int = -1,
         num_workers: int | None = None,
         device: Device = None,
+        policy_device: Device = None,
         storing_device: Device = None,
         create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
         postproc: Postproc | None = None,
+        split_trajs: bool | None = None,
         exploration_type: Any = ExplorationType.RANDOM,
         cat_results: str | int | None = None,
         update_at_each_batch: bool = False,
@@ -59,7 +61,10 @@ class MultiCollector(BaseCollector):
         restarts: int = 0,
         mp_start_method: str | None = None,
     ) -> None:
-        super().__init__(frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc)
+        super().__init__(
+            frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc, split_trajs
+        )
+        device = policy_device or device
         if cat_results not in ((None, "stack", 0, -1) if self._sync else (None,)):
             raise ValueError(f"cat_results is 'stack', 0 or -1, and only for sync collectors, not {cat_results!r}.")
         if restarts < 0:

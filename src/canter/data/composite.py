@@ -106,6 +106,10 @@ class Composite:
             fitted._specs[name] = spec._for_batch(self.shape) if isinstance(spec, NonTensor) else spec
         return fitted
 
+    def _first(self, dims: int) -> "Composite":
+        specs = {name: spec._first(dims) for name, spec in self._specs.items()}
+        return Composite(specs, shape=self.shape[dims:], device=self.device)
+
     def _build(self, method: str, shape: Shape) -> TensorDict:
         leaves = {name: getattr(spec, method)(shape) for name, spec in self._fitted()._specs.items()}
         return TensorDict(leaves, as_size(shape) + self.shape, self.device)

@@ -16,7 +16,7 @@ class NonTensor(TensorSpec):
     """
 
     def __init__(
-        self, shape: Shape = (1,), device: Device = None, example_data: Any = None, batched: bool = False
+        self, shape: Shape = (1,), device: Device = None, *, example_data: Any = None, batched: bool = False
     ) -> None:
         super().__init__(shape, device, None)
         self.example_data, self.batched = example_data, batched
@@ -27,7 +27,7 @@ class NonTensor(TensorSpec):
     rand = zero
 
     def _for_batch(self, size: torch.Size) -> "NonTensor":
-        return NonTensor(size, self.device, self.example_data, self.batched)
+        return NonTensor(size, self.device, example_data=self.example_data, batched=self.batched)
 
     def _filled(self, shape: torch.Size) -> Any:
         if self.batched and shape and shape.numel():

@@ -41,6 +41,11 @@ class TensorSpec:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def space(self: SpecT) -> SpecT:
+        """The spec itself, so that TorchRL's `spec.space.low` and `spec.space.n` work."""
+        return self
+
     def rand(self, shape: Shape = ()) -> Tensor:
         """A random member."""
         return self._rand(as_size(shape) + self.shape).to(self.dtype)
@@ -73,6 +78,15 @@ class TensorSpec:
             spec.dtype = dest
         else:
             spec.device = torch.device(dest)
+        return spec
+
+    def _first(self: SpecT, dims: int) -> SpecT:
+        """The spec of the first element along the leading `dims` dimensions."""
+        spec = self.clone()
+        spec.shape = self.shape[dims:]
+        for name, field in vars(self).items():
+            if name in ("_low", "_high", "_nvec"):
+                setattr(spec, name, field.expand(self.shape)[(0,) * dims].clone())
         return spec
 
     def _rand(self, shape: torch.Size) -> Tensor:
@@ -143,11 +157,6 @@ class Bounded(TensorSpec):
     @property
     def high(self) -> Tensor:
         return self._high.to(self.device, self.dtype).expand(self.shape)
-
-    @property
-    def space(self) -> "Bounded":
-        """The spec itself, so that TorchRL's `spec.space.low` works."""
-        return self
 
     def _rand(self, shape: torch.Size) -> Tensor:
         low, high = self.low, self.high

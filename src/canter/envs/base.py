@@ -1,18 +1,25 @@
 """The env interface."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
+from tensordict.utils import expand_as_right
 
 from canter.data.columns import Row, blank, to_array, to_leaf, to_row, to_tensordict, where
-from canter.data.keys import Leaves, leaves_of, nest
+from canter.data.keys import Leaves, inside, leaves_of, nest, under
+from canter.envs.check import check_env_specs
 from canter.envs.flags import fill_flags, settle_done
+from canter.envs.mdp import step_mdp
 from canter.envs.rollout import Rollout, check_actions, check_choices, join_columns
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import Forms, SpecSet
+
+if TYPE_CHECKING:
+    from canter.envs.transforms import Transform, TransformedEnv
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
 _CHUNK = 1024  # Steps allocated at a time for a rollout that may stop early.
@@ -29,6 +36,7 @@ class EnvBase(SpecSet):
 
     batch_locked = True
     _wrapped: dict[Any, tuple[Any, Any]] = {}
+    _reset_keywords: dict[str, Any] = {}  # Those of the reset under way.
 
     def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset.")
@@ -40,7 +48,10 @@ class EnvBase(SpecSet):
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed.")
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        """Start new episodes: everywhere, or where the TensorDict's "_reset" entry is True."""
+        """Start new episodes: everywhere, or where the TensorDict's "_reset" entry is True.
+
+        Keywords go to `_reset`, through any transforms. Gymnasium and PettingZoo envs take `seed` and `options`.
+        """
         if tensordict is None:
             return self._nest(self._reset_leaves(None, self.batch_size, kwargs), self.batch_size)
         size = self._batch_size_of(tensordict)
@@ -68,6 +79,24 @@ class EnvBase(SpecSet):
             following = written.copy().update(following.exclude(*fed_back))
         return tensordict.set("next", following)
 
+    def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`step_mdp` with this env's keys."""
+        return step_mdp(
+            tensordict, reward_keys=self.reward_keys, done_keys=self.done_keys, action_keys=self.action_keys
+        )
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """The transition, and the TensorDict to act on next, in which rows that finished have been reset."""
+        fed_back = inside(leaves_of(tensordict), "next")
+        following = self.step_mdp(self.step(tensordict))
+        ended = following["done"].reshape(*following.batch_size, -1).any(-1)
+        if not ended.any():
+            return tensordict, following
+        for key in fed_back:
+            if isinstance(value := following.get(key, None), torch.Tensor):
+                following.set(key, value.masked_fill(expand_as_right(ended, value), 0))
+        return tensordict, self.reset(following.set("_reset", ended[..., None]))
+
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         data = self._nest({}, self.batch_size) if tensordict is None else tensordict
         return Rollout(self, batch_size=self._batch_size_of(data))._random(data)
@@ -82,13 +111,15 @@ class EnvBase(SpecSet):
         callback: Callable[[Any, TensorDictBase], Any] | None = None,
         *,
         auto_reset: bool = True,
+        auto_cast_to_device: bool = True,
         break_when_any_done: bool = True,
         tensordict: TensorDictBase | None = None,
     ) -> TensorDict:
         """Run the policy, or act at random, and return the steps with batch shape [*envs, time].
 
         Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`,
-        the rollout carries on from `tensordict`. No gradients are recorded.
+        the rollout carries on from `tensordict`. No gradients are recorded. The policy is always given its inputs on
+        its own device, so `auto_cast_to_device` makes no difference.
         """
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
@@ -113,6 +144,25 @@ class EnvBase(SpecSet):
             if loop._finished is not None:
                 break
         return loop.as_tensordict(join_columns(parts, len(size)))
+
+    def fake_tensordict(self) -> TensorDict:
+        """A transition of zeros, as the specs describe it."""
+
+        def zeros(*kinds: str) -> Leaves:
+            return {key: leaf for kind in kinds for key, leaf in leaves_of(self._spec(kind).zero()).items()}
+
+        following: Leaves = {under("next", key): leaf for key, leaf in zeros("observation", "reward", "done").items()}
+        return self._nest({**zeros("state", "observation", "action", "done"), **following}, self.batch_size)
+
+    def check_env_specs(self, **options: Any) -> None:
+        """`check_env_specs` on this env."""
+        check_env_specs(self, **options)
+
+    def append_transform(self, transform: "Transform") -> "TransformedEnv":
+        """A `TransformedEnv` around this env, which stays as it is."""
+        from canter.envs.transforms import TransformedEnv
+
+        return TransformedEnv(self, transform)
 
     def set_seed(self, seed: int | None = None) -> int | None:
         """Seed the env, and torch, which draws the actions. Returns a seed for a further env."""
@@ -152,7 +202,9 @@ class EnvBase(SpecSet):
         if np.count_nonzero(mask) < mask.size:
             row = {**row, "_reset": mask[..., None]}
         data = self._from_row(row, mask.shape) if row or mask.shape != self.batch_size else None
-        return {key: to_array(value) for key, value in self._reset_leaves(data, mask.shape, {}).items()}
+        return {
+            key: to_array(value) for key, value in self._reset_leaves(data, mask.shape, self._reset_keywords).items()
+        }
 
     def _step_row(self, row: Row) -> Row:
         """What follows the row's action."""
@@ -206,6 +258,15 @@ class EnvBase(SpecSet):
         """Step as member `index` of a batch: `row` and `out` have one more dimension, in front."""
         write_member(self._step_row({key: value[index, ...] for key, value in row.items()}), out, index)
 
+    @contextlib.contextmanager
+    def _resetting_with(self, keywords: dict[str, Any]) -> Iterator[None]:
+        """Hold the keywords of a reset for the simulator, since rows cannot carry them."""
+        outer, self._reset_keywords = self._reset_keywords, keywords
+        try:
+            yield
+        finally:
+            self._reset_keywords = outer
+
     def _reset_leaves(self, data: TensorDictBase | None, size: Any, kwargs: dict[str, Any]) -> Leaves:
         leaves = self._completed(self._reset(data, **kwargs), "_reset", size, self._layout.after_reset)
         leaves.pop("_reset", None)
@@ -250,6 +311,16 @@ class EnvBase(SpecSet):
         return to_tensordict(row, size, self.device, self._layout.groups)
 
 
+def forwarded(env: EnvBase, name: str, holder: str) -> Any:
+    """For `__getattr__`: a public attribute of what the env wraps, which it keeps as `holder`."""
+    if not name.startswith("_") and holder in vars(env):
+        inner = vars(env)[holder]
+        for owner in (inner, getattr(inner, "unwrapped", inner)):
+            with contextlib.suppress(AttributeError):
+                return getattr(owner, name)
+    raise AttributeError(f"{type(env).__name__!r} object has no attribute {name!r}")
+
+
 def write_member(row: Row, out: Row, index: int) -> None:
     """Copy one member's row into a batch's, adding columns for keys that the specs do not name."""
     for key, value in row.items():
@@ -271,17 +342,28 @@ class ArrayEnv(EnvBase):
     do. They return new arrays for every key in the specs, and never write to those they are given.
     """
 
+    _reset_takes: tuple[str, ...] = ()  # The keywords of `reset` that `_reset_arrays` looks for in `_reset_keywords`.
+
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         raise NotImplementedError
 
     def _step_arrays(self, row: Row) -> Row:
         raise NotImplementedError
 
-    def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
+    def _check_keywords(self, keywords: dict[str, Any]) -> None:
+        for name in keywords:
+            if name not in self._reset_takes:
+                raise TypeError(
+                    f"This {type(self).__name__}'s reset takes no {name!r}." + " Use set_seed." * (name == "seed")
+                )
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        self._check_keywords(kwargs)
         size = self.batch_size if tensordict is None else tensordict.batch_size
         row = {} if tensordict is None else to_row(tensordict)
         mask = row.pop("_reset").reshape(size).astype(bool) if "_reset" in row else np.ones(size, bool)
-        return self._from_row(self._reset_arrays(row, mask), size)
+        with self._resetting_with(kwargs):
+            return self._from_row(self._reset_arrays(row, mask), size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         row = to_row(tensordict)
@@ -291,8 +373,11 @@ class ArrayEnv(EnvBase):
     # A user's subclass may still override `_reset` or `_step`, and is then called through them.
 
     def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        native = type(self)._reset is ArrayEnv._reset
-        return self._reset_arrays(row, mask) if native else super()._reset_row(row, mask)
+        if type(self)._reset is not ArrayEnv._reset:
+            return super()._reset_row(row, mask)
+        if self._reset_keywords:
+            self._check_keywords(self._reset_keywords)
+        return self._reset_arrays(row, mask)
 
     def _step_row(self, row: Row) -> Row:
         return self._step_arrays(row) if type(self)._step is ArrayEnv._step else super()._step_row(row)

@@ -1,20 +1,21 @@
 """Checking that an env does what its specs say."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase
 
 from canter.data.keys import Key, Leaves, inside, leaves_of
 from canter.data.non_tensor import NonTensor
-from canter.envs.base import EnvBase
-from canter.envs.mdp import step_mdp
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
 
 _STEPS = 3
 
 
 def check_env_specs(
-    env: EnvBase,
+    env: "EnvBase",
     *,
     check_dtype: bool = True,
     seed: int | None = None,
@@ -35,7 +36,7 @@ def check_env_specs(
         raise AssertionError("\n  ".join(["The env does not match its specs:", *problems]))
 
 
-def _run(env: EnvBase, given: TensorDictBase | None, check_dtype: bool) -> list[str]:
+def _run(env: "EnvBase", given: TensorDictBase | None, check_dtype: bool) -> list[str]:
     layout = env._layout
     data = env.reset(given)
     leading, state = env._leading(data.batch_size), layout.leaves("state")
@@ -50,7 +51,7 @@ def _run(env: EnvBase, given: TensorDictBase | None, check_dtype: bool) -> list[
         problems += _compare(inside(leaves_of(data), "next"), specs, leading, check_dtype, "step")
         if problems or data["next", "done"].any():
             break
-        data = step_mdp(data, reward_keys=env.reward_keys, done_keys=env.done_keys, action_keys=env.action_keys)
+        data = env.step_mdp(data)
     return problems
 
 

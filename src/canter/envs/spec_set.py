@@ -120,6 +120,13 @@ def _single_spec(kind: str) -> Any:
     return property(read, lambda env, spec: env._set_spec(kind, spec), doc=f"The {kind} leaf, or all if several.")
 
 
+def _unbatched(name: str) -> Any:
+    def read(env: "SpecSet") -> Any:
+        return getattr(env, name)._first(len(env.batch_size))
+
+    return property(read, doc=f"A copy of `{name}` for the batch's first env.")
+
+
 class SpecSet:
     """The part of `EnvBase` that holds specs. Every spec's shape starts with `batch_size`."""
 
@@ -134,6 +141,9 @@ class SpecSet:
     full_action_spec, action_spec = _full_spec("action"), _single_spec("action")
     full_reward_spec, reward_spec = _full_spec("reward"), _single_spec("reward")
     full_done_spec, done_spec = _full_spec("done"), _single_spec("done")
+    observation_spec_unbatched = full_observation_spec_unbatched = _unbatched("observation_spec")
+    full_action_spec_unbatched, action_spec_unbatched = _unbatched("full_action_spec"), _unbatched("action_spec")
+    full_reward_spec_unbatched, reward_spec_unbatched = _unbatched("full_reward_spec"), _unbatched("reward_spec")
 
     def _spec(self, kind: str) -> Composite:
         if kind not in self._specs:

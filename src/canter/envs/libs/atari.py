@@ -14,10 +14,13 @@ _SKIP, _STACK, _SIDE, _MAX_NOOPS = 4, 4, 84, 30
 def is_atari(env_name: str) -> bool:
     """Whether the id is one of ale-py's, which Gymnasium learns of here."""
     if env_name.startswith("ALE/") or (env_name not in gymnasium.registry and importlib.util.find_spec("ale_py")):
-        ale = require("ale_py", "atari")
-        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or every process prints its banner.
+        require("ale_py", "atari")
     spec = gymnasium.registry.get(env_name.rpartition(":")[2])
-    return spec is not None and str(spec.entry_point).startswith("ale_py")
+    if spec is None or not str(spec.entry_point).startswith("ale_py"):
+        return False
+    ale = require("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or every process prints its banner.
+    return True
 
 
 def _area_weights(before: int, after: int) -> np.ndarray:

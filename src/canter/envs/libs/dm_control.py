@@ -1,6 +1,8 @@
 """The DeepMind Control Suite."""
 
 import functools
+import logging
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -134,32 +136,44 @@ def _stepper(physics: Any, substeps: int) -> Callable[[], None]:
     """`physics.step(substeps)`, with what it looks up on every call looked up once."""
     mujoco = require("mujoco", "dmc")
     model, data = physics.model.ptr, physics.data.ptr
-    warnings = data.warning.number
+    counts = data.warning.number
     if model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4.value:
         begin, whole = None, substeps
     else:  # The first half of a step was taken at the end of the last, so that sensors are up to date.
         begin, whole = mujoco.mj_step2, substeps - 1
 
     def advance() -> None:
-        before = warnings.tobytes()
+        before = counts.tobytes()
         if begin is not None:
             begin(model, data)
         if whole:
             mujoco.mj_step(model, data, whole)
         mujoco.mj_step1(model, data)
-        if warnings.tobytes() != before:  # The simulation diverged. Replay the counts, for dm_control's own error.
-            after, warnings[:] = warnings.copy(), np.frombuffer(before, warnings.dtype)
+        if counts.tobytes() != before:  # The simulation diverged. Replay the counts, for dm_control's own error.
+            after, counts[:] = counts.copy(), np.frombuffer(before, counts.dtype)
             with physics.check_invalid_state():
-                warnings[:] = after
+                counts[:] = after
 
     return advance
 
 
 def _load(domain: str, task: str, options: dict[str, Any]) -> Any:
-    suite = require("dm_control.suite", "dmc")
+    with warnings.catch_warnings():  # It looks for a display, which only rendering needs.
+        warnings.filterwarnings("ignore", module="glfw")
+        suite = require("dm_control.suite", "dmc")
     tasks = suite.TASKS_BY_DOMAIN
     if domain not in tasks:
         raise InputError(f"dm_control has no domain {domain!r}. {suggest(domain, tasks)}".rstrip())
     if task not in tasks[domain]:
         raise InputError(f"dm_control's {domain} has no task {task!r}. {suggest(task, tasks[domain])}".rstrip())
-    return suite.load(domain, task, task_kwargs=options)
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_news)
+    try:
+        return suite.load(domain, task, task_kwargs=options)
+    finally:
+        logger.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """MuJoCo warns of deprecated attributes in the suite's own models, which a user cannot change."""
+    return "is deprecated" not in record.getMessage()

@@ -10,7 +10,7 @@ from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.keys import path_of
 from canter.data.specs import Device
-from canter.envs.base import ArrayEnv
+from canter.envs.base import ArrayEnv, forwarded
 from canter.envs.libs.atari import is_atari
 from canter.envs.libs.spaces import Codec
 from canter.envs.libs.vector import VectorStepper
@@ -47,6 +47,7 @@ class GymWrapper(ArrayEnv):
             raise TypeError(f"GymWrapper needs a gymnasium.Env or VectorEnv, not {type(env).__name__}.")
         super().__init__(device=device, batch_size=size)
         self._seed: int | None = None
+        self._reset_takes = () if size else ("seed", "options")
         name = "pixels" if _is_rgb(seen) else "observation"
         self._observations = Codec.of_space(seen, name, categorical_action_encoding)
         taken = [path_of(part.key)[0] for part in self._observations.parts]
@@ -62,9 +63,7 @@ class GymWrapper(ArrayEnv):
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `unwrapped`.
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._env, name)
+        return forwarded(self, name, "_env")
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         out = blank_row(self._layout.after_reset)
@@ -72,7 +71,7 @@ class GymWrapper(ArrayEnv):
             seed, self._seed = (self._seed, None) if mask.all() else (None, self._seed)
             self._vector.reset(mask, seed, out)
         elif mask:
-            observation, _ = self._env.reset(seed=self._seed)
+            observation, _ = self._env.reset(**{"seed": self._seed, **self._reset_keywords})
             self._seed = None
             self._observations.write(observation, out, ...)
         return out

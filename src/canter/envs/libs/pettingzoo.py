@@ -12,6 +12,7 @@ from gymnasium import spaces
 from canter.data.columns import Row
 from canter.data.keys import inside, key_of, path_of, under
 from canter.data.specs import Binary, Device
+from canter.envs.base import forwarded
 from canter.envs.libs.groups import FLAGS, Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.spec_set import blank_row
@@ -24,6 +25,8 @@ class PettingZooWrapper(GroupEnv):
     The env is done when no agent is left, or with `done_on_any` when one finishes. `return_state` adds its
     global "state". Every group has a "mask", so `use_mask` changes nothing.
     """
+
+    _reset_takes = ("seed", "options")
 
     def __init__(
         self,
@@ -85,9 +88,7 @@ class PettingZooWrapper(GroupEnv):
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._env, name)
+        return forwarded(self, name, "_env")
 
     def _observe(self, out: Row, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Row]:
         """Fill in observations and masks. Returns each group's part of `out`."""
@@ -115,7 +116,7 @@ class PettingZooWrapper(GroupEnv):
         out = blank_row(self._layout.after_reset)
         if mask:
             seed, self._seed = self._seed, None
-            self._observe(out, *self._env.reset(seed=seed))
+            self._observe(out, *self._env.reset(**{"seed": seed, **self._reset_keywords}))
         return out
 
     def _step_arrays(self, row: Row) -> Row:

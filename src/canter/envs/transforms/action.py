@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from canter.data.columns import Row, where
 from canter.data.composite import Composite
@@ -20,6 +19,8 @@ class FrameSkipTransform(Transform):
     A batch can only step as a whole. So a row that ends early is reset and stepped along with the others,
     and what it does then is thrown away.
     """
+
+    _needs_env = True
 
     def __init__(self, frame_skip: int = 1) -> None:
         super().__init__()
@@ -51,9 +52,6 @@ class FrameSkipTransform(Transform):
             summed = {**following, **{key: result[key] + following[key] for key in self._rewards}}
             result = {key: where(over, result.get(key, v), v) for key, v in summed.items()} if over.any() else summed
         return result
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise RuntimeError("FrameSkipTransform steps an env, and cannot be applied to stored data.")
 
 
 class ActionMask(Transform):

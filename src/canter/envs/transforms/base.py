@@ -1,7 +1,8 @@
 """What a transform is."""
 
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from canter.data.specs import TensorSpec, Unbounded
 from canter.envs.base import EnvBase
 from canter.envs.flags import settle_done
 
+TransformT = TypeVar("TransformT", bound="Transform")
 _TENSORDICT_HOOKS = ("_call", "_inv_call", "_step", "_reset")
 
 
@@ -26,6 +28,8 @@ class Transform(nn.Module):
     policy's `out_keys_inv` to the env's `in_keys_inv`. For more, override `_call`, `_step` or `_reset`,
     which take TensorDicts, and the `transform_*_spec` methods.
     """
+
+    _needs_env = False  # Whether it means nothing on stored data.
 
     def __init__(
         self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
@@ -58,10 +62,29 @@ class Transform(nn.Module):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Apply the transform to stored data, outside an env."""
+        if self._needs_env:
+            raise RuntimeError(f"{type(self).__name__} acts as an env steps, and cannot be applied to stored data.")
         for key in self.in_keys:
             if tensordict.get(key, None) is None:
                 raise missing_key(key, tensordict.keys(True, True), type(self).__name__)
         return self._call(tensordict)
+
+    def clone(self: TransformT) -> TransformT:
+        """A copy, with any statistics, that is part of no env."""
+        return copy.deepcopy(self, {id(part.parent): None for part in self.modules() if isinstance(part, Transform)})
+
+    def transform_output_spec(self, spec: Composite) -> Composite:
+        """`spec` holds "full_observation_spec", "full_reward_spec" and "full_done_spec"."""
+        spec["full_observation_spec"] = self.transform_observation_spec(spec["full_observation_spec"])
+        spec["full_reward_spec"] = self.transform_reward_spec(spec["full_reward_spec"])
+        spec["full_done_spec"] = self.transform_done_spec(spec["full_done_spec"])
+        return spec
+
+    def transform_input_spec(self, spec: Composite) -> Composite:
+        """`spec` holds "full_action_spec" and "full_state_spec"."""
+        spec["full_action_spec"] = self.transform_action_spec(spec["full_action_spec"])
+        spec["full_state_spec"] = self.transform_state_spec(spec["full_state_spec"])
+        return spec
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         return self._map_specs(spec)

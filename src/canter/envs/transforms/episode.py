@@ -24,6 +24,8 @@ def _carried(row: Row, key: Key, transform: Transform) -> np.ndarray:
 class StepCounter(Transform):
     """Counts an episode's steps, and truncates it at `max_steps`."""
 
+    _needs_env = True
+
     def __init__(self, max_steps: int | None = None, *, step_count_key: Any = "step_count") -> None:
         super().__init__()
         if max_steps is not None and max_steps < 1:
@@ -73,6 +75,11 @@ class StepCounter(Transform):
 class RewardSum(Transform):
     """The episode's reward so far. "reward" is summed into "episode_reward" by default."""
 
+    _needs_env = True
+
+    def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
+        super().__init__(in_keys, out_keys)
+
     def _attach(self, parent: EnvBase) -> None:
         named = self.out_keys != self.in_keys
         self.in_keys = self.in_keys or parent.reward_keys
@@ -101,6 +108,8 @@ class RewardSum(Transform):
 
 class InitTracker(Transform):
     """Writes a flag that is True on an episode's first step."""
+
+    _needs_env = True
 
     def __init__(self, init_key: Any = "is_init") -> None:
         super().__init__()

@@ -24,6 +24,10 @@ def _floating(value: Tensor) -> Tensor:
     return value if value.is_floating_point() else value.to(torch.get_default_dtype())
 
 
+def _dims(dims: Any, ndim: int) -> set[int]:
+    return {dim + ndim * (dim < 0) for dim in ([dims] if isinstance(dims, int) else dims)}
+
+
 class ObservationNorm(Transform):
     """x * scale + loc, or (x - loc) / scale with `standard_normal`. `init_stats` measures both."""
 
@@ -47,10 +51,13 @@ class ObservationNorm(Transform):
         for name, value in (("loc", loc), ("scale", scale)):
             self.register_buffer(name, torch.empty(0) if value is None else _floating(torch.as_tensor(value)).clone())
 
-    def init_stats(self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None) -> None:
+    def init_stats(
+        self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None, keep_dims: Any = None
+    ) -> None:
         """Measure `num_iter` random frames, so that the output has mean 0 and deviation 1.
 
         `reduce_dim` names the dimensions of a rollout to average over: by default, envs and time.
+        Those in `keep_dims` stay, with size 1, as an image's height and width must.
         `cat_dim`, if given, must be the time dimension.
         """
         if self.parent is None:
@@ -62,7 +69,11 @@ class ObservationNorm(Transform):
             raise ValueError(f"cat_dim must be the time dimension, {len(batch)}, not {cat_dim}.")
         data = self.parent.rollout(-(-num_iter // batch.numel()), break_when_any_done=False)
         values = _floating(data[self.in_keys[0] if key is None else as_key(key)])
-        std, mean = torch.std_mean(values, tuple(range(data.ndim)) if reduce_dim is None else reduce_dim)
+        reduced = _dims(range(data.ndim) if reduce_dim is None else reduce_dim, values.ndim)
+        kept = _dims(() if keep_dims is None else keep_dims, values.ndim)
+        if not kept <= reduced:
+            raise ValueError(f"keep_dims={keep_dims} must be among reduce_dim={reduce_dim}.")
+        std, mean = (x.squeeze(tuple(reduced - kept)) for x in torch.std_mean(values, tuple(reduced), keepdim=True))
         if not (mean.isfinite().all() and std.isfinite().all()):
             raise ValueError(f"The statistics of {self.in_keys} over {num_iter} frames are not finite.")
         std = std.clamp_min(self.eps)

@@ -26,6 +26,8 @@ class TensorDictPrimer(Transform):
     mask, [*batch], and returns entries either for the whole batch or for the rows under the mask.
     """
 
+    _needs_env = True
+
     def __init__(
         self,
         primers: Mapping[Any, Any] | Composite | None = None,
@@ -106,9 +108,6 @@ class TensorDictPrimer(Transform):
             if key not in following:
                 following[key] = _carried(row, key, self)
         return following
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise RuntimeError("TensorDictPrimer acts at an env's resets, and cannot be applied to stored data.")
 
 
 def _as_array(value: Any, dtype: np.dtype) -> np.ndarray:

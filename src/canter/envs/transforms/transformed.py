@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from canter.data.columns import Row
-from canter.envs.base import ArrayEnv, EnvBase
-from canter.envs.spec_set import KINDS
+from canter.data.composite import Composite
+from canter.envs.base import ArrayEnv, EnvBase, forwarded
 from canter.envs.transforms.base import Compose, Transform
+
+_SIDES = {"output": ("observation", "reward", "done"), "input": ("action", "state")}
 
 
 class _Stage(ArrayEnv):
@@ -15,16 +17,17 @@ class _Stage(ArrayEnv):
 
     def __init__(self, parent: EnvBase, transform: Transform) -> None:
         if transform.parent is not None:
-            raise ValueError(f"This {type(transform).__name__} is already part of an env. Make a new one.")
+            raise ValueError(f"This {type(transform).__name__} is already part of an env. Make a new one, or clone it.")
         super().__init__(device=parent.device, batch_size=parent.batch_size)
         self.batch_locked, self._transform = parent.batch_locked, transform
-        try:
-            transform._attach(parent)
-            for kind in KINDS:
-                self._set_spec(kind, getattr(transform, f"transform_{kind}_spec")(parent._spec(kind).clone()))
-        except Exception:
-            transform.parent = None
-            raise
+        transform._attach(parent)
+        for side, kinds in _SIDES.items():
+            given = Composite(
+                {f"full_{kind}_spec": parent._spec(kind).clone() for kind in kinds}, shape=self.batch_size
+            )
+            specs = getattr(transform, f"transform_{side}_spec")(given)
+            for kind in kinds:
+                self._set_spec(kind, specs[f"full_{kind}_spec"])
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         return self._transform._reset_row(row, mask)
@@ -36,8 +39,6 @@ class _Stage(ArrayEnv):
 
 
 def _staged(env: EnvBase, transform: Transform) -> EnvBase:
-    if not isinstance(transform, Transform):
-        raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
     if not isinstance(transform, Compose):
         return _Stage(env, transform)
     for inner in transform:
@@ -53,26 +54,44 @@ class TransformedEnv(ArrayEnv):
             raise TypeError(f"TransformedEnv needs a Canter env, not {type(base_env).__name__}.")
         super().__init__(device=base_env.device, batch_size=base_env.batch_size)
         self.base_env, self.batch_locked = base_env, base_env.batch_locked
-        self.transform: Any = Compose()
+        self._transform: Transform = Compose()
         self._last = base_env
         self.append_transform(Compose() if transform is None else transform)
         if transform is not None:
-            self.transform = transform
+            self._transform = transform
+
+    @property
+    def transform(self) -> Any:
+        """What the env was made with, or after `append_transform` a `Compose` of all."""
+        return self._transform
 
     def append_transform(self, transform: Transform) -> "TransformedEnv":
-        self._last = _staged(self._last, transform)
+        """Add a transform to this env, furthest from the simulator."""
+        if not isinstance(transform, Transform):
+            raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
+        free = [part for part in transform.modules() if isinstance(part, Transform) and part.parent is None]
+        try:
+            self._last = _staged(self._last, transform)
+        except BaseException:
+            for part in free:
+                part.parent = None
+            raise
         self._copy_specs(self._last)
         members = [t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])]
-        self.transform = Compose(*members)
+        self._transform = Compose(*members)
         return self
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "base_env":
-            raise AttributeError(name)
-        return getattr(self.base_env, name)
+        return forwarded(self, name, "base_env")
+
+    def _check_keywords(self, keywords: dict[str, Any]) -> None:
+        """That is for the simulator to do."""
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        return self._last._reset_row(row, mask)
+        if not self._reset_keywords:
+            return self._last._reset_row(row, mask)
+        with self.base_env._resetting_with(self._reset_keywords):
+            return self._last._reset_row(row, mask)
 
     def _step_arrays(self, row: Row) -> Row:
         return self._last._step_row(row)
