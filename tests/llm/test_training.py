@@ -104,6 +104,13 @@ def test_bad_input_stops_the_run(model, prompts, settings, message, started):
     assert (prompts.parent / "run").exists() == started
 
 
+def test_a_model_that_takes_no_adapters_is_named(prompts, tmp_path):
+    small_model("mamba", state_size=4).save_pretrained(tmp_path / "model")
+    letter_tokenizer().save_pretrained(tmp_path / "model")
+    with pytest.raises(InputError, match="Leave --lora out"):
+        train(str(tmp_path / "model"), prompts, "run", lora=True)
+
+
 def test_a_folder_that_holds_no_model_is_named(prompts, tmp_path):
     with pytest.raises(InputError, match="no such folder"):
         train(str(tmp_path / "model"), prompts, "run")

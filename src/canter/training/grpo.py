@@ -40,7 +40,10 @@ def make_policy(name: str, settings: GRPOSettings) -> TransformersWrapper:
         config = peft.LoraConfig(
             r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed, task_type="CAUSAL_LM"
         )
-        model = peft.get_peft_model(model, config)
+        try:
+            model = peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(f"peft cannot adapt every linear layer of {name}. Leave --lora out. ({error})") from error
     return TransformersWrapper(
         model.eval(),  # Dropout would make the policy that is trained another than the one that sampled.
         tokenizer=tokenizer,
