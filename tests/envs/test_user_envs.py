@@ -201,3 +201,20 @@ def test_statistics_can_keep_dimensions():
     assert env.transform.loc.shape == (1,)
     with pytest.raises(ValueError, match="must be among"):
         env.transform.init_stats(10, keep_dims=(1,))
+
+
+def test_a_seed_may_be_any_whole_number():
+    env, starts = GymEnv("CartPole-v1"), []
+    for seed in (3, torch.tensor(3), torch.tensor([3]).numpy()[0]):
+        env.set_seed(seed)
+        starts.append(flat(env.reset()["observation"]))
+    assert starts[0] == starts[1] == starts[2]
+    for seed in (-1, 0.5):
+        with pytest.raises(ValueError, match="A seed must be a whole number"):
+            env.set_seed(seed)
+
+
+def test_a_vector_envs_first_reset_may_be_partial():
+    env = GymEnv("CartPole-v1", num_envs=2)
+    data = env.reset(TensorDict(_reset=torch.tensor([True, False]), batch_size=2))
+    assert env.rand_step(data)["next", "observation"].all()

@@ -21,7 +21,7 @@ from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
 from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process
 from canter.envs.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather, pickled
-from canter.envs.seeding import derive_seeds
+from canter.envs.seeding import as_seed, derive_seeds
 from canter.envs.serial import check_alike, member_states, per_member
 
 
@@ -206,7 +206,7 @@ class MultiCollector(BaseCollector):
 
     def set_seed(self, seed: int) -> int:
         """Give each worker's env and policy streams of their own. Returns a seed for something further."""
-        seeds = derive_seeds(seed, self.num_workers)
+        seeds = derive_seeds(seed := as_seed(seed), self.num_workers)
         self._check_open()
         self.reset()
         self._seed = seed

@@ -15,7 +15,7 @@ from canter.envs.check import check_env_specs
 from canter.envs.flags import fill_flags, settle_done
 from canter.envs.mdp import step_mdp
 from canter.envs.rollout import Rollout, check_actions, check_choices, join_columns
-from canter.envs.seeding import derive_seeds
+from canter.envs.seeding import as_seed, derive_seeds
 from canter.envs.spec_set import Forms, SpecSet
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ class EnvBase(SpecSet):
     def set_seed(self, seed: int | None = None) -> int | None:
         """Seed the env, and torch, which draws the actions. Returns a seed for a further env."""
         if seed is not None:
-            torch.manual_seed(seed)
+            torch.manual_seed(seed := as_seed(seed))
         self._set_seed(seed)
         return None if seed is None else derive_seeds(seed, 1, 0)[0]
 

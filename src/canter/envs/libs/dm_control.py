@@ -126,7 +126,7 @@ class DMControlEnv(ArrayEnv):
         return {name: value for name, value in vars(self).items() if name != "_parts"}
 
     def _set_seed(self, seed: int | None) -> None:
-        self._env.task.random.seed(seed)
+        self._env.task.random.seed(seed and seed % 2**32)
 
     def close(self) -> None:
         self._env.close()

@@ -68,6 +68,7 @@ class GymWrapper(ArrayEnv):
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         out = blank_row(self._layout.after_reset)
         if self._vector is not None:
+            mask = mask | (not self._vector.started)  # Every row needs an episode before any can step.
             seed, self._seed = (self._seed, None) if mask.all() else (None, self._seed)
             self._vector.reset(mask, seed, out)
         elif mask:

@@ -40,12 +40,14 @@ class VectorStepper:
         self._pooled = hasattr(inner, "all_env_ids")  # EnvPool.
         self._latest = blank_row(forms)  # What the simulator last showed of each row.
         self._restarted = np.zeros(env.num_envs, bool)  # Rows that it has reset unasked.
+        self.started = False
 
     def reset(self, mask: np.ndarray, seed: int | None, out: Row) -> None:
         """`seed` is only for a reset of every row."""
         wanted = mask if seed is not None else mask & ~self._restarted
         if wanted.all():
             self._observations.write(self.env.reset(seed=self._seeds(seed))[0], self._latest, ...)
+            self.started = True
         elif wanted.any():
             self._reset_some(wanted)
         self._restarted &= ~mask
