@@ -89,7 +89,7 @@ def nest(
         extra = below.pop((), ())
         below = {path: dims[len(extra) :] for path, dims in below.items()}
         root[name] = nest(branch, (*batch_size, *extra), device, below)
-    return TensorDict(root, batch_size, device)
+    return TensorDict(root, batch_size, device, non_blocking=False)
 
 
 def groups_of(data: TensorDictBase) -> Groups:
