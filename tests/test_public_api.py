@@ -1,5 +1,6 @@
 """The public names, arguments and flags. Run this module to add new ones to the record."""
 
+import dataclasses
 import importlib
 import inspect
 from pathlib import Path
@@ -54,8 +55,11 @@ def describe(name, value, seen):
 
 def public_api():
     seen = set()
-    for name, value in {"train": canter.train, "load": canter.load, "train()": Run, "load()": Agent}.items():
+    for name, value in {"train": canter.train, "load": canter.load}.items():
         yield from describe(f"canter.{name}", value, seen)
+    for name, returned in {"canter.train()": Run, "canter.load()": Agent}.items():  # Users never construct these.
+        yield from (line for line in describe(name, returned, seen) if not line.startswith(f"{name}("))
+    yield from (f"canter.train().{field.name}" for field in dataclasses.fields(Run))
     for package in PACKAGES:
         module = importlib.import_module(f"canter.{package}")
         for name in module.__all__:

@@ -87,7 +87,7 @@ def test_resume_brings_everything_back(tmp_path, algorithm, env):
         Driver(trainer, folder, None).restore(checkpoint, state)
         assert (len(trainer.memory), trainer.updates) == (320, (320 - 128) / 4)
         assert_close(trainer.memory.buffer.sample_leaves(), load_buffer(checkpoint / "replay").sample_leaves())
-        for network, target in trainer.loss.target_pairs():
+        for network, target in trainer.loss._target_pairs():
             assert not torch.equal(next(network.parameters()), next(target.parameters()))
         assert_close(trainer.loss.state_dict(), state["trainer"]["loss"])
         if algorithm == "dqn":

@@ -38,7 +38,7 @@ class MultiStep(nn.Module):
         if not tensordict.ndim:
             raise InputError("MultiStep needs a batch whose last dimension is time, and this one has no dimensions.")
         leaves = {key: v if isinstance(v, Tensor) else to_array(v) for key, v in leaves_of(tensordict).items()}
-        spanned = self.span(leaves, tensordict.ndim)
+        spanned = self._span(leaves, tensordict.ndim)
         spanned = {key: value if isinstance(value, Tensor) else to_leaf(value) for key, value in spanned.items()}
         groups = groups_of(tensordict)
         result = nest(spanned, tensordict.batch_size, tensordict.device, groups)
@@ -46,7 +46,7 @@ class MultiStep(nn.Module):
             result.names = tensordict.names
         return result
 
-    def span(self, leaves: Leaves, batch_dims: int) -> Leaves:
+    def _span(self, leaves: Leaves, batch_dims: int) -> Leaves:
         """`forward` on a flat dict of tensors that start with `batch_dims` dimensions, the last being time."""
         following = [key for key in leaves if isinstance(key, tuple) and key[0] == "next"]
         rewards = [key for key in following if key[-1] == "reward"]
@@ -91,14 +91,14 @@ class MultiStep(nn.Module):
         return out
 
     def push(self, leaves: Leaves, batch_dims: int) -> Leaves:
-        """`span` for consecutive batches of the same envs, with no transition shortened at their borders.
+        """`forward` on the flat leaves of consecutive batches, with no transition shortened at their borders.
 
         The last `n_steps - 1` steps are held back until the next call, so the result may have no steps at all.
         """
         time = batch_dims - 1
         if self._held:
             leaves = {key: torch.cat([self._held[key], value], time) for key, value in leaves.items()}
-        spanned = self.span(leaves, batch_dims)
+        spanned = self._span(leaves, batch_dims)
         steps = spanned["gamma"].shape[time]
         ready = max(steps - self.n_steps + 1, 0)
         self._held = {key: value.narrow(time, ready, steps - ready).clone() for key, value in leaves.items()}
@@ -108,4 +108,4 @@ class MultiStep(nn.Module):
     def flush(self) -> Leaves:
         """The steps that `push` holds, spanning as far as they can, or {}. Call it before the envs are reset."""
         held, self._held = self._held, {}
-        return self.span(held, self._held_dims) if held else {}
+        return self._span(held, self._held_dims) if held else {}

@@ -27,7 +27,7 @@ class OffPolicyLoss(LossModule):
     """
 
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
-    squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
+    _squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:
         super().__init__(reduction)
@@ -46,13 +46,13 @@ class OffPolicyLoss(LossModule):
     def _target_of(self, name: str) -> Any:
         return getattr(self, f"target_{name}" if name in self._delayed else name)
 
-    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+    def _target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each delayed network with its target."""
         return [(getattr(self, name), self._target_of(name)) for name in self._delayed]
 
     def train(self: LossT, mode: bool = True) -> LossT:
         super().train(mode)
-        for _, target in self.target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
+        for _, target in self._target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
             target.eval()
         return self
 
@@ -96,7 +96,7 @@ class OffPolicyLoss(LossModule):
     def _errors(self, predicted: Tensor, target: Tensor, values: Leaves) -> Tensor:
         """Each critic's distance to the target, [critics, *samples]. The largest error becomes the priority."""
         gaps = predicted.detach() - target
-        values[self.tensor_keys.priority] = (gaps.square_() if self.squares_td_error else gaps.abs_()).amax(0)
+        values[self.tensor_keys.priority] = (gaps.square_() if self._squares_td_error else gaps.abs_()).amax(0)
         return self._distance(predicted, target.expand_as(predicted))
 
 

@@ -16,7 +16,7 @@ def copy_of(module: Any, memo: dict[int, Any]) -> Any:
 
 class _Updater:
     def __init__(self, loss_module: Any) -> None:
-        pairs: list[Any] = getattr(loss_module, "target_pairs", list)()
+        pairs: list[Any] = getattr(loss_module, "_target_pairs", list)()
         if not pairs:
             raise ValueError(f"This {type(loss_module).__name__} has no target network. See its delay_... arguments.")
         self._sources, self._targets = (nn.ModuleList(modules) for modules in zip(*pairs, strict=True))

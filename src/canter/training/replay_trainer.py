@@ -69,7 +69,7 @@ class ReplayTrainer(EnvTrainer):
         sample = self._sample()
         terms, error = self._descend(sample, with_actor)
         if self.memory.prioritized:
-            self._prioritize(sample, error.sqrt() if self.loss.squares_td_error else error)
+            self._prioritize(sample, error.sqrt() if self.loss._squares_td_error else error)
         return terms
 
     def terms(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:

@@ -165,8 +165,8 @@ def test_rare_slices_and_far_apart_steps_are_found():
 
 def test_sampling_slices_does_not_read_the_whole_buffer(monkeypatch):
     buffer, taken = sliced(LazyTensorStorage(1000), 4), []
-    take = buffer.storage.take
-    monkeypatch.setattr(buffer.storage, "take", lambda slots, *keys: taken.append(len(slots)) or take(slots, *keys))
+    take = buffer.storage._take
+    monkeypatch.setattr(buffer.storage, "_take", lambda slots, *keys: taken.append(len(slots)) or take(slots, *keys))
     for _ in range(3):
         buffer.extend(steps(range(400), is_init=torch.zeros(400, 1, dtype=torch.bool)))
         batch = buffer.sample(8)

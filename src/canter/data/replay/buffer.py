@@ -53,8 +53,8 @@ class ReplayBuffer:
     ) -> None:
         self.storage: Storage = ListStorage(1000) if storage is None else _part("storage", storage, Storage)
         self.sampler: Sampler = RandomSampler() if sampler is None else _part("sampler", sampler, Sampler)
-        if self.storage.taken or hasattr(self.sampler, "storage"):
-            name = "storage" if self.storage.taken else "sampler"
+        if self.storage._taken or hasattr(self.sampler, "storage"):
+            name = "storage" if self.storage._taken else "sampler"
             raise InputError(f"This {name} already belongs to a buffer. Give each buffer its own.")
         if transform is not None and not callable(transform):
             raise InputError(f"transform must be a function of a sample, and a {type(transform).__name__} is not.")
@@ -64,8 +64,8 @@ class ReplayBuffer:
         self._prioritized = isinstance(self.sampler, PrioritizedSampler)
         self._lock = threading.RLock()
         seed = torch.randint(2**58, (), generator=generator, device=generator.device if generator else "cpu")
-        self.sampler.attach(self.storage, int(seed), self.compilable)
-        self.storage.taken = True
+        self.sampler._attach(self.storage, int(seed), self.compilable)
+        self.storage._taken = True
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -76,7 +76,7 @@ class ReplayBuffer:
         return self.storage.write_count
 
     def _traces(self) -> bool:
-        return self.compilable and self.storage.traceable and self.sampler.traceable and self.storage.has_rows
+        return self.compilable and self.storage._traceable and self.sampler._traceable and self.storage.has_rows
 
     def _accept(self, rows: Rows) -> Rows:
         return rows
@@ -85,7 +85,7 @@ class ReplayBuffer:
         """All the batches, or none."""
         storage, pieces = self.storage, []
         for rows in batches:
-            rows, most = self._accept(rows), storage.capacity_for(rows.envs or 1)
+            rows, most = self._accept(rows), storage._capacity_for(rows.envs or 1)
             if rows.size > most:
                 pieces += [rows.part(start, start + most) for start in range(0, rows.size, most)]
             elif rows.size:
@@ -102,20 +102,20 @@ class ReplayBuffer:
 
     def _commit(self, pieces: list[Rows]) -> Tensor:
         storage, sampler, written = self.storage, self.sampler, []
-        notes = [sampler.stage(rows) for rows in pieces]
-        for rows, note, staged in zip(pieces, notes, storage.stage_all(pieces), strict=True):
+        notes = [sampler._stage(rows) for rows in pieces]
+        for rows, note, staged in zip(pieces, notes, storage._stage_all(pieces), strict=True):
             if storage.on_device or is_compiling():
-                slots: Slots = storage.next_slots(rows.size)
+                slots: Slots = storage._next_slots(rows.size)
             else:
                 slots = ring_slots(storage.write_count, rows.size, storage.capacity)
-            storage.put(slots, staged, True)
-            sampler.written(slots, note)
-            storage.advance(rows.size)
+            storage._put(slots, staged, True)
+            sampler._written(slots, note)
+            storage._advance(rows.size)
             written.append(slots if isinstance(slots, Tensor) else torch.from_numpy(slots))
         return written[0] if len(written) == 1 else torch.cat(written)
 
     def _one(self, item: Any) -> Rows:
-        return one_step(item) if self.storage.ndim == 2 else one_row(item, self.storage.keeps_objects)
+        return one_step(item) if self.storage.ndim == 2 else one_row(item, self.storage._keeps_objects)
 
     def add(self, data: Any) -> Any:
         """Write one row and return its index. With `ndim=2`, write one step of every env."""
@@ -142,10 +142,10 @@ class ReplayBuffer:
         storage, sampler = self.storage, self.sampler
         if not storage.has_rows:
             raise InputError("The buffer is empty, so there is nothing to sample.")
-        slots, info = sampler.draw(count)
-        leaves, form = storage.take(slots)
+        slots, info = sampler._draw(count)
+        leaves, form = storage._take(slots)
         info["index"] = slots if isinstance(slots, Tensor) else torch.from_numpy(slots)
-        sampler.annotate(leaves, info)
+        sampler._annotate(leaves, info)
         return (self._moved(leaves), form, self._moved(info)) if storage.sends_away else (leaves, form, info)
 
     def _sample(self, batch_size: int | None) -> tuple[Leaves, Form, Leaves]:
@@ -169,7 +169,7 @@ class ReplayBuffer:
 
     def _finish(self, data: Any, batched: bool = True) -> Any:
         if self.collate_fn is not None and batched:
-            data = self.collate_fn(list(data) if self.storage.keeps_objects and not isinstance(data, dict) else data)
+            data = self.collate_fn(list(data) if self.storage._keeps_objects and not isinstance(data, dict) else data)
         return data if self.transform is None else self.transform(data)
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
@@ -201,7 +201,7 @@ class ReplayBuffer:
             return self[:][index]
         with self._lock:
             slots = slots_at(index, self.storage)
-            leaves, form = self.storage.take(slots.reshape(-1))
+            leaves, form = self.storage._take(slots.reshape(-1))
         if self.storage.sends_away:
             leaves = self._moved(leaves)
         if slots.ndim != 1:
@@ -216,17 +216,17 @@ class ReplayBuffer:
         with self._lock:
             slots = slots_at(index, storage)
             if slots.ndim == 0 or isinstance(data, list):
-                batches = [one_row(item, storage.keeps_objects) for item in (data if slots.ndim else [data])]
+                batches = [one_row(item, storage._keeps_objects) for item in (data if slots.ndim else [data])]
             else:
                 batches = [many_rows(data, min(slots.ndim, 2))]
             if (given := sum(rows.size for rows in batches)) != slots.size:
                 raise InputError(f"The index picks {slots.size} rows, and {given} were given.")
             batches = [self._accept(rows)._replace(envs=storage.envs) for rows in batches if rows.size]
             slots = slots.T.reshape(-1)
-            for rows, staged in zip(batches, storage.stage_all(batches), strict=True):
-                storage.put(slots[: rows.size], staged)
+            for rows, staged in zip(batches, storage._stage_all(batches), strict=True):
+                storage._put(slots[: rows.size], staged)
                 slots = slots[rows.size :]
-            self.sampler.edited()
+            self.sampler._edited()
 
     def update_priority(self, index: Any, priority: Any, write_count: Any = None) -> None:
         """Set the priorities of sampled rows. Without a prioritised sampler this does nothing.
@@ -241,18 +241,18 @@ class ReplayBuffer:
         if not isinstance(sampler, PrioritizedSampler):
             return
         if is_compiling():
-            update = sampler.update if self._traces() else torch.compiler.disable(sampler.update)
+            update = sampler._update if self._traces() else torch.compiler.disable(sampler._update)
             update(index, priority, write_count, name)
             return
         with self._lock:
             write_count = getattr(index, _STAMP, None) if write_count is None else write_count
-            sampler.update(index, priority, write_count, name)
+            sampler._update(index, priority, write_count, name)
 
     def empty(self) -> None:
         """Forget every row. A tensor storage keeps its columns."""
         with self._lock:
-            self.storage.clear()
-            self.sampler.clear()
+            self.storage._clear()
+            self.sampler._clear()
 
     def _settings(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}

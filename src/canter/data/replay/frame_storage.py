@@ -75,8 +75,8 @@ class FrameStackStorage(LazyTensorStorage):
     order and however many steps they span. Everything is held in host memory, and samples are moved to `device`.
     """
 
-    format = "columns and frames"
-    traceable = False
+    _format = "columns and frames"
+    _traceable = False
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class FrameStackStorage(LazyTensorStorage):
     def _is_stored_as(self, key: Key, value: np.ndarray) -> bool:
         return key not in self._pools and super()._is_stored_as(key, value)
 
-    def put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
+    def _put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
         places = {key: pool.acquire(staged[key]) for key, pool in self._pools.items()}
         if not in_order:  # Of a slot that is named twice, only the last row stays.
             last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
@@ -133,35 +133,35 @@ class FrameStackStorage(LazyTensorStorage):
                 pool.release(np.delete(places[key], last, 0))
             slots, staged = slots[last], {key: value[last] for key, value in {**staged, **places}.items()}
         self._release(slots[slots < len(self)])
-        super().put(slots, {**staged, **places} if in_order else staged, in_order)
+        super()._put(slots, {**staged, **places} if in_order else staged, in_order)
 
     def _release(self, slots: np.ndarray) -> None:
         for key, pool in self._pools.items():
             pool.release(self._arrays[key][slots])
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self._release(np.arange(len(self)))
-        super().clear()
+        super()._clear()
 
-    def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
-        leaves, form = super().take(slots, keys)
+    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+        leaves, form = super()._take(slots, keys)
         for key, pool in self._pools.items():
             if key in leaves:
                 shape, dtype = self._fields[key]
                 leaves[key] = pool.take(leaves[key].numpy()).view(dtype).view(len(slots), *shape)
         return leaves, form
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "keys": self.keys}
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "keys": self.keys}
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         return {
-            **super().state(),
+            **super()._state(),
             "frames": {key: pool.state() for key, pool in self._pools.items() if key in self.keys},
         }
 
-    def restore(self, state: dict[str, Any], write_count: int) -> None:
-        super().restore(state, write_count)
+    def _restore(self, state: dict[str, Any], write_count: int) -> None:
+        super()._restore(state, write_count)
         for root, path in state["frames"].items():
             stacks = [key for key, pool in self._pools.items() if pool is self._pools[root]]
             self._pools[root].restore(path, np.concatenate([self._arrays[key][: len(self)] for key in stacks], None))

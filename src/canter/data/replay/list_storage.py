@@ -28,8 +28,8 @@ class ListStorage(Storage):
     and the rest come as a list.
     """
 
-    format = "list"
-    keeps_objects = True
+    _format = "list"
+    _keeps_objects = True
 
     def __init__(
         self, max_size: int | None = None, *, device: torch.device | str | int | None = None, compilable: bool = False
@@ -39,11 +39,11 @@ class ListStorage(Storage):
         self._layout: Any = None
 
     @property
-    def row_dims(self) -> int:
+    def _row_dims(self) -> int:
         return len(self._entries[0][0][0].shape) if self._entries else 0
 
-    def clear(self) -> None:
-        super().clear()
+    def _clear(self) -> None:
+        super()._clear()
         self._entries = []
 
     def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
@@ -59,7 +59,7 @@ class ListStorage(Storage):
         data = bytearray().join(pieces)
         return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(len(pieces), *shape)
 
-    def stage(self, rows: Rows) -> list[tuple[Any, ...]]:
+    def _stage(self, rows: Rows) -> list[tuple[Any, ...]]:
         fields, columns = list[Any](), []
         for key, value in rows.leaves.items():
             if holds_objects(value):
@@ -77,7 +77,7 @@ class ListStorage(Storage):
             self._layout = layout
         return self._layout
 
-    def put(self, slots: Slots, staged: list[tuple[Any, ...]], in_order: bool = False) -> None:
+    def _put(self, slots: Slots, staged: list[tuple[Any, ...]], in_order: bool = False) -> None:
         entries = self._entries
         for slot, entry in zip(slots.tolist(), staged, strict=True):
             if slot < len(entries):
@@ -92,7 +92,7 @@ class ListStorage(Storage):
             if keys is None or key in keys
         }
 
-    def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         entries = list(map(self._entries.__getitem__, slots.tolist()))
         if not entries:
             return {ONLY: boxed([])}, OBJECT
@@ -105,7 +105,7 @@ class ListStorage(Storage):
         items = [build({key: v[0, ...] for key, v in row.items()}, form, (), self.device) for row, form in rows]
         return {ONLY: boxed(items)}, OBJECT
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {"max_size": None if self.max_size == UNBOUNDED else self.max_size}
 
     def _records(self) -> Iterator[bytes]:
@@ -115,16 +115,16 @@ class ListStorage(Storage):
             yield record
 
     def _record(self, slot: int) -> bytes:
-        leaves, form = self.take(np.array([slot]))
+        leaves, form = self._take(np.array([slot]))
         return to_bytes({"form": tuple(form), "leaves": leaves}, f"Row {slot}")
 
     def _entry(self, record: Any) -> tuple[Any, ...]:
-        return self.stage(Rows(record["leaves"], Form(*record["form"]), 1))[0]
+        return self._stage(Rows(record["leaves"], Form(*record["form"]), 1))[0]
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         return {"rows": Stream(self._records())}
 
-    def restore(self, state: dict[str, Any], write_count: int) -> None:
+    def _restore(self, state: dict[str, Any], write_count: int) -> None:
         self._start_clock(CPU, write_count)
         path: Path = state["rows"]
         with path.open("rb") as file:
@@ -145,7 +145,7 @@ def _join_if_alike(rows: list[tuple[Leaves, Form]]) -> tuple[Leaves, Form] | Non
 class CompressedListStorage(ListStorage):
     """A `ListStorage` whose tensors are held compressed by zstd, for pixels. Samples are moved to `device`."""
 
-    format = "compressed list"
+    _format = "compressed list"
 
     def __init__(
         self,
@@ -162,11 +162,11 @@ class CompressedListStorage(ListStorage):
         self.compression_level = compression_level
         self._compressor, self._decompressor = zstd.ZstdCompressor(compression_level), zstd.ZstdDecompressor()
 
-    def stage(self, rows: Rows) -> list[tuple[Any, ...]]:
+    def _stage(self, rows: Rows) -> list[tuple[Any, ...]]:
         if rows.form.kind == "object":
             name = type(rows.leaves[ONLY][0]).__name__
             raise InputError(f"A {name} cannot be compressed: it is not made of tensors. Use a ListStorage.")
-        return super().stage(rows)
+        return super()._stage(rows)
 
     def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
         # The compressor's result keeps the room that it set aside for the worst case, and a copy does not.
@@ -189,5 +189,5 @@ class CompressedListStorage(ListStorage):
         fields = tuple((key, shape, dtype and DTYPES[dtype], CPU) for key, (shape, dtype, _) in leaves.items())
         return self._shared((Form(*record["form"]), fields)), *(piece for _, _, piece in leaves.values())
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {"max_size": self.max_size, "compression_level": self.compression_level}

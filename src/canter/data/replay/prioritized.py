@@ -36,7 +36,7 @@ class PrioritizedSampler(Sampler):
     highest priority seen so far, which starts at 1. `reduction` makes one priority of a row that has several.
     """
 
-    traceable = True
+    _traceable = True
 
     def __init__(self, max_capacity: int, alpha: float, beta: float, eps: float = 1e-8, reduction: str = "max") -> None:
         for name, value in (("alpha", alpha), ("beta", beta), ("eps", eps)):
@@ -57,19 +57,19 @@ class PrioritizedSampler(Sampler):
     def eps(self) -> float:
         return self._eps
 
-    def attach(self, storage: Storage, counter: int, compilable: bool) -> None:
+    def _attach(self, storage: Storage, counter: int, compilable: bool) -> None:
         if storage.max_size > self.max_capacity:
             raise InputError(f"max_capacity is {self.max_capacity:,}, which is less than the storage's max_size.")
         # Apple's GPUs have no float64.
-        self.traceable = storage.clock.device.type != "mps" and (storage.on_device or compilable)
-        super().attach(storage, counter, compilable)
+        self._traceable = storage.clock.device.type != "mps" and (storage.on_device or compilable)
+        super()._attach(storage, counter, compilable)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         rows, device = self.storage.max_size, self._counter.device
         check_memory(11 * rows, rows, device, "sample it without priorities")
         with torch.inference_mode(False):
-            self._tree: Any = TensorSumTree(rows, device) if self.traceable else SumTree(rows)
-            self._highest: Any = torch.ones(1, dtype=torch.float64, device=device) if self.traceable else 1.0
+            self._tree: Any = TensorSumTree(rows, device) if self._traceable else SumTree(rows)
+            self._highest: Any = torch.ones(1, dtype=torch.float64, device=device) if self._traceable else 1.0
 
     def _priorities(self, priority: Any, count: int, name: Key) -> Any:
         """One priority a row, as the tree takes them."""
@@ -85,7 +85,7 @@ class PrioritizedSampler(Sampler):
                 priority = torch.where(_valid(rows).all(1), priority, torch.where(_valid(rows), 0, rows).sum(1))
             else:
                 raise InputError(f"{name!r} has shape {list(priority.shape)}, which does not fit {count} rows.")
-        if self.traceable:
+        if self._traceable:
             return priority.detach().to(self._counter.device, torch.float64)
         return numpy_view(priority if priority.dtype in _KERNEL_DTYPES else priority.cpu().double())
 
@@ -99,16 +99,16 @@ class PrioritizedSampler(Sampler):
         if self._can_look(priority) and not (valid := _valid(priority)).all():
             raise InputError(f"{name!r} must be finite and not negative, and holds {float(priority[~valid][0])}.")
 
-    def stage(self, rows: Rows) -> Any:
+    def _stage(self, rows: Rows) -> Any:
         if self.priority_key is None or self.priority_key not in rows.leaves:
             return None
         priority = self._priorities(rows.leaves[self.priority_key], rows.size, self.priority_key)
         self._check(priority, self.priority_key)
         return priority
 
-    def written(self, slots: Slots, staged: Any) -> None:
+    def _written(self, slots: Slots, staged: Any) -> None:
         priority = self._highest
-        if self.traceable:
+        if self._traceable:
             slots = torch.as_tensor(slots, device=self._counter.device)
             if staged is not None:
                 priority = torch.where(_valid(staged), staged, priority)
@@ -120,7 +120,7 @@ class PrioritizedSampler(Sampler):
                 self._highest = max(self._highest, float(priority.max()))
         self._tree.set(slots, (priority + self._eps) ** self._alpha)
 
-    def update(self, slots: Any, priority: Any, write_count: Any, name: Key) -> None:
+    def _update(self, slots: Any, priority: Any, write_count: Any, name: Key) -> None:
         """Set priorities, but for slots that were written again after `write_count` rows had been."""
         slots = slots if isinstance(slots, Tensor) else as_tensor(np.asarray(slots))
         if not slots.numel():
@@ -133,7 +133,7 @@ class PrioritizedSampler(Sampler):
             slots, priority, write_count = self._flattened(slots, priority, write_count)
         count, storage = slots.shape[0], self.storage
         priority = self._priorities(priority, count, name)
-        if self.traceable:
+        if self._traceable:
             self._check_update(slots, priority, name)
             self._update_blind(slots.to(priority.device), priority, write_count)
             return
@@ -157,7 +157,7 @@ class PrioritizedSampler(Sampler):
 
     def _flattened(self, slots: Tensor, priority: Any, write_count: Any) -> tuple[Tensor, Any, Any]:
         """An index of several dimensions either repeats along rows that have a shape, or is a reshaped sample's."""
-        dims = max(slots.ndim - self.storage.row_dims, min(slots.ndim, 1))
+        dims = max(slots.ndim - self.storage._row_dims, min(slots.ndim, 1))
         if isinstance(write_count, Tensor):
             write_count = write_count.reshape(math.prod(slots.shape[:dims]), -1)[:, 0]
         priority = priority if isinstance(priority, Tensor) else as_tensor(np.asarray(priority, np.float64))
@@ -168,7 +168,7 @@ class PrioritizedSampler(Sampler):
     def _update_blind(self, slots: Tensor, priority: Tensor, write_count: Any) -> None:
         """Without a look at the values nothing can be raised, so a bad update is dropped whole."""
         storage = self.storage
-        kept = (_valid(priority) & (slots >= 0) & (slots < storage.tensor_length())).all()
+        kept = (_valid(priority) & (slots >= 0) & (slots < storage._tensor_length())).all()
         if write_count is not None:
             then = write_count.to(slots.device) if isinstance(write_count, Tensor) else write_count
             since = storage.clock - then
@@ -177,17 +177,17 @@ class PrioritizedSampler(Sampler):
         self._tree.set(slots, torch.where(kept, (priority + self._eps) ** self._alpha, self._tree.masses[slots]))
         self._highest.copy_(torch.maximum(self._highest, torch.where(kept, priority, 0).amax()))
 
-    def draw(self, count: int) -> tuple[Slots, Leaves]:
+    def _draw(self, count: int) -> tuple[Slots, Leaves]:
         storage = self.storage
-        if self.traceable:
-            slots, weight = self._tree.draw(self._counter, storage.tensor_length(), count, self.beta)
+        if self._traceable:
+            slots, weight = self._tree.draw(self._counter, storage._tensor_length(), count, self.beta)
             return slots, {"priority_weight": weight, "write_count": storage.clock.repeat(count)}
         slots, weight = self._tree.draw(self._host_counter, len(storage), count, self.beta)
         stamps = np.empty(count, np.int64)
         stamps.fill(storage.write_count)
         return slots, {"priority_weight": weight, "write_count": torch.from_numpy(stamps)}
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {
             "max_capacity": self.max_capacity,
             "alpha": self._alpha,
@@ -196,19 +196,19 @@ class PrioritizedSampler(Sampler):
             "reduction": self.reduction,
         }
 
-    def state(self) -> Any:
+    def _state(self) -> Any:
         masses = torch.as_tensor(self._tree.masses[: len(self.storage)]).to(CPU)
-        return {**self.settings(), "masses": masses, "highest": float(self._highest)}
+        return {**self._settings(), "masses": masses, "highest": float(self._highest)}
 
-    def restore(self, state: Any) -> None:
+    def _restore(self, state: Any) -> None:
         slots = np.arange(len(self.storage), dtype=np.int64)
         if state is None:
-            self.written(slots, None)
+            self._written(slots, None)
             return
         # The masses only have their meaning under the exponent that made them.
         self._alpha, self._eps = state["alpha"], state["eps"]
         self.beta = torch.full_like(self.beta, state["beta"]) if isinstance(self.beta, Tensor) else state["beta"]
-        if self.traceable:
+        if self._traceable:
             self._tree.set(torch.from_numpy(slots).to(self._counter.device), state["masses"].to(self._counter.device))
             self._highest.fill_(state["highest"])
         else:

@@ -15,64 +15,64 @@ from canter.kernels import draws
 class Sampler:
     """Picks slots of one storage. It has a random stream of its own, which is saved with the buffer."""
 
-    traceable = False  # Whether it can work in torch operations alone.
+    _traceable = False  # Whether it can work in torch operations alone.
     ran_out = False  # Whether the last draw ended a pass over the rows.
     storage: Storage
 
-    def attach(self, storage: Storage, counter: int, compilable: bool) -> None:
+    def _attach(self, storage: Storage, counter: int, compilable: bool) -> None:
         """Start afresh. Attributes are replaced and never changed in place, so a shallow copy can try first."""
         self.storage, self.compilable = storage, compilable
-        self.on_device = self.traceable and storage.on_device
+        self.on_device = self._traceable and storage.on_device
         with torch.inference_mode(False):
             self._counter = torch.full((1,), counter, device=storage.clock.device if self.on_device else CPU)
         self._host_counter: Any = None if self.on_device else self._counter.numpy()
-        self.clear()
+        self._clear()
 
     @property
-    def counter(self) -> int:
+    def _stream_position(self) -> int:
         return int(self._counter)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """Forget every row."""
 
-    def stage(self, rows: Rows) -> Any:
+    def _stage(self, rows: Rows) -> Any:
         """Check rows that are about to be written, and return what `written` needs of them."""
 
-    def written(self, slots: Slots, staged: Any) -> None:
+    def _written(self, slots: Slots, staged: Any) -> None:
         """Called before the storage counts the new rows."""
 
-    def edited(self) -> None:
+    def _edited(self) -> None:
         """Rows were changed where they lie."""
 
-    def draw(self, count: int) -> tuple[Slots, Leaves]:
+    def _draw(self, count: int) -> tuple[Slots, Leaves]:
         """Slots, and what the sample should carry beside its rows."""
         raise NotImplementedError
 
-    def annotate(self, leaves: Leaves, info: Leaves) -> None:
+    def _annotate(self, leaves: Leaves, info: Leaves) -> None:
         """Finish `info`, now that the rows have been read."""
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """The arguments that make a sampler like this one."""
         return {}
 
-    def state(self) -> Any:
+    def _state(self) -> Any:
         """All but the random stream."""
 
-    def restore(self, state: Any) -> None:
+    def _restore(self, state: Any) -> None:
         """Called after `attach`. The state is None if the rows were saved with another kind of sampler."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings().items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
 
 
 class RandomSampler(Sampler):
     """Every row is as likely as any other, and may come twice in a sample."""
 
-    traceable = True
+    _traceable = True
 
-    def draw(self, count: int) -> tuple[Slots, Leaves]:
+    def _draw(self, count: int) -> tuple[Slots, Leaves]:
         if self.on_device or torch.compiler.is_compiling():
-            return draws.tensor_bits(self._counter, count) % self.storage.tensor_length(), {}
+            return draws.tensor_bits(self._counter, count) % self.storage._tensor_length(), {}
         slots = np.empty(count, np.int64)
         draws.uniform(self._host_counter, len(self.storage), slots)
         return slots, {}
@@ -87,10 +87,10 @@ class SamplerWithoutReplacement(Sampler):
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self._key = self._length = self._position = 0
 
-    def draw(self, count: int) -> tuple[Slots, Leaves]:
+    def _draw(self, count: int) -> tuple[Slots, Leaves]:
         length, needed = len(self.storage), count if self.drop_last else 1
         if length < needed:
             raise InputError(f"With drop_last, a batch of {count} cannot be drawn from {length} rows.")
@@ -105,12 +105,12 @@ class SamplerWithoutReplacement(Sampler):
             draws.permuted(self._key, length, start, slots)
         return slots, {}
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {"drop_last": self.drop_last, "shuffle": self.shuffle}
 
-    def state(self) -> Any:
+    def _state(self) -> Any:
         return self._key, self._length, self._position
 
-    def restore(self, state: Any) -> None:
+    def _restore(self, state: Any) -> None:
         if state is not None:
             self._key, self._length, self._position = state

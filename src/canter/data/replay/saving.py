@@ -30,7 +30,7 @@ def _class_of(part: Storage | Sampler) -> str:
 
 
 def _described(part: Storage | Sampler) -> dict[str, Any]:
-    return {"class": _class_of(part), "settings": part.settings(), "state": part.state()}
+    return {"class": _class_of(part), "settings": part._settings(), "state": part._state()}
 
 
 def save(folder: Path, storage: Storage, sampler: Sampler, buffer: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ def save(folder: Path, storage: Storage, sampler: Sampler, buffer: dict[str, Any
     state = {
         "buffer": buffer,
         "write_count": storage.write_count,
-        "counter": sampler.counter,
+        "counter": sampler._stream_position,
         "storage": _described(storage),
         "sampler": _described(sampler),
     }
@@ -57,16 +57,16 @@ def empty_part(saved: dict[str, Any], **more: Any) -> Any:
 def restore(folder: Path, state: dict[str, Any], storage: Storage, sampler: Sampler) -> None:
     """Load into copies, which take the place of the originals only once all has gone well."""
     saved = state["storage"]
-    mine = storage.settings()
+    mine = storage._settings()
     fits = all(saved["settings"].get(name) == mine.get(name) for name in ("max_size", "ndim", "keys"))
-    if not fits or getattr(_PARTS.get(saved["class"]), "format", None) != storage.format:
+    if not fits or getattr(_PARTS.get(saved["class"]), "_format", None) != storage._format:
         raise InputError(
             f"The buffer in {folder} has a {saved['class']} with {saved['settings']}, which does not fit this "
             f"{type(storage).__name__} with {mine}. Make one like it, or call canter.data.load_buffer."
         )
     new_storage, new_sampler = copy.copy(storage), copy.copy(sampler)
-    new_storage.restore(saved["state"], state["write_count"])
-    new_sampler.attach(new_storage, state["counter"], sampler.compilable)
-    new_sampler.restore(state["sampler"]["state"] if state["sampler"]["class"] == _class_of(sampler) else None)
+    new_storage._restore(saved["state"], state["write_count"])
+    new_sampler._attach(new_storage, state["counter"], sampler.compilable)
+    new_sampler._restore(state["sampler"]["state"] if state["sampler"]["class"] == _class_of(sampler) else None)
     vars(storage).update(vars(new_storage))
     vars(sampler).update(vars(new_sampler), storage=storage)

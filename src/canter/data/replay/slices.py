@@ -50,12 +50,12 @@ class SliceSampler(Sampler):
         self._end_key: Key = self.end_key or ("next", "done")
         self._id_keys = (self.traj_key,) if self.traj_key else () if self.end_key else _USUAL_IDS
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self._links = np.zeros(0, np.uint8)
         self._tails: dict[Any, int] = {}  # The latest row of each episode under way, by its id and env.
         self._prune_at = 1024
 
-    def stage(self, rows: Rows) -> Any:
+    def _stage(self, rows: Rows) -> Any:
         for key in (self.traj_key, self.end_key):
             if key is not None and key not in rows.leaves:
                 raise missing_key(key, rows.leaves, "SliceSampler")
@@ -70,7 +70,7 @@ class SliceSampler(Sampler):
         pairs, stream = np.unique(episode * rows.envs + np.arange(rows.size) % rows.envs, return_inverse=True)
         return list(zip(names[pairs // rows.envs].tolist(), (pairs % rows.envs).tolist(), strict=True)), stream, done
 
-    def written(self, slots: Slots, staged: Any) -> None:
+    def _written(self, slots: Slots, staged: Any) -> None:
         self._link(self.storage.write_count, *staged)
 
     def _link(self, start: int, names: list[Any], stream: np.ndarray, done: np.ndarray) -> None:
@@ -87,20 +87,20 @@ class SliceSampler(Sampler):
             self._links[: len(old)] = old
         links.link(self._links, start, back, capacity)
 
-    def restore(self, state: Any) -> None:
+    def _restore(self, state: Any) -> None:
         """The index follows from the rows, so it is not saved."""
         storage = self.storage
         stop, step = storage.write_count, -(-_REBUILT_AT_ONCE // storage.envs) * storage.envs
         for start in range(stop - len(storage), stop, step):
             slots = ring_slots(start, min(step, stop - start), storage.capacity)
-            leaves, form = storage.take(slots, (*self._id_keys, self._end_key))
-            self._link(start, *self.stage(Rows(leaves, form, len(slots), storage.envs)))
+            leaves, form = storage._take(slots, (*self._id_keys, self._end_key))
+            self._link(start, *self._stage(Rows(leaves, form, len(slots), storage.envs)))
 
-    def edited(self) -> None:
-        self.clear()
-        self.restore(None)
+    def _edited(self) -> None:
+        self._clear()
+        self._restore(None)
 
-    def draw(self, count: int) -> tuple[Slots, Leaves]:
+    def _draw(self, count: int) -> tuple[Slots, Leaves]:
         given: Any = self.slice_len or self.num_slices
         if count % given:
             name = "slice_len" if self.slice_len else "num_slices"
@@ -124,7 +124,7 @@ class SliceSampler(Sampler):
             )
         return slots[:filled], {"ends": ends[:filled]}
 
-    def annotate(self, leaves: Leaves, info: Leaves) -> None:
+    def _annotate(self, leaves: Leaves, info: Leaves) -> None:
         ends = info.pop("ends")
         if "is_init" in leaves:
             info["is_init"] = _marked(leaves["is_init"], np.roll(ends, 1))
@@ -138,7 +138,7 @@ class SliceSampler(Sampler):
             info[keys[2]] = never if done is None else done.bool() if truncated is None else done > truncated
         info[keys[0]], info[keys[1]] = _marked(truncated, ends), _marked(done, ends)
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         names = "num_slices", "slice_len", "end_key", "traj_key", "truncated_key", "strict_length"
         return {name: getattr(self, name) for name in names}
 

@@ -39,13 +39,13 @@ def ring_slots(start: int, count: int, capacity: int) -> np.ndarray:
 
 
 class Storage:
-    """Row number n sits in slot n % capacity. A write is `stage`, which may refuse, and then `put`."""
+    """Row number n sits in slot n % capacity. A write is `_stage`, which may refuse, and then `_put`."""
 
-    format = ""  # Storages with the same format load each other's saves.
-    keeps_objects = False
-    traceable = False
+    _format = ""  # Storages with the same format load each other's saves.
+    _keeps_objects = False
+    _traceable = False
     compilable = False
-    taken = False  # By a buffer.
+    _taken = False  # By a buffer.
 
     def __init__(self, max_size: int, device: torch.device | str | int | None, ndim: int = 1) -> None:
         if ndim not in (1, 2):
@@ -72,15 +72,15 @@ class Storage:
     def __len__(self) -> int:
         return min(self.write_count, self.capacity)
 
-    def tensor_length(self) -> Tensor:
+    def _tensor_length(self) -> Tensor:
         return self.clock.clamp_max(self.capacity)
 
-    def next_slots(self, count: int) -> Tensor:
+    def _next_slots(self, count: int) -> Tensor:
         """`ring_slots` in torch operations."""
         slots = self.clock % self.capacity + torch.arange(count, device=self.clock.device)
         return torch.where(slots < self.capacity, slots, slots - self.capacity)
 
-    def advance(self, count: int) -> None:
+    def _advance(self, count: int) -> None:
         self.has_rows = True
         if not self.clock.is_cpu:
             self.clock.add_(count)
@@ -90,45 +90,45 @@ class Storage:
         else:
             self._count[0] += count
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self.clock.zero_()
         self.has_rows = False
         if self._count is not None:
             self._count[0] = 0
 
     @property
-    def row_dims(self) -> int:
+    def _row_dims(self) -> int:
         """How many batch dimensions a TensorDict row has of its own."""
         raise NotImplementedError
 
-    def capacity_for(self, envs: int) -> int:
+    def _capacity_for(self, envs: int) -> int:
         if envs > self.max_size:
             raise InputError(f"A storage of max_size {self.max_size} cannot hold one step of {envs} envs.")
         return self.max_size // envs * envs
 
-    def stage(self, rows: Rows) -> Any:
-        """Check rows and convert them for `put`, without touching what is stored."""
+    def _stage(self, rows: Rows) -> Any:
+        """Check rows and convert them for `_put`, without touching what is stored."""
         raise NotImplementedError
 
-    def stage_all(self, batches: list[Rows]) -> list[Any]:
-        return [self.stage(rows) for rows in batches]
+    def _stage_all(self, batches: list[Rows]) -> list[Any]:
+        return [self._stage(rows) for rows in batches]
 
-    def put(self, slots: Slots, staged: Any, in_order: bool = False) -> None:
+    def _put(self, slots: Slots, staged: Any, in_order: bool = False) -> None:
         """`in_order` promises that the slots follow each other round the ring."""
         raise NotImplementedError
 
-    def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         """Copies of these rows, with all their keys or with those among `keys`."""
         raise NotImplementedError
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """The arguments that make an empty storage like this one, on the CPU."""
         return {"max_size": self.max_size}
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def restore(self, state: dict[str, Any], write_count: int) -> None:
+    def _restore(self, state: dict[str, Any], write_count: int) -> None:
         """Take on saved rows. Attributes are replaced and never changed in place, so a shallow copy can try first."""
         raise NotImplementedError
 

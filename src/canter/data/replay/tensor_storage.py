@@ -68,8 +68,8 @@ class LazyTensorStorage(Storage):
     With `ndim=2` it takes batches of [envs, time], and knows which rows came from which env.
     """
 
-    format = "columns"
-    traceable = True
+    _format = "columns"
+    _traceable = True
 
     def __init__(
         self, max_size: int, *, device: torch.device | str | int = "cpu", ndim: int = 1, compilable: bool = False
@@ -86,7 +86,7 @@ class LazyTensorStorage(Storage):
         self._start_clock(self._home, 0)
 
     @property
-    def row_dims(self) -> int:
+    def _row_dims(self) -> int:
         return len(self._form.shape)
 
     def _memory_device(self) -> torch.device:
@@ -106,7 +106,7 @@ class LazyTensorStorage(Storage):
         return fields
 
     def _lay_out(self, fields: dict[Key, Field], form: Form, envs: int) -> None:
-        rows, stored = self.capacity_for(envs), self._stored(fields)
+        rows, stored = self._capacity_for(envs), self._stored(fields)
         numeric = {key: field for key, field in stored.items() if field.dtype is not None}
         with torch.inference_mode(False):
             # No block is empty, since an empty one could not be viewed as another dtype.
@@ -123,7 +123,7 @@ class LazyTensorStorage(Storage):
             if key in views or key not in numeric
         }
         self._fields, self._form, self.capacity, self.envs = fields, form, rows, envs
-        self.traceable = type(self).traceable and len(numeric) == len(stored)
+        self._traceable = type(self)._traceable and len(numeric) == len(stored)
 
     def _refuse(self, rows: Rows) -> None:
         for key in rows.leaves:
@@ -137,17 +137,17 @@ class LazyTensorStorage(Storage):
             raise InputError(f"The write has {rows.envs} envs, and the buffer holds {self.envs}.")
         raise InputError(f"The write is a {rows.form.kind}, and the buffer holds rows of a {self._form.kind}.")
 
-    def stage_all(self, batches: list[Rows]) -> list[Any]:
+    def _stage_all(self, batches: list[Rows]) -> list[Any]:
         if self._fields:
-            return super().stage_all(batches)
+            return super()._stage_all(batches)
         before = dict(vars(self))
         try:
-            return super().stage_all(batches)
+            return super()._stage_all(batches)
         except (InputError, KeyError):  # A first write that is refused does not fix the layout.
             vars(self).update(before)
             raise
 
-    def stage(self, rows: Rows) -> Leaves:
+    def _stage(self, rows: Rows) -> Leaves:
         leaves = rows.leaves
         if not self._fields:
             self._lay_out({key: _field_of(key, value) for key, value in leaves.items()}, rows.form, rows.envs)
@@ -169,7 +169,7 @@ class LazyTensorStorage(Storage):
     def _is_stored_as(self, key: Key, value: np.ndarray) -> bool:
         return key in self._arrays and self._arrays[key].dtype == value.dtype and key not in self._disguised
 
-    def put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
+    def _put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
         if isinstance(slots, Tensor) or self.on_device:
             slots = torch.as_tensor(slots, device=self._home)
             for key, value in staged.items():
@@ -190,7 +190,7 @@ class LazyTensorStorage(Storage):
                 else:
                     column[start:], column[: count - room] = value[:room], value[room:]
 
-    def take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         leaves: Leaves = {}
         if isinstance(slots, Tensor) or self.on_device:
             slots = torch.as_tensor(slots, device=self._home)
@@ -207,16 +207,16 @@ class LazyTensorStorage(Storage):
                     leaves[key] = leaves[key].view(dtype)
         return leaves, self._form
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {"max_size": self.max_size, "ndim": self.ndim}
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         columns: Leaves = {key: column[: len(self)] for key, column in self._arrays.items()}
         columns.update({key: Stream(byte_chunks(column[: len(self)])) for key, column in self._tensors.items()})
         fields = {key: (shape, dtype and dtype_name(dtype)) for key, (shape, dtype) in self._fields.items()}
         return {"form": tuple(self._form), "envs": self.envs, "fields": fields, "columns": columns}
 
-    def restore(self, state: dict[str, Any], write_count: int) -> None:
+    def _restore(self, state: dict[str, Any], write_count: int) -> None:
         fields = {key: Field(shape, dtype and DTYPES[dtype]) for key, (shape, dtype) in state["fields"].items()}
         self._lay_out(fields, Form(*state["form"]), state["envs"])
         self._start_clock(self._home, write_count)
