@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -77,3 +80,11 @@ def test_bad_input_is_named():
     liar.observation_space = spaces.Box(0, 9, (3,))
     with pytest.raises(InputError, match=r"'observation' has shape \[1\]"):
         GymWrapper(liar).reset()
+
+
+def test_a_missing_simulator_names_its_extra():
+    code = "import sys; sys.modules['mujoco'] = None; import canter.envs; canter.envs.GymEnv('HalfCheetah-v5')"
+    assert (
+        "needs Canter's 'mujoco' extra"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

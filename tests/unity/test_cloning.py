@@ -11,6 +11,7 @@ from canter.cli.main import main
 from canter.data import LazyTensorStorage, TensorDictReplayBuffer, read_unity_demo
 from canter.errors import InputError
 from canter.training.api import evaluate, resume
+from canter.training.collect import collect
 from tests.unity import wire
 
 
@@ -79,6 +80,8 @@ def test_a_clone_plays_its_behaviour_in_the_scene(stand_in, tmp_path):
     assert run.summary["eval_return_mean"] > 3.7  # Of 4.
     with pytest.raises(InputError, match="do not fit any group"):
         evaluate(run, env=f"unity:{stand_in('crowd', 1).path}")
+    with pytest.raises(InputError, match="holds groups of agents"):
+        collect(run)
 
 
 @pytest.mark.parametrize(

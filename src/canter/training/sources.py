@@ -53,6 +53,8 @@ def import_function(name: str) -> Callable[..., Any]:
 def _from_name(name: str) -> Any:
     if name.startswith(_COMPILED):
         return CompiledEnv.make(name.removeprefix(_COMPILED))
+    if name.startswith(("unity:", "pettingzoo:")):
+        raise InputError(f"{name} holds groups of agents, and this needs an env of one agent.")
     if name.startswith("dmc:"):
         domain, dash, task = name.removeprefix("dmc:").partition("-")
         if not dash:
