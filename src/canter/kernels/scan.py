@@ -114,7 +114,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
     # The adjoint is the same scan run the other way: g[t] = grad[t] + a[t - 1] g[t - 1].
     a, x = ctx.saved_tensors
-    grad_b = reverse_scan(a.roll(1, -1).flip(-1), grad.flip(-1)).flip(-1)
+    # Always the operator: torch 2.11 traces a backward pass without saying that it is compiling.
+    grad_b = _scan_op(a.roll(1, -1).flip(-1), grad.flip(-1)).flip(-1)
     if not ctx.needs_input_grad[0]:
         return None, grad_b
     following = torch.nn.functional.pad(x[..., 1:], (0, 1))
