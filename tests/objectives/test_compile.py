@@ -47,6 +47,13 @@ def test_the_gae_module():
         assert_close(whole(data.clone())["advantage"], critic(data)["advantage"])
 
 
+def test_a_frozen_tanh_layer():
+    network = MLP(1, 1, activate_last_layer=True).requires_grad_(False)
+    network.load_state_dict({"0.weight": torch.ones(1, 1), "0.bias": torch.zeros(1)})
+    x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([1e-20, torch.inf, -1e30, torch.nan])])[:, None]
+    assert_close(compiled(network)(x), x.tanh(), atol=0, rtol=1e-6, equal_nan=True)
+
+
 def check_loss(name, kind, wrap):
     modules = networks(kind, shared=True)
     loss = getattr(objectives, name)(*modules)

@@ -7,6 +7,10 @@ from canter.kernels.matmul import COLUMNS, copy_into, matmul
 
 IDENTITY, TANH, RELU = range(3)
 
+# Of tanh(x) / x, in falling powers of x squared. Both end in 1.
+TANH_NUMERATOR = (1.529246657e-8, 2.193912769e-5, 3.574313511e-3, 0.1344679547)
+TANH_DENOMINATOR = (8.547696492e-7, 3.415718929e-4, 2.61748045e-2, 0.4678012478)
+
 _BLOCK = 64
 
 f32 = np.float32
@@ -19,9 +23,10 @@ def _tanh(x: np.float32) -> np.float32:
     x = f32(8) if x > f32(8) else x
     x = f32(-8) if x < f32(-8) else x
     u = x * x
-    p = ((f32(1.529246657e-8) * u + f32(2.193912769e-5)) * u + f32(3.574313511e-3)) * u + f32(0.1344679547)
-    q = ((f32(8.547696492e-7) * u + f32(3.415718929e-4)) * u + f32(2.61748045e-2)) * u + f32(0.4678012478)
-    y = x * (p * u + f32(1)) / (q * u + f32(1))
+    p, q = TANH_NUMERATOR, TANH_DENOMINATOR
+    above = (((f32(p[0]) * u + f32(p[1])) * u + f32(p[2])) * u + f32(p[3])) * u + f32(1)
+    below = (((f32(q[0]) * u + f32(q[1])) * u + f32(q[2])) * u + f32(q[3])) * u + f32(1)
+    y = x * above / below
     y = f32(1) if y > f32(1) else y
     return f32(-1) if y < f32(-1) else y
 

@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_module
 from canter.kernels import dense
 from canter.kernels.dense import IDENTITY, RELU, TANH
 from canter.kernels.matmul import matmul
+from canter.modules.compiled_tanh import tanh
 from canter.modules.kernel_autograd import (
     applier,
     is_plain,
@@ -95,7 +96,7 @@ def activities_of(activations: Sequence[int], x: Tensor, arrays: Sequence[np.nda
 def plain_stack(activations: Sequence[int], x: Tensor, *params: Tensor) -> Tensor:
     for i, activation in enumerate(activations):
         x = nn.functional.linear(x, params[2 * i], params[2 * i + 1])
-        x = x.tanh() if activation == TANH else x.relu() if activation == RELU else x
+        x = tanh(x) if activation == TANH else x.relu() if activation == RELU else x
     return x
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.data.specs import Device
-from canter.modules.fused import fused_forward
+from canter.modules.compiled_tanh import takes_rational_tanh, tanh
+from canter.modules.fused import fused_forward, has_hooks
 
 
 class MLP(nn.Sequential):
@@ -61,7 +62,9 @@ class MLP(nn.Sequential):
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
         y = fused_forward(self, x)
         if y is None:
-            y = super().forward(x)
+            y = x
+            for layer in self:
+                y = tanh(y) if type(layer) is nn.Tanh and takes_rational_tanh(y) and not has_hooks(layer) else layer(y)
         return y if self._out_shape is None else y.unflatten(-1, self._out_shape)
 
 

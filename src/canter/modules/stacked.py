@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.kernels.dense import IDENTITY, RELU, TANH
+from canter.modules.compiled_tanh import tanh
 from canter.modules.fused import ACTIVATIONS, has_hooks
 from canter.modules.mlp import MLP
 from canter.modules.packed import PackedMLP
@@ -39,5 +40,5 @@ def run_stacked(networks: Sequence[Any], activations: Sequence[int], x: Tensor, 
     h = x.reshape(-1, x.shape[-1]).expand(len(networks), -1, -1)
     for activation, weight, bias in zip(activations, stacks[::2], stacks[1::2], strict=True):
         h = torch.baddbmm(bias.unsqueeze(1), h, weight.mT)
-        h = h.tanh_() if activation == TANH else h.relu_() if activation == RELU else h
+        h = tanh(h) if activation == TANH else h.relu_() if activation == RELU else h
     return h.unflatten(1, x.shape[:-1])
