@@ -4,13 +4,13 @@ BIN := .venv/bin
 BASE ?= main
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint format bench bench-compare bench-sb3 learning dist matrix
+.PHONY: demo test lint format bench bench-compare bench-gpu bench-sb3 learning dist matrix
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,6 +27,11 @@ bench: .venv-bench/.ready
 
 bench-compare: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.compare $(BASE) $(ARGS)
+
+bench-gpu: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks.gpu
+	$(BENCH)/python -m benchmarks.llm time --device cuda
+	$(BENCH)/python -m benchmarks.llm memory --device cuda
 
 bench-sb3: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.sb3 $(ARGS)
