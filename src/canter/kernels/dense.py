@@ -52,15 +52,19 @@ def bias_activate(z: np.ndarray, bias: np.ndarray, activation: int) -> None:
 def activation_backward(grad: np.ndarray, y: np.ndarray, activation: int, total: np.ndarray) -> None:
     """Take `grad` back through the activation that gave `y`, in place. `total` gets the bias's gradient."""
     total[:] = 0
+    kept = np.empty(grad.shape[1] if activation == RELU else 0, np.float32)
     for i in range(grad.shape[0]):
         g, out = grad[i], y[i]
         if activation == TANH:
             for j in range(len(g)):
                 g[j] *= f32(1) - out[j] * out[j]
         elif activation == RELU:
+            # Done in place, this compiles to masked stores, which are several times slower on AMD's cores.
             for j in range(len(g)):
                 passed = g[j]
-                g[j] = f32(0) if out[j] <= f32(0) else passed
+                kept[j] = f32(0) if out[j] <= f32(0) else passed
+            for j in range(len(g)):
+                g[j] = kept[j]
         for j in range(len(g)):
             total[j] += g[j]
 

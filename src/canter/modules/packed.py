@@ -37,6 +37,8 @@ class PackedMLP(nn.Module):
             [(*shape[::-1], act) for shape, act in zip(self.shapes[::2], self.activations, strict=True)]
         )
         self._sizes = [param.numel() for param in mlp.parameters()]
+        bounds = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
+        self._spans = [(slice(*pair), shape) for pair, shape in zip(bounds, self.shapes, strict=True)]
         self._largest, self._hidden = max(self._sizes), sum(self._sizes[1:-1:2])
         self.in_features, self.out_features = self.shapes[0][1], self.shapes[-1][0]
 
@@ -45,8 +47,7 @@ class PackedMLP(nn.Module):
         return [part.view(shape) for part, shape in zip(flat.split(self._sizes), self.shapes, strict=True)]
 
     def _pieces(self, flat: np.ndarray) -> list[np.ndarray]:
-        pairs = zip(itertools.pairwise(itertools.accumulate(self._sizes, initial=0)), self.shapes, strict=True)
-        return [flat[start:end].reshape(shape) for (start, end), shape in pairs]
+        return [flat[span].reshape(shape) for span, shape in self._spans]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x, flat = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1), self.flat
