@@ -4,13 +4,16 @@ python -m benchmarks.sb3 [TASK ...]
 """
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from subprocess import PIPE
 from typing import Any
 
 from benchmarks import report
@@ -20,6 +23,7 @@ TASKS = {
     "ppo": ("ppo", "CartPole-v1", 100_000, 4.0),
     "sac": ("sac", "Pendulum-v1", 20_000, 1.7),
 }
+_TURN = 1.0  # Seconds.
 
 
 def sb3_model(algorithm: str, env: str, seed: int) -> Any:
@@ -69,14 +73,37 @@ def train_one(side: str, task: str, seed: int) -> None:
     print(json.dumps({"loop": loop, "ended": ended, "return": play(act, env)}))
 
 
-def measure(side: str, task: str, seed: int) -> dict[str, float]:
-    code = f"from benchmarks.sb3 import train_one; train_one({side!r}, {task!r}, {seed})"
-    started = time.time()
-    output = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "OMP_NUM_THREADS": "1"})
-    result = json.loads(output.splitlines()[-1])
-    result["process"] = result.pop("ended") - started
-    print(task, side, f"seed {seed}", result, flush=True)
-    return result
+def measure(task: str, seed: int) -> dict[str, dict[str, float]]:
+    """The two processes run in turns, so that the machine's drift falls on both. Each is charged for its own turns."""
+    lengths = {"canter": _TURN, "sb3": _TURN * TASKS[task][3]}  # At the target, they end together.
+    turns: dict[str, list[tuple[float, float]]] = {side: [] for side in lengths}
+    processes, results = {}, {}
+    with contextlib.ExitStack() as stack:
+        while waiting := [side for side in lengths if side not in results]:
+            for side in waiting:
+                start = time.time()
+                if side not in processes:
+                    code = f"from benchmarks.sb3 import train_one; train_one({side!r}, {task!r}, {seed})"
+                    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+                    processes[side] = subprocess.Popen([sys.executable, "-c", code], stdout=PIPE, env=variables)
+                    stack.callback(processes[side].kill)
+                process = processes[side]
+                process.send_signal(signal.SIGCONT)
+                try:
+                    output = process.communicate(timeout=lengths[side])[0]
+                except subprocess.TimeoutExpired:
+                    process.send_signal(signal.SIGSTOP)
+                else:
+                    if process.returncode:
+                        raise SystemExit(f"{side} failed at {task}.")
+                    results[side] = json.loads(output.splitlines()[-1])
+                turns[side].append((start, time.time()))
+    for side, result in results.items():
+        ended = result.pop("ended")
+        for name, begun in (("loop", ended - result["loop"]), ("process", 0)):
+            result[name] = sum(max(min(stop, ended) - max(start, begun), 0) for start, stop in turns[side])
+        print(task, side, f"seed {seed}", result, flush=True)
+    return results
 
 
 def main() -> None:
@@ -86,7 +113,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for task in args.tasks or TASKS:
-        runs = [{side: measure(side, task, seed) for side in ("canter", "sb3")} for seed in args.seeds]
+        runs = [measure(task, seed) for seed in args.seeds]
         cells = [f"{task} on {TASKS[task][1]}"]
         for name in ("loop", "process"):
             ours, theirs = (statistics.median(run[side][name] for run in runs) for side in ("canter", "sb3"))
