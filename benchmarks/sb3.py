@@ -73,35 +73,46 @@ def train_one(side: str, task: str, seed: int) -> None:
     print(json.dumps({"loop": loop, "ended": ended, "return": play(act, env)}))
 
 
+def launch(side: str, task: str, seed: int) -> subprocess.Popen[bytes]:
+    code = f"from benchmarks.sb3 import train_one; train_one({side!r}, {task!r}, {seed})"
+    return subprocess.Popen([sys.executable, "-c", code], stdout=PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+def take_turn(side: str, process: subprocess.Popen[bytes], seconds: float) -> dict[str, float] | None:
+    """Let the process run for this long. Returns its result if it ends."""
+    process.send_signal(signal.SIGCONT)
+    try:
+        output = process.communicate(timeout=seconds)[0]
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGSTOP)
+        return None
+    if process.returncode:
+        raise SystemExit(f"The {side} side failed.")
+    return json.loads(output.splitlines()[-1])
+
+
+def charged(turns: list[tuple[float, float]], begun: float, ended: float) -> float:
+    """The seconds of these turns that fall between two times."""
+    return sum(max(min(stop, ended) - max(start, begun), 0) for start, stop in turns)
+
+
 def measure(task: str, seed: int) -> dict[str, dict[str, float]]:
     """The two processes run in turns, so that the machine's drift falls on both. Each is charged for its own turns."""
     lengths = {"canter": _TURN, "sb3": _TURN * TASKS[task][3]}  # At the target, they end together.
     turns: dict[str, list[tuple[float, float]]] = {side: [] for side in lengths}
     processes, results = {}, {}
     with contextlib.ExitStack() as stack:
-        while waiting := [side for side in lengths if side not in results]:
+        while waiting := [side for side in lengths if not results.get(side)]:
             for side in waiting:
                 start = time.time()
                 if side not in processes:
-                    code = f"from benchmarks.sb3 import train_one; train_one({side!r}, {task!r}, {seed})"
-                    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
-                    processes[side] = subprocess.Popen([sys.executable, "-c", code], stdout=PIPE, env=variables)
+                    processes[side] = launch(side, task, seed)
                     stack.callback(processes[side].kill)
-                process = processes[side]
-                process.send_signal(signal.SIGCONT)
-                try:
-                    output = process.communicate(timeout=lengths[side])[0]
-                except subprocess.TimeoutExpired:
-                    process.send_signal(signal.SIGSTOP)
-                else:
-                    if process.returncode:
-                        raise SystemExit(f"{side} failed at {task}.")
-                    results[side] = json.loads(output.splitlines()[-1])
+                results[side] = take_turn(side, processes[side], lengths[side])
                 turns[side].append((start, time.time()))
     for side, result in results.items():
         ended = result.pop("ended")
-        for name, begun in (("loop", ended - result["loop"]), ("process", 0)):
-            result[name] = sum(max(min(stop, ended) - max(start, begun), 0) for start, stop in turns[side])
+        result.update(loop=charged(turns[side], ended - result["loop"], ended), process=charged(turns[side], 0, ended))
         print(task, side, f"seed {seed}", result, flush=True)
     return results
 
