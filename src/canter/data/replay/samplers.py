@@ -36,7 +36,7 @@ class Sampler:
         """Forget every row."""
 
     def _stage(self, rows: Rows) -> Any:
-        """Check rows that are about to be written, and return what `written` needs of them."""
+        """Check rows that are about to be written, and return what `_written` needs of them."""
 
     def _written(self, slots: Slots, staged: Any) -> None:
         """Called before the storage counts the new rows."""
@@ -59,7 +59,7 @@ class Sampler:
         """All but the random stream."""
 
     def _restore(self, state: Any) -> None:
-        """Called after `attach`. The state is None if the rows were saved with another kind of sampler."""
+        """Called after `_attach`. The state is None if the rows were saved with another kind of sampler."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
