@@ -111,17 +111,6 @@ def test_other_observations_are_not_images(spec):
     assert Image.of(spec) is None
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
-def test_on_array_gives_what_forward_gives(normalize, dtype):
-    encoder = Encoder({"x": Unbounded((3,), dtype=dtype)}, normalize)
-    encoder.observe({"x": torch.randn(50, 3) + 2})
-    x = (torch.randn(40, 3) * 9).to(dtype)
-    torch.testing.assert_close(torch.from_numpy(encoder.on_array(x.numpy())), encoder(x))
-    for spec in (pixels(3), pixels(9, 9), Categorical(3, (2,)), Unbounded((2, 2))):
-        assert Encoder({"x": spec}, normalize).on_array(spec.rand([2]).numpy()) is None
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -42,7 +42,6 @@ class Encoder(nn.Module):
         self.register_buffer("real", torch.from_numpy(np.repeat(np.array(real, bool), widths)), persistent=False)
         self.register_buffer("scale", torch.ones(sum(widths)))
         self.register_buffer("shift", torch.zeros(sum(widths)))
-        self._lone_vector = len(specs) == 1 and real == [True] and self._specs[0].ndim == 1
 
     def _joined(self, leaves: Any) -> Tensor:
         parts = [_flattened(leaf, spec) for leaf, spec in zip(leaves, self._specs, strict=True)]
@@ -60,19 +59,6 @@ class Encoder(nn.Module):
         if self._specs:
             parts = [*(part.float() for part in parts), self._vector(leaves[len(parts) :])]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-    def on_array(self, x: np.ndarray) -> np.ndarray | None:
-        """What `forward` gives for a lone vector on the CPU, or else None."""
-        if not self._lone_vector:
-            return None
-        if not self.normalize:
-            return x.view() if x.dtype == np.float32 else x.astype(np.float32)
-        scale, shift = self._buffers["scale"], self._buffers["shift"]
-        if scale is None or shift is None or not scale.is_cpu:
-            return None
-        y = np.multiply(x, scale.numpy(), dtype=np.float32)
-        y += shift.numpy()
-        return np.maximum(np.minimum(y, _CLIP, out=y), -_CLIP, out=y)
 
     def encode(self, values: Leaves) -> Tensor:
         return self(*[values[key] for key in self.keys])

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from canter.data.keys import Key
 from canter.modules import MLP, ValueOperator
-from canter.modules.packed import PackedMLP
 from canter.training.encoder import FEATURES, Encoder
 from canter.training.heads import WithScale, head_for, mask_for
 from canter.training.settings.base import AgentSettings
@@ -36,7 +35,7 @@ def make_network(
     return VisionNetwork(vision, make_mlp(vision.out_features + extra_inputs, outputs, settings, last_gain))
 
 
-def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: float | None = None) -> PackedMLP:
+def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: float | None = None) -> MLP:
     """With `last_gain`, weights start orthogonal and the last layer's are scaled by it."""
     mlp = MLP(inputs, outputs, num_cells=settings.hidden, activation_class=ACTIVATIONS[settings.activation])
     if last_gain is not None:
@@ -44,7 +43,7 @@ def make_mlp(inputs: int, outputs: int, settings: AgentSettings, last_gain: floa
         for layer in layers:
             nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
-    return PackedMLP(mlp)
+    return mlp
 
 
 class _Emptied(nn.Module):
