@@ -1,0 +1,33 @@
+"""Whether something is watching a call, so that a short cut around it would be missed."""
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+_transforming, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
+_tracing, _casting = torch._C._is_tracing, torch._C._is_any_autocast_enabled
+
+
+def runs_eagerly() -> bool:
+    """Whether nothing is recording, tracing, transforming or casting the operations."""
+    return not (
+        is_dynamo_compiling()
+        or _transforming()
+        or _dispatch_modes()
+        or _tracing()
+        or _casting()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+    )
