@@ -6,7 +6,7 @@ from torch import distributions as reference
 from torch.testing import assert_close
 
 from canter.modules import IndependentNormal, MaskedCategorical, OneHotCategorical, TanhNormal
-from canter.modules.distributions import Categorical, MultiCategorical
+from canter.modules.distributions import Categorical, MultiCategorical, draw_and_score
 
 
 @given(st.sampled_from([(), (6,), (2, 3)]), st.sampled_from([1, 2, 5, 40]))
@@ -57,6 +57,29 @@ def test_tanh_normal_scores_its_saturated_samples_exactly():
     dist = TanhNormal(torch.full((20_000, 1), 20.0), torch.ones(20_000, 1))
     assert dist.log_prob(dist.rsample()).mean().item() == pytest.approx(37.2, abs=0.05)
     assert dist.log_prob(dist.sample()).mean().item() == pytest.approx(37.2, abs=0.05)
+
+
+@given(st.sampled_from([(), (3,)]), st.sampled_from([0.0, 1.0, 20.0]), st.sampled_from([-1.0, 0.5]), st.booleans())
+def test_drawing_and_scoring_at_once_gives_what_the_distribution_gives(draws, size, low, twice):
+    inputs = (size * torch.randn(5, 2)).requires_grad_(), (0.2 + torch.rand(5, 2)).requires_grad_()
+    weights, results = torch.randn(5, 2), []
+    for draw in (draw_and_score, lambda dist, shape: (x := dist.rsample(shape), dist.log_prob(x))):
+        torch.manual_seed(0)
+        action, log_prob = draw(TanhNormal(*inputs, low=low), draws)
+        total = (weights * action).sum() + (weights[:, 0] * log_prob).sum()
+        grads = torch.autograd.grad(total, inputs, create_graph=twice)
+        if twice:
+            grads = torch.autograd.grad(sum(grad.sum() for grad in grads), inputs)
+        results.append((action, log_prob, grads))
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_a_draw_with_a_tiny_scale_is_scored_exactly():
+    results = []
+    for scale in (1e-3, 1e-9):
+        torch.manual_seed(0)
+        results.append(draw_and_score(TanhNormal(torch.ones(50, 1), scale))[1] + torch.tensor(scale).log())
+    assert_close(*results, atol=0.01, rtol=0)
 
 
 def test_masked_choices_are_never_made_and_keep_gradients_finite():

@@ -8,7 +8,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from canter.modules import MLP
-from canter.modules.packed import PackedMLP
 
 SHAPES = {
     "batch": st.sampled_from([(), (1,), (7,), (12,), (33,), (2, 9), (600,)]),
@@ -28,27 +27,17 @@ def gradients(network, x):
 
 
 @given(**SHAPES, last=st.booleans())
-def test_fused_mlp_equals_its_layers(batch, widths, activation, last):
+def test_mlp_equals_its_layers(batch, widths, activation, last):
     mlp = MLP(widths[0], widths[-1], num_cells=widths[1:-1], activation_class=activation, activate_last_layer=last)
     x = torch.randn(*batch, 2 * widths[0])[..., ::2].requires_grad_()
-    assert "Stack" in mlp(x).grad_fn.name()
     assert_close(gradients(mlp, x), gradients(plain(mlp), x))
     with torch.no_grad():
         assert_close(mlp(x), plain(mlp)(x))
 
 
-@given(**SHAPES)
-def test_packed_mlp_equals_its_layers(batch, widths, activation):
-    mlp = MLP(widths[0], widths[-1], num_cells=widths[1:-1], activation_class=activation)
-    packed, x = PackedMLP(mlp), torch.randn(*batch, widths[0], requires_grad=True)
-    assert_close(gradients(packed, x), gradients(plain(mlp), x))
-    assert_close(packed(x.detach()).sum(), packed.double()(x.double()).sum().float(), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("wrap", [lambda mlp: mlp, PackedMLP])
-def test_higher_derivatives_transforms_and_frozen_weights(wrap):
-    mlp, x = MLP(3, 2, depth=2), torch.randn(5, 3)
-    network, reference = wrap(mlp), plain(mlp)
+def test_higher_derivatives_transforms_and_frozen_weights():
+    network, x = MLP(3, 2, depth=2), torch.randn(5, 3)
+    reference = plain(network)
     for function in (
         lambda f: torch.autograd.functional.hessian(lambda x: f(x).sum(), x),
         lambda f: torch.autograd.functional.jacobian(f, x, vectorize=True),
@@ -96,17 +85,3 @@ def test_torchrl_weights_load(torchrl, options):
     theirs, ours, x = torchrl.modules.MLP(3, 2, **options), MLP(3, 2, **options), torch.randn(4, 3)
     ours.load_state_dict(theirs.state_dict())
     assert_close(ours(x), theirs(x))
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_wide_packed_network_with_gradients_for_only_some_rows_and_units(frozen):
-    mlp = MLP(5, 1, num_cells=[256, 256], activation_class=nn.ReLU)
-    mlp[2].bias.data[::2] = -100
-    network = PackedMLP(mlp).requires_grad_(not frozen)
-    x, grad = torch.randn(2, 128, 5, requires_grad=True), torch.randn(2, 128, 1).relu()
-    wanted = [x] if frozen else [x, network.flat]
-    torch.testing.assert_close(
-        *[torch.autograd.grad(y, wanted, grad) for y in (network(x), network._plain(x, network.flat))],
-        rtol=1e-4,
-        atol=1e-4,
-    )

@@ -10,9 +10,6 @@ from torch.testing import assert_close
 from canter.data.keys import leaves_of
 from canter.envs import ExplorationType, set_exploration_type
 from canter.modules import MLP, Actor, NormalParamExtractor, OneHotCategorical, ProbabilisticActor, TanhNormal
-from canter.modules.array_steps import preferring_arrays
-from canter.modules.distributions import Categorical
-from canter.modules.packed import PackedMLP
 from canter.modules.program import Batch, Opaque, flatten, run
 
 
@@ -91,19 +88,3 @@ def test_flattened_equals_called(name, mode):
 def test_a_misspelt_input_is_named():
     with pytest.raises(KeyError, match=r"'observaton'.*Did you mean 'observation'"):
         run(flatten(Actor(MLP(3, 2), ["observaton"])), {"observation": torch.zeros(3)}, Batch([]))
-
-
-def test_acting_on_arrays_equals_acting_on_tensors():
-    body = TensorDictModule(PackedMLP(MLP(3, 4, depth=2)), ["observation"], ["logits"])
-    steps = flatten(ProbabilisticActor(body, ["logits"], distribution_class=Categorical, return_log_prob=True))
-    observation, fell_back = torch.randn(50, 3), []
-    act = preferring_arrays(steps, fell_back.append)
-    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-        torch.manual_seed(1)
-        expected = run(steps, {"observation": observation}, Batch([50]))
-        torch.manual_seed(1)
-        written = act({"observation": observation.numpy()})
-        assert_close({"observation": observation, **{k: torch.from_numpy(v) for k, v in written.items()}}, expected)
-        assert not fell_back
-        act({"observation": observation.double().numpy()})
-    assert len(fell_back) == 1

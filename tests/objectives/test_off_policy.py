@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from canter.data import Bounded
 from canter.modules import MLP, Actor, NormalParamExtractor, ProbabilisticActor, TanhNormal, ValueOperator
-from canter.modules.packed import PackedMLP
 from canter.objectives import DDPGLoss, HardUpdate, SACLoss, SoftUpdate, TD3Loss, ValueEstimators
+from tests.device_emulator import second_device
 from tests.objectives.off_policy_cases import ACTOR_CRITICS, LOSSES, build, drift, total, trainable, transitions
 
 
@@ -118,17 +118,18 @@ def test_the_fast_route_gives_what_calling_the_modules_gives(name):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_stacked_critics_give_what_they_give_one_by_one(packed):
-    critics = [MLP(5, 1, depth=2, activation_class=nn.ReLU if packed else nn.Tanh) for _ in range(6)]
-    critics = [ValueOperator(PackedMLP(mlp) if packed else mlp, ["observation", "action"]) for mlp in critics]
-    loss, results, calls = SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6), [], []
-    for stacked in (True, False):
-        data = transitions("SACLoss", (3, 4))
-        assert loss._online._stacks(data["action"]) == stacked
-        outputs = loss(data)
-        results.append({key: (x, gradients(x, trainable(loss))) for key, x in outputs.items() if x.requires_grad})
-        critics[0].module.register_forward_hook(lambda *_: calls.append(1))
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_stacked_critics_give_what_they_give_one_by_one(activation):
+    with second_device() as device:
+        critics = [MLP(5, 1, depth=2, activation_class=activation) for _ in range(6)]
+        critics = [ValueOperator(mlp, ["observation", "action"]) for mlp in critics]
+        loss, results, calls = SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6).to(device), [], []
+        for stacked in (True, False):
+            data = transitions("SACLoss", (3, 4)).to(device)
+            assert loss._online._stacks(data["action"]) == stacked
+            terms = [term for term in loss(data).values() if term.requires_grad]
+            results.append([x.cpu() for term in terms for x in (term, *gradients(term, trainable(loss)))])
+            critics[0].module.register_forward_hook(lambda *_: calls.append(1))
     assert_close(*results)
     assert len(calls) == 2
 

@@ -161,13 +161,12 @@ def test_masked_samples_change_no_output():
 
 
 @given(st.sampled_from([(1,), (9,), (3, 5)]), st.booleans(), st.sampled_from([0.0, 0.2, 1.0]))
-def test_ppo_kernels_equal_the_plain_operations(size, normalize, epsilon):
+def test_weights_of_one_change_nothing(size, normalize, epsilon):
     modules = networks()
     data = batch(modules[0], size)
     loss = ClipPPOLoss(*modules, normalize_advantage=normalize, clip_epsilon=epsilon, loss_critic_type="l2")
-    fused = outputs_and_gradients(loss, data, modules)
-    # Weights of 1 change nothing, but take the plain path.
-    assert_close(fused, outputs_and_gradients(loss, data.set("priority_weight", torch.ones(size)), modules))
+    unweighted = outputs_and_gradients(loss, data, modules)
+    assert_close(unweighted, outputs_and_gradients(loss, data.set("priority_weight", torch.ones(size)), modules))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

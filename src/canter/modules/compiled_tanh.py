@@ -1,9 +1,11 @@
-"""The kernels' tanh, for compiled code. Inductor's own takes a third of a small network's forward pass on a CPU."""
+"""A rational tanh, for compiled code. Inductor's own takes a third of a small network's forward pass on a CPU."""
 
 import torch
 from torch import Tensor
 
-from canter.kernels.dense import TANH_DENOMINATOR, TANH_NUMERATOR
+# A minimax fit of tanh(x) / x on [-8, 8], within 4e-7, in falling powers of x squared. Both end in 1.
+_NUMERATOR = (1.529246657e-8, 2.193912769e-5, 3.574313511e-3, 0.1344679547)
+_DENOMINATOR = (8.547696492e-7, 3.415718929e-4, 2.61748045e-2, 0.4678012478)
 
 
 def takes_rational_tanh(x: Tensor) -> bool:
@@ -18,5 +20,5 @@ def tanh(x: Tensor) -> Tensor:
         return x.tanh()
     x = x.clamp(-8, 8)
     u = x * x
-    p, q = [(((a * u + b) * u + c) * u + d) * u + 1 for a, b, c, d in (TANH_NUMERATOR, TANH_DENOMINATOR)]
+    p, q = [(((a * u + b) * u + c) * u + d) * u + 1 for a, b, c, d in (_NUMERATOR, _DENOMINATOR)]
     return (x * p / q).clamp(-1, 1)

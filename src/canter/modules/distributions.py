@@ -9,9 +9,6 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import one_hot, softplus
 
-from canter.kernels.policy import categorical_draw, categorical_log_prob
-from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
-
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -70,12 +67,17 @@ class IndependentNormal(_Light):
     def variance(self) -> Tensor:
         return self.scale.square()
 
+    def _noise(self, sample_shape: Sequence[int]) -> Tensor:
+        return torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
+
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
-        return torch.addcmul(self.loc, noise, self.scale)
+        return torch.addcmul(self.loc, self._noise(sample_shape), self.scale)
 
     def _log_densities(self, value: Tensor) -> Tensor:
-        z = (value - self.loc) / self.scale
+        return self._log_densities_at((value - self.loc) / self.scale)
+
+    def _log_densities_at(self, z: Tensor) -> Tensor:
+        """For values that lie `z` deviations from the mean."""
         return torch.addcmul(-_LOG_SQRT_2PI - self.scale.log(), z, z, value=-0.5)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -145,9 +147,23 @@ class TanhNormal(_Light):
             y = value if self._unit else (value - self._centre) / self._radius
             edge = 1 - torch.finfo(y.dtype).resolution
             x = y.clamp(-edge, edge).atanh()
+        return self._log_prob_from(x, self._normal._log_densities(x))
+
+    def _log_prob_from(self, x: Tensor, normal_densities: Tensor) -> Tensor:
         # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which does not overflow.
-        densities = torch.add(self._normal._log_densities(x), x + softplus(-2 * x) - math.log(2), alpha=2)
+        densities = torch.add(normal_densities, x + softplus(-2 * x) - math.log(2), alpha=2)
         return _sum_last(densities if self._unit else densities - self._radius.log(), len(self._event_shape))
+
+
+def draw_and_score(distribution: Distribution, sample_shape: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+    """`rsample`, and `log_prob` of that sample."""
+    if type(distribution) is TanhNormal:
+        # Scored from its noise, which a tiny scale would round away if it were recovered from the sample.
+        noise = distribution._normal._noise(sample_shape)
+        x = torch.addcmul(distribution.loc, noise, distribution.scale)
+        return distribution._squash(x), distribution._log_prob_from(x, distribution._normal._log_densities_at(noise))
+    action = distribution.rsample(sample_shape)
+    return action, distribution.log_prob(action)
 
 
 class Categorical(_Light):
@@ -156,10 +172,6 @@ class Categorical(_Light):
     def __init__(self, logits: Tensor | None = None, probs: Tensor | None = None) -> None:
         self._scores = _as_logits(logits, probs)
         self._batch_shape, self._event_shape = self._scores.shape[:-1], torch.Size()
-        # torch's softmax is built for long rows.
-        self._fusable = (
-            runs_eagerly() and is_plain(self._scores) and self._scores.ndim == 2 and self._scores.shape[1] <= 32
-        )
 
     @property
     def support(self) -> Any:
@@ -179,9 +191,6 @@ class Categorical(_Light):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         scores = self._scores.detach() if self._scores.requires_grad else self._scores
-        if self._fusable and not sample_shape:
-            race = torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_()
-            return torch.from_numpy(categorical_draw(scores.numpy(), race.numpy()))
         race = scores.new_empty((*sample_shape, *scores.shape)).exponential_()
         return (scores.softmax(-1) / race).argmax(-1)
 
@@ -191,18 +200,17 @@ class Categorical(_Light):
             _check_scored(value, self._batch_shape)
             shape = torch.broadcast_shapes(value.shape, self._batch_shape)
             scores, value = scores.expand(*shape, -1), value.expand(shape)
-        elif self._fusable and value.dtype is torch.int64:
-            return through_kernel(categorical_log_prob, _log_softmax_at, scores, value)
-        return _log_softmax_at(scores, value.long())
+        try:
+            return scores.log_softmax(-1).gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
+        except RuntimeError as error:
+            if "out of bounds" in str(error):
+                raise IndexError("An action is not one of the distribution's choices.") from error
+            raise
 
     def entropy(self) -> Tensor:
         logits = self.logits
         # The floor keeps an impossible choice from giving 0 * inf, forward or backward.
         return -(logits.exp() * logits.clamp_min(-1e4)).sum(-1)
-
-
-def _log_softmax_at(scores: Tensor, index: Tensor) -> Tensor:
-    return scores.log_softmax(-1).gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
 
 def _as_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from canter.data.specs import Device
 from canter.modules.compiled_tanh import takes_rational_tanh, tanh
-from canter.modules.fused import fused_forward, has_hooks
+from canter.modules.tracing import has_hooks
 
 
 class MLP(nn.Sequential):
@@ -17,7 +17,6 @@ class MLP(nn.Sequential):
 
     `num_cells` lists the hidden widths, or is one width (32 by default) to repeat `depth` times.
     Without `in_features`, the first call fixes it. `out_features` may be a shape.
-    With Tanh or ReLU on CPU float32, the whole network runs as one autograd node.
     """
 
     def __init__(
@@ -60,12 +59,21 @@ class MLP(nn.Sequential):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        y = fused_forward(self, x)
-        if y is None:
-            y = x
-            for layer in self:
-                y = tanh(y) if type(layer) is nn.Tanh and takes_rational_tanh(y) and not has_hooks(layer) else layer(y)
-        return y if self._out_shape is None else y.unflatten(-1, self._out_shape)
+        for layer in self:
+            try:
+                x = apply_layer(layer, x)
+            except RuntimeError as error:
+                if isinstance(layer, nn.Linear) and x.ndim and x.shape[-1] != layer.in_features:
+                    shape = [layer.out_features, layer.in_features]
+                    raise RuntimeError(
+                        f"A layer with weights of shape {shape} was given {x.shape[-1]} features."
+                    ) from error
+                raise
+        return x if self._out_shape is None else x.unflatten(-1, self._out_shape)
+
+
+def apply_layer(layer: nn.Module, x: Tensor) -> Tensor:
+    return tanh(x) if type(layer) is nn.Tanh and takes_rational_tanh(x) and not has_hooks(layer) else layer(x)
 
 
 def _hidden_widths(depth: int | None, num_cells: int | Sequence[int] | None) -> list[int]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
 from canter.modules import graphs
-from canter.modules.array_steps import preferring_arrays
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of
 from canter.modules.random_policy import RandomPolicy, mask_key
 
@@ -78,7 +77,7 @@ def row_policy(steps: list[Step], batch: Batch, device: torch.device, graphed: b
             given = {key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()}
         return {key: to_array(value) for key, value in written(given).items()}
 
-    return preferring_arrays(steps, act) if on_cpu and not graphed else act
+    return act
 
 
 def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from canter.data.keys import Key, Leaves, missing_key
-from canter.modules.fused import has_hooks
+from canter.modules.mlp import MLP, apply_layer
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run, split_trunk
-from canter.modules.stacked import layout_of, run_stacked
+from canter.modules.tracing import has_hooks
 from canter.objectives.targets import copy_of
 
-# On the CPU, stacking pays only for many critics with few multiply-adds a layer. A GPU gains from every launch saved.
+# A GPU gains from every launch saved. Compiled CPU code gains only for many critics with few multiply-adds a layer.
 _STACK_FROM, _STACK_UP_TO = 5, 1 << 19
 
 
@@ -95,9 +95,9 @@ class Critics:
             self._plan.append((lengths.index(max(lengths)), max(lengths), steps[max(lengths) :]))
         self._owners = [parameter_owners(head) for head in self.heads]
         self._inputs = [inputs_of(head) for head in self.heads]
-        layout: Any = self._common_layout(starts[1 : len(self.heads) + 1]) or ([], [])
-        self._activations, shapes = layout
-        self._largest = max(map(math.prod, shapes), default=0)
+        self._stackable = self._alike(starts[1 : len(self.heads) + 1])
+        weights = [p for owner in self._owners[0] for p in owner.parameters()] if self._stackable else []
+        self._largest = max((weight.numel() for weight in weights), default=0)
         self._layers = [layer for head in self.heads for layer in _modules_in(head)]
         own = [step for steps in (*self.heads, *(steps for _, _, steps in self._plan[1:])) for step in steps]
         if separate and not set(parameter_owners(own)).isdisjoint(parameter_owners(acting)):
@@ -106,21 +106,21 @@ class Critics:
                 "the critics start with."
             )
 
-    def _common_layout(self, starts: list[list[Step]]) -> Any:
-        """The layout of critics that differ only in the weights of one MLP."""
+    def _alike(self, starts: list[list[Step]]) -> list[MLP]:
+        """The critics' MLPs, if the critics differ only in the weights of those."""
         calls = [head[0] for head in self.heads if len(head) == 1 and isinstance(head[0], Call)]
-        if len(calls) < max(len(self.heads), 2) or calls[0].outputs != (self.value,):
-            return None
-        forms = [
-            (start, c.inputs, type(c.function), layout_of(c.function)) for start, c in zip(starts, calls, strict=True)
-        ]
-        return forms[0][-1] if all(form == forms[0] for form in forms) else None
+        networks = [call.function for call in calls if type(call.function) is MLP]
+        if len(networks) < max(len(self.heads), 2):
+            return []
+        forms = [(s, c.inputs, c.outputs, _layout(n)) for s, c, n in zip(starts, calls, networks, strict=True)]
+        same = all(form == forms[0] for form in forms)
+        return networks if same and calls[0].outputs == (self.value,) and _layout(networks[0]) else []
 
     def _stacks(self, action: Tensor) -> bool:
-        if not self._activations:
+        if not self._stackable or (action.is_cpu and not is_compiling()) or any(map(has_hooks, self._layers)):
             return False
         small = len(self.heads) >= _STACK_FROM and math.prod(action.shape[:-1]) * self._largest <= _STACK_UP_TO
-        return (small or not action.is_cpu) and (is_compiling() or not any(map(has_hooks, self._layers)))
+        return small or not action.is_cpu
 
     def encode(self, values: Leaves, batch: Batch) -> list[Leaves]:
         # A stored action or value must not pass for a network's.
@@ -153,13 +153,12 @@ class Critics:
         return found.squeeze(-1) if found.ndim > len(batch.size) + 1 else found
 
     def _together(self, encoded: Leaves, action: Tensor, frozen: bool) -> Tensor:
-        calls: list[Any] = [head[0] for head in self.heads]
+        inputs = self.heads[0][0].inputs  # type: ignore[union-attr]
         values = {**(_detached(encoded) if frozen else encoded), self.action: action}
-        for key in calls[0].inputs:
+        for key in inputs:
             if key not in values:
                 raise missing_key(key, values, "The critic")
-        x = torch.cat([values[key] for key in calls[0].inputs], -1)
-        return run_stacked([call.function for call in calls], self._activations, x, frozen)
+        return _run_stacked(self._stackable, torch.cat([values[key] for key in inputs], -1), frozen)
 
     def _one_by_one(
         self, members: Sequence[int], encoded: list[Leaves], action: Tensor, batch: Batch, frozen: bool
@@ -184,6 +183,27 @@ class Critics:
             repeated.append({key: torch.cat([values[key]] * draws) for key in read})
         larger = Batch((draws * batch.size[0], *batch.size[1:]), batch.groups)
         return self.values(repeated, actions.flatten(0, 1), larger).unflatten(1, (draws, -1))
+
+
+def _layout(network: MLP) -> list[type | torch.Size] | None:
+    """The weights' shapes and the activations between them, if the network has nothing else."""
+    plain = all(type(x) in (nn.Tanh, nn.ReLU) or (type(x) is nn.Linear and x.bias is not None) for x in network)
+    if not plain or isinstance(network.out_features, Sequence):
+        return None
+    return [layer.weight.shape if isinstance(layer, nn.Linear) else type(layer) for layer in network]
+
+
+def _run_stacked(networks: Sequence[MLP], x: Tensor, frozen: bool) -> Tensor:
+    """[networks, *batch, outputs] by batched products. If `frozen`, the parameters get no gradient."""
+    h = x.reshape(-1, x.shape[-1]).expand(len(networks), -1, -1)
+    for layers in zip(*networks, strict=True):
+        if type(layers[0]) is nn.Linear:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+                weight, bias = (torch.stack([getattr(layer, name) for layer in layers]) for name in ("weight", "bias"))
+            h = torch.baddbmm(bias.unsqueeze(1), h, weight.mT)
+        else:
+            h = apply_layer(layers[0], h)
+    return h.unflatten(1, x.shape[:-1])
 
 
 def _run_frozen(steps: list[Step], owners: list[nn.Module], values: Leaves, batch: Batch) -> None:

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from canter.data.keys import Leaves
-from canter.kernels.policy import mean_squared_error
-from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
 from canter.modules.program import Batch, flatten, run, split_trunk
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance
@@ -135,11 +133,6 @@ class PolicyGradientLoss(LossModule):
         target = per_sample(self._constant(values, keys.value_target), value.shape, keys.value_target)
         target = target if target.dtype is value.dtype else target.to(value.dtype)
         if self.clip_value is None and self._is_plain_mean(values):
-            fusable = (
-                value.ndim == 2 and type(coeff) is float and runs_eagerly() and is_plain(value) and is_plain(target)
-            )
-            if fusable and self.loss_critic_type == "l2":
-                return {name: through_kernel(mean_squared_error, _mean_squared_error, value, target, coeff)}
             loss = self._distance(value, target, reduction="mean")
         else:
             losses = self._distance(value, target)
@@ -151,10 +144,6 @@ class PolicyGradientLoss(LossModule):
                 terms["value_clip_fraction"] = self._average((change.abs() > self.clip_value).to(value.dtype), values)
             loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
-
-
-def _mean_squared_error(value: Tensor, target: Tensor, weight: float) -> Tensor:
-    return weight * (value - target).square().mean()
 
 
 def _parameters(steps: list[Any]) -> set[int]:

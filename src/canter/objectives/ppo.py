@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from canter.data.keys import Leaves
-from canter.kernels.policy import mean_clipped_surrogate
-from canter.modules.kernel_autograd import is_plain, runs_eagerly, through_kernel
 from canter.modules.program import Batch
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
@@ -40,12 +38,6 @@ def standardised(advantage: Tensor, mask: Tensor | None, exclude_dims: Sequence[
     centred = advantage - torch.where(mask, advantage, 0).sum(dims, keepdim=True) / count.clamp_min(1)
     variance = torch.where(mask, centred, 0).square().sum(dims, keepdim=True) / (count - 1).clamp_min(1)
     return torch.where(count > 1, centred / variance.sqrt().clamp_min(1e-6), advantage)
-
-
-def _mean_surrogate(log_prob: Tensor, stored: Tensor, advantage: Tensor, epsilon: Tensor, standardise: bool) -> Tensor:
-    """What the kernel `mean_clipped_surrogate` computes."""
-    advantage = standardised(advantage, None, ()) if standardise else advantage
-    return clipped_surrogate(log_prob - stored, advantage, epsilon).mean()
 
 
 class ClipPPOLoss(PolicyGradientLoss):
@@ -101,12 +93,6 @@ class ClipPPOLoss(PolicyGradientLoss):
         return log_prob - stored if mask is None else torch.where(mask, log_prob - stored, 0)
 
     def _objective(self, log_prob: Tensor, stored: Tensor, advantage: Tensor, values: Leaves) -> Tensor:
-        inputs = log_prob, stored, advantage, self.clip_epsilon
-        simple = self._is_plain_mean(values) and not self.normalize_advantage_exclude_dims
-        if simple and runs_eagerly() and all(map(is_plain, inputs)) and log_prob.numel():
-            flat = inputs[:3] if log_prob.ndim == 1 else [tensor.reshape(-1) for tensor in inputs[:3]]
-            arguments: Any = (*flat, inputs[3], self.normalize_advantage)
-            return through_kernel(mean_clipped_surrogate, _mean_surrogate, *arguments)
         if self.normalize_advantage:
             # The dimensions are counted on the stored advantage, which ends in a 1.
             kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from canter.data.keys import Leaves
 from canter.modules.actors import action_leaf
-from canter.modules.squashed import draw_and_score
+from canter.modules.distributions import draw_and_score
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import ActorCriticLoss
