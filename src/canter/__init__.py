@@ -1,6 +1,5 @@
 """Canter: fast, small reinforcement learning for PyTorch."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -13,5 +12,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     # Imported on use, so that `canter --help` does not wait for torch.
     if name in __all__:
-        return getattr(importlib.import_module("canter.training.api"), name)
+        from canter._startup import import_trainers
+
+        return getattr(import_trainers(), name)
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

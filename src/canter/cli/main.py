@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from canter._startup import import_trainers
 from canter.cli.display import display
 from canter.cli.parser import parse
 from canter.errors import CanterError, InputError
@@ -29,6 +30,7 @@ def _train(args: argparse.Namespace) -> None:
     configs = [make_config(args.algorithm, args.env, args.preset, args.config, change) for change in changes]
     if len(set(configs)) < len(configs):
         raise InputError("--seeds names a seed twice.")
+    import_trainers(freeze=True)
     from canter.training.api import start
     from canter.training.folder import check_unused, new_folder
 
@@ -47,6 +49,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _resume(args: argparse.Namespace) -> None:
+    import_trainers(freeze=True)
     from canter.training.api import resume
 
     with display(f"resuming {args.run}") as watch:
@@ -55,6 +58,7 @@ def _resume(args: argparse.Namespace) -> None:
 
 
 def _eval(args: argparse.Namespace) -> None:
+    import_trainers(freeze=True)
     from canter.training.api import Saved, evaluate
     from canter.training.video import film
 
@@ -68,6 +72,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _collect(args: argparse.Namespace) -> None:
+    import_trainers(freeze=True)
     from canter.training.collect import collect
 
     options = {
@@ -79,6 +84,7 @@ def _collect(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    import_trainers(freeze=True)
     from canter.training.api import load
     from canter.training.export import export
 

@@ -143,7 +143,7 @@ class Bounded(TensorSpec):
     ) -> None:
         super().__init__(shape, device, dtype)
         self._low, self._high = (torch.as_tensor(bound, dtype=self.dtype).clone() for bound in (low, high))
-        own = torch.broadcast_shapes(self._low.shape, self._high.shape)
+        own = torch.broadcast_tensors(self._low, self._high)[0].shape  # `broadcast_shapes` would import SymPy.
         if shape is None:
             self.shape = own
         expanded(own, (self.shape,))

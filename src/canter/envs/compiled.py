@@ -1,11 +1,12 @@
 """Envs written as two plain functions, which Numba runs for a whole batch in one call."""
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from numba.core.errors import NumbaError
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
@@ -13,7 +14,14 @@ from canter.data.specs import Bounded, Categorical, Device, TensorSpec
 from canter.envs.base import ArrayEnv
 from canter.envs.spec_set import blank_row, flag_spec
 from canter.errors import InputError, suggest
-from canter.kernels import simulate
+
+
+@functools.cache
+def _simulate() -> ModuleType:
+    """The kernels, imported on use because they bring in Numba."""
+    from canter.kernels import simulate
+
+    return simulate
 
 
 class CompiledEnv(ArrayEnv):
@@ -59,16 +67,18 @@ class CompiledEnv(ArrayEnv):
     @classmethod
     def make(cls, env_name: str, num_envs: int | None = None, *, device: Device = None) -> "CompiledEnv":
         """The compiled twin of Gymnasium's CartPole-v1 or Pendulum-v1, with the same specs."""
-        if env_name not in _SHIPPED:
-            raise InputError(f"There is no compiled {env_name!r}. {suggest(env_name, _SHIPPED)}")
-        return cls(**_SHIPPED[env_name], num_envs=num_envs, device=device)
+        shipped = _shipped()
+        if env_name not in shipped:
+            raise InputError(f"There is no compiled {env_name!r}. {suggest(env_name, shipped)}")
+        return cls(**shipped[env_name], num_envs=num_envs, device=device)
 
     def _run(self, which: int, *arrays: Any) -> None:
+        simulate = _simulate()
         if self._held is None:
             self._held = simulate.hold(self._rng)
         try:
             simulate.batched(*self._functions)[which](*arrays, self._held)
-        except NumbaError as error:
+        except simulate.CompileError as error:
             wanted = ("reset(state, observation, rng)", "step(state, action, observation, rng) -> (reward, terminated)")
             raise InputError(f"Numba cannot compile {wanted[which]}: {error}") from error
 
@@ -80,7 +90,7 @@ class CompiledEnv(ArrayEnv):
     def _step_arrays(self, row: Row) -> Row:
         given, layout = row["action"], self._layout
         action = np.ascontiguousarray(given, layout.actions["action"][1]).reshape(self._action_shape)
-        if self._choices is not None and not simulate.all_below(given.ravel(), self._choices):
+        if self._choices is not None and not _simulate().all_below(given.ravel(), self._choices):
             raise ValueError(f"'action' must be from 0 to {self._choices - 1}, not {given.min()} to {given.max()}.")
         shape, dtype = layout.after_step["observation"]
         observation = np.zeros(self._observation_shape, dtype)
@@ -106,21 +116,23 @@ def _within(*limits: float) -> Bounded:
     return Bounded([-limit for limit in limits], limits, dtype=torch.float32)
 
 
-_SHIPPED: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {
-        "reset": simulate.cartpole_reset,
-        "step": simulate.cartpole_step,
-        "state_size": 4,
-        "observation_spec": _within(2 * simulate.TRACK_LIMIT, np.inf, 2 * simulate.ANGLE_LIMIT, np.inf),
-        "action_spec": Categorical(2),
-        "max_steps": 500,
-    },
-    "Pendulum-v1": {
-        "reset": simulate.pendulum_reset,
-        "step": simulate.pendulum_step,
-        "state_size": 2,
-        "observation_spec": _within(1, 1, simulate.MAX_SPIN),
-        "action_spec": _within(simulate.MAX_TORQUE),
-        "max_steps": 200,
-    },
-}
+def _shipped() -> dict[str, dict[str, Any]]:
+    simulate = _simulate()
+    return {
+        "CartPole-v1": {
+            "reset": simulate.cartpole_reset,
+            "step": simulate.cartpole_step,
+            "state_size": 4,
+            "observation_spec": _within(2 * simulate.TRACK_LIMIT, np.inf, 2 * simulate.ANGLE_LIMIT, np.inf),
+            "action_spec": Categorical(2),
+            "max_steps": 500,
+        },
+        "Pendulum-v1": {
+            "reset": simulate.pendulum_reset,
+            "step": simulate.pendulum_step,
+            "state_size": 2,
+            "observation_spec": _within(1, 1, simulate.MAX_SPIN),
+            "action_spec": _within(simulate.MAX_TORQUE),
+            "max_steps": 200,
+        },
+    }

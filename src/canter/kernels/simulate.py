@@ -16,6 +16,7 @@ from numba.extending import register_jitable
 from canter.kernels.jit import kernel
 
 Array = np.ndarray
+CompileError = numba.core.errors.NumbaError
 _inlined = register_jitable(error_model="numpy", fastmath={"contract"}, forceinline=True)
 
 

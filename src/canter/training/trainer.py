@@ -15,7 +15,6 @@ import torch
 
 from canter.data.keys import Key
 from canter.errors import DivergedError
-from canter.kernels.jit import warm_up
 from canter.modules.graphs import capture
 from canter.objectives import FlatAdam
 from canter.training.hardware import choose_device, has_cxx_compiler
@@ -38,7 +37,6 @@ class Trainer:
     def __init__(self, source: Any, settings: Any) -> None:
         self.source, self.settings, self.device = source, settings, choose_device(settings, source)
         self.steps = 0
-        warm_up()
         self.seconds: Counter[str] = Counter()
 
     def iterate(self) -> Report:
