@@ -89,7 +89,8 @@ def test_resume_brings_everything_back(tmp_path, algorithm, env):
         assert_close(trainer.memory.buffer.sample_leaves(), load_buffer(checkpoint / "replay").sample_leaves())
         for network, target in trainer.loss._target_pairs():
             assert not torch.equal(next(network.parameters()), next(target.parameters()))
-        assert_close(trainer.loss.state_dict(), state["trainer"]["loss"])
+        assert_close(trainer.weights(), state["trainer"]["weights"])
+        assert set(trainer.loss.parameters()) <= set(trainer.weights().values())
         if algorithm == "dqn":
             assert trainer.exploration.eps.item() == pytest.approx(0.05)
         # The warm-up is over: these actions are the policy's, which writes the flat action too.

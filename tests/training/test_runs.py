@@ -74,7 +74,8 @@ def test_resume_restores_everything(run, monkeypatch):
             return len(a) == len(b) and all(map(same, a, b))
         return bool(torch.as_tensor(a == b).all())
 
-    assert {"policy", "critic", "optimizer", "reward_scaler"} <= saved["trainer"].keys()
+    weights, adam = ({name.split(".")[0] for name in saved["trainer"][key]} for key in ("weights", "optimizer"))
+    assert (weights, adam) == ({"encoder", "actor", "critic", "reward_scaler"}, {"actor", "critic"})
     assert same(saved, restored[0])
 
 

@@ -30,7 +30,7 @@ def test_ppo_learns_with_workers_and_a_seed_repeats(tmp_path):
         for name in "ab"
     ]
     assert runs[0].summary["eval_return_mean"] == 4
-    torch.testing.assert_close(saved(runs[0])["policy"], saved(runs[1])["policy"], rtol=0, atol=0)
+    torch.testing.assert_close(saved(runs[0])["weights"], saved(runs[1])["weights"], rtol=0, atol=0)
 
 
 def test_normalisers_in_workers_are_saved_and_resumed_with_any_number_of_them(tmp_path):

@@ -45,7 +45,7 @@ def test_every_kind_of_sensor_and_action_trains_and_resumes_with_a_central_criti
     before = canter.load(run)["Squad?team=1"].policy.state_dict()
     assert resume(run, steps=run.summary["steps"] + 1).summary["steps"] > run.summary["steps"]
     after = canter.load(run)["Squad?team=1"].policy.state_dict()
-    assert any(not torch.equal(before[key], after[key]) for key in before if "flat" in key)
+    assert any(not torch.equal(before[key], after[key]) for key in before if key.endswith(".weight"))
     assert all(value.isfinite().all() for value in after.values())
     assert len({entry["seed"] for entry in player.noted("seed")}) == 4
     assert any(channel.startswith("534c891e") for channel, _ in player.noted("frames")[0]["frames"])

@@ -174,6 +174,11 @@ def _verified(folder: Path, name: str, crc32: int) -> Path:
 
 def load_state(folder: Path, *, kind: str, version: int) -> Any:
     """What `save_state` saved. Refuses another kind of state, a newer format and damaged files."""
+    return load_versioned_state(folder, kind=kind, version=version)[0]
+
+
+def load_versioned_state(folder: Path, *, kind: str, version: int) -> tuple[Any, int]:
+    """`load_state`, and the version that the state was saved with, for a caller that migrates earlier ones."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no {kind}: it has no {MANIFEST}.")
     try:
@@ -189,7 +194,7 @@ def load_state(folder: Path, *, kind: str, version: int) -> Any:
             raise ValueError(f"{MANIFEST} fails its checksum")
         tensors = safetensors.torch.load_file(_verified(folder, manifest["tensors"], manifest["tensors_crc32"]))
         streams = {name: _verified(folder, *entry) for name, entry in manifest.get("streams", {}).items()}
-        return unpack(manifest["state"], {**tensors, **streams})
+        return unpack(manifest["state"], {**tensors, **streams}), manifest["version"]
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError) as error:

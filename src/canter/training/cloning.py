@@ -22,6 +22,7 @@ from canter.training.heads import ToBounds, WithScale, head_for, mask_for
 from canter.training.networks import Policy, stochastic_policy
 from canter.training.task import Task
 from canter.training.trainer import Report, Trainer
+from canter.training.weights import Weights, learner_state, load_learner, network_weights, policy_weights
 
 _ROUND = 25  # Gradient steps between looks at the held-out data.
 _LONGEST_BLOCK = 32
@@ -131,20 +132,22 @@ class Cloner:
             self.policy.load_state_dict(self._student.state_dict())
         return Report(metrics)
 
+    def weights(self) -> Weights:
+        return policy_weights(self.policy) | network_weights("student", self._student.actor)
+
     def state_dict(self) -> dict[str, Any]:
         return {
+            **learner_state(self.weights(), self._optimizer),
             "dataset": self._fingerprint,
-            "student": self._student.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "best": torch.tensor(self._best, dtype=torch.float64),
+            "best_loss": torch.tensor(self._best, dtype=torch.float64),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["dataset"] != self._fingerprint:
             raise InputError(f"The dataset {self.trainer.settings.dataset} has changed since this run began.")
-        self._student.load_state_dict(state["student"])
-        self._optimizer.load_state_dict(state["optimizer"])
-        self._best = state["best"].item()
+        load_learner(self.weights(), self._optimizer, state["weights"], state["optimizer"])
+        self._student.encoder.load_state_dict(self.policy.encoder.state_dict())  # The two never differ.
+        self._best = state["best_loss"].item()
 
 
 class BCTrainer(EnvTrainer):
@@ -158,8 +161,12 @@ class BCTrainer(EnvTrainer):
     def make_policy(cls, task: Task, settings: Any) -> Policy:
         return stochastic_policy(task, settings, 0.0)
 
-    def parts(self) -> dict[str, Any]:
-        return {"cloner": self.cloner}
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **self.cloner.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.cloner.load_state_dict(state)
 
     def iterate(self) -> Report:
         return self.cloner.iterate()

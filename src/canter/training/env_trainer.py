@@ -16,13 +16,14 @@ from canter.training.networks import Policy
 from canter.training.sources import make_batch
 from canter.training.task import Task
 from canter.training.trainer import Trainer
+from canter.training.weights import load_policy
 from canter.training.workers import WorkerEnvs
 
 _EVAL_ENVS = 20
 
 
 class EnvTrainer(Trainer):
-    """Subclasses write `make_policy` and `iterate`, and list in `parts` whatever else has a state dict."""
+    """Subclasses write `make_policy` and `iterate`, and add their weights and optimiser to the state dict."""
 
     def __init__(self, source: Any, settings: Any, num_envs: int) -> None:
         super().__init__(source, settings)
@@ -40,7 +41,7 @@ class EnvTrainer(Trainer):
         raise NotImplementedError
 
     def parts(self) -> dict[str, Any]:
-        """The networks, optimisers and statistics to save, besides the policy."""
+        """What else has a state dict to save, besides the env. Weights are saved by name, and not here."""
         return {}
 
     def _seed_env(self) -> None:
@@ -77,7 +78,7 @@ class EnvTrainer(Trainer):
         return {"task": self.task.state(), **{name: part.state_dict() for name, part in self._saved().items()}}
 
     def _saved(self) -> dict[str, Any]:
-        parts = {"policy": self.policy, "env": self.env, **self.parts()}
+        parts = {"env": self.env, **self.parts()}
         return {name: _Counters(part) if isinstance(part, BaseCollector) else part for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -94,7 +95,7 @@ class EnvTrainer(Trainer):
     def load_agent(cls, settings: Any, state: dict[str, Any], checkpoint: Path) -> Agent:
         task = Task.from_state(state["task"])
         policy = cls.make_policy(task, settings)
-        _restore(policy, state, "policy")
+        load_policy(policy, state["weights"])
         return Agent(policy.eval(), task)
 
     @classmethod

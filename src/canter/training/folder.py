@@ -11,11 +11,11 @@ from typing import Any
 
 import filelock
 
-from canter.data.files import load_state, save_state, sync, write_text
+from canter.data.files import load_versioned_state, save_state, sync, write_text
 from canter.errors import InputError
 from canter.training.config import Config, read_config
+from canter.training.migrations import CHECKPOINT_FORMAT, migrate
 
-CHECKPOINT_FORMAT = 1
 _KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
 
 
@@ -54,7 +54,16 @@ def new_folder(config: Config) -> Path:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    return load_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
+    """The state in one of a run's checkpoints, in the present format."""
+    return _migrated(path, *_read_as_saved(path))
+
+
+def _read_as_saved(path: Path) -> tuple[dict[str, Any], int]:
+    return load_versioned_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
+
+
+def _migrated(path: Path, state: dict[str, Any], version: int) -> dict[str, Any]:
+    return state if version == CHECKPOINT_FORMAT else migrate(state, version, RunFolder(path.parent.parent).config())
 
 
 class RunFolder:
@@ -129,11 +138,12 @@ class RunFolder:
         if not found:
             raise InputError(f"{self.path} has no checkpoint.")
         try:
-            return found[-1], read_checkpoint(found[-1])
+            saved = _read_as_saved(found[-1])
         except InputError as error:
             if len(found) == 1 or "Upgrade" in str(error):
                 raise
             raise InputError(f"{error} Remove that folder to go back to {found[-2].name}.") from error
+        return found[-1], _migrated(found[-1], *saved)
 
     def best(self) -> tuple[Path, dict[str, Any]]:
         """The folder and state of the checkpoint that did best in the evaluations during training."""

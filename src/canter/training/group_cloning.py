@@ -12,7 +12,6 @@ from canter.errors import InputError
 from canter.modules import RandomPolicy
 from canter.training.agent import Agent
 from canter.training.cloning import BCTrainer, Cloner, demo_in, examples
-from canter.training.env_trainer import _restore
 from canter.training.group_agents import group_policy, play
 from canter.training.group_sources import make_scenes, reseed, tasks_in
 from canter.training.task import Task
@@ -51,12 +50,10 @@ class GroupBCTrainer(Trainer):
         return _play(self.env, self.policy, self.task, self.name, self.settings, episodes, seed)
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"policy": self.policy.state_dict(), "cloner": self.cloner.state_dict()}
-        return {"task": self.task.state(), "name": self.name, **parts}
+        return {"task": self.task.state(), "name": self.name, **self.cloner.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _restore(self.cloner, state, "cloner")
-        _restore(self.policy, state, "policy")
+        self.cloner.load_state_dict(state)
 
     def close(self) -> None:
         if self.env is not None:

@@ -29,6 +29,9 @@ from canter.training.hardware import choose_device
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.sources import import_function
 from canter.training.trainer import Report, Trainer
+from canter.training.weights import Weights, adam_state, detached, load_adam_state, load_weights
+
+_MISFIT = "The checkpoint's weights do not fit the model, so it was trained from another one"
 
 
 def make_policy(name: str, settings: GRPOSettings) -> TransformersWrapper:
@@ -52,18 +55,13 @@ def make_policy(name: str, settings: GRPOSettings) -> TransformersWrapper:
     )
 
 
-def _trained(policy: TransformersWrapper) -> dict[str, torch.Tensor]:
-    return {name: parameter.detach() for name, parameter in policy.model.named_parameters() if parameter.requires_grad}
+def _trained(policy: TransformersWrapper) -> Weights:
+    return {name: parameter for name, parameter in policy.model.named_parameters() if parameter.requires_grad}
 
 
-def _load_weights(policy: TransformersWrapper, saved: dict[str, torch.Tensor] | None) -> None:
-    if saved is None:
-        return
-    own = _trained(policy)
-    if {name: value.shape for name, value in own.items()} != {name: value.shape for name, value in saved.items()}:
-        raise InputError("The checkpoint's weights do not fit the model. It was trained from another one.")
-    for name, value in own.items():
-        value.copy_(saved[name])
+def _load_weights(policy: TransformersWrapper, saved: Weights | None) -> None:
+    if saved is not None:
+        load_weights(_trained(policy), saved, _MISFIT)
 
 
 class _Task:
@@ -204,8 +202,8 @@ class GRPOTrainer(Trainer):
             "model": self.source,
             "prompts_crc32": self.task.digest,
             "env": self.env.state_dict(),
-            "weights": _trained(self.policy) if self.steps or self.settings.lora else None,
-            "optimizer": self.optimizer.state_dict() if self.steps else None,
+            "weights": detached(_trained(self.policy)) if self.steps or self.settings.lora else None,
+            "optimizer": adam_state(self.optimizer, _trained(self.policy)) if self.steps else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -216,7 +214,7 @@ class GRPOTrainer(Trainer):
         _load_weights(self.policy, state["weights"])
         self.env.load_state_dict(state["env"])
         if state["optimizer"] is not None:
-            self.optimizer.load_state_dict(state["optimizer"])
+            load_adam_state(self.optimizer, _trained(self.policy), state["optimizer"], _MISFIT)
 
     def finish(self, run: Path) -> None:
         """Write model/, whole, and for LoRA also adapter/."""

@@ -21,13 +21,13 @@ from canter.modules.program import Draw, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam
 from canter.training.agent import Agent
 from canter.training.encoder import FEATURES, Encoder
-from canter.training.env_trainer import _restore
 from canter.training.group_agents import GroupAgents, episodes_in, group_policy, play, reward_of
 from canter.training.group_sources import EDITOR, groups_in, make_scenes, member_of, reseed, tasks_in
 from canter.training.networks import Policy, critic_for, make_network
 from canter.training.on_policy import PPOTrainer, RewardScaler
 from canter.training.task import Task
 from canter.training.trainer import Report, Trainer
+from canter.training.weights import learner_state, load_learner
 
 _TEAM = "_team"
 
@@ -174,12 +174,9 @@ class GroupTrainer(Trainer):
         self.collector.reset()  # There is only one Editor, so training starts new episodes afterwards.
         return play(self.env, self.policy, list(self.learners), episodes, seed, self.settings.eval_max_steps)
 
-    def _parts(self, name: str) -> dict[str, Any]:
-        return {"policy": self.learners[name].policy, **self.learners[name].parts()}
-
     def state_dict(self) -> dict[str, Any]:
         groups = {
-            name: {"task": learner.task.state(), **{key: part.state_dict() for key, part in self._parts(name).items()}}
+            name: {"task": learner.task.state(), **learner_state(learner.weights(), learner.optimizer)}
             for name, learner in self.learners.items()
         }
         return {"groups": groups, "group_map": getattr(member_of(self.env), "group_map", {})}
@@ -187,8 +184,8 @@ class GroupTrainer(Trainer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         _check_fit({name: Task.from_state(saved["task"]) for name, saved in state["groups"].items()}, self.env)
         for name, saved in state["groups"].items():
-            for key, part in self._parts(name).items():
-                _restore(part, saved, key)
+            learner, misfit = self.learners[name], f"The checkpoint's group {name!r} does not fit config.toml"
+            load_learner(learner.weights(), learner.optimizer, saved["weights"], saved["optimizer"], misfit)
         # A simulator's state is not saved, so a resumed run starts new episodes, from seeds of its own.
         reseed(self.env, self.source, derive_seeds(self.settings.seed, 1, self.steps)[0])
 

@@ -18,6 +18,15 @@ from canter.training.env_trainer import EnvTrainer
 from canter.training.networks import Policy, critic_for, stochastic_policy
 from canter.training.task import Task
 from canter.training.trainer import Report
+from canter.training.weights import (
+    Weights,
+    joined,
+    learner_state,
+    load_learner,
+    module_weights,
+    network_weights,
+    policy_weights,
+)
 
 
 class RewardScaler(nn.Module):
@@ -68,8 +77,16 @@ class OnPolicyTrainer(EnvTrainer):
     def anneal(self, remaining: float) -> None:
         self.optimizer.lr = self.settings.lr * remaining
 
-    def parts(self) -> dict[str, Any]:
-        return {"critic": self.critic, "optimizer": self.optimizer, "reward_scaler": self.reward_scaler}
+    def weights(self) -> Weights:
+        critic, scaler = network_weights("critic", self.critic), module_weights("reward_scaler", self.reward_scaler)
+        return joined(policy_weights(self.policy), critic, scaler)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **learner_state(self.weights(), self.optimizer)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        load_learner(self.weights(), self.optimizer, state["weights"], state["optimizer"])
 
     def iterate(self) -> Report:
         if self.settings.anneal:

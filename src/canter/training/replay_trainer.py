@@ -13,6 +13,7 @@ from canter.training.env_trainer import EnvTrainer
 from canter.training.flat_actions import ACTION
 from canter.training.memory import Memory
 from canter.training.q_networks import flat_action
+from canter.training.weights import Weights, joined, learner_state, load_learner, loss_weights, policy_weights
 
 # The other loss that CQL offers its actor, in place of "loss_actor".
 _UNUSED = "loss_actor_bc"
@@ -44,14 +45,15 @@ class ReplayTrainer(EnvTrainer):
     def make_loss(self) -> OffPolicyLoss:
         raise NotImplementedError
 
-    def parts(self) -> dict[str, Any]:
-        return {"loss": self.loss, "optimizer": self.optimizer}
+    def weights(self) -> Weights:
+        return joined(policy_weights(self.policy), loss_weights(self.loss))
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "updates": self.updates}
+        return {**super().state_dict(), **learner_state(self.weights(), self.optimizer), "updates": self.updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        load_learner(self.weights(), self.optimizer, state["weights"], state["optimizer"])
         self.updates = state["updates"]
 
     def prepare(self, values: Leaves) -> None:
