@@ -4,7 +4,7 @@ BIN := .venv/bin
 BASE ?= main
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint format bench bench-compare bench-gpu bench-sb3 learning dist matrix
+.PHONY: demo test lint format bench bench-compare bench-gpu bench-graphs bench-races bench-startup learning dist matrix
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -33,8 +33,16 @@ bench-gpu: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.llm time --device cuda
 	$(BENCH)/python -m benchmarks.llm memory --device cuda
 
-bench-sb3: .venv-bench/.ready
-	$(BENCH)/python -m benchmarks.sb3 $(ARGS)
+bench-graphs: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks.graphs $(ARGS)
+
+# A peer that cannot be installed, as MKL cannot on Arm, is reported in the table.
+bench-races: .venv-bench/.ready
+	-$(MAKE) --keep-going .venv-sbx/.ready .venv-rltools/.ready
+	$(BENCH)/python -m benchmarks.races $(ARGS)
+
+bench-startup: .venv/.core
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 learning: .venv/.dev
 	$(BIN)/python -m benchmarks.learning $(ARGS)
@@ -63,4 +71,9 @@ matrix:
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
 	test -x $(BENCH)/pip || $(PYTHON) -m venv .venv-bench
 	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[all]'
+	touch $@
+
+.venv-sbx/.ready .venv-rltools/.ready: .venv-%/.ready: benchmarks/races/%.txt
+	test -x .venv-$*/bin/pip || $(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet -r $<
 	touch $@

@@ -19,7 +19,8 @@ def measure(name: str, family: Family, sides: dict[str, Side], match: str, secon
         timings = time_row(sides, name, row, family.tolerance, seconds)
         if timings["canter"].error is not None:
             raise SystemExit(f"Canter failed at {name}: {row}. {timings['canter'].error}")
-        ours, theirs = timings["canter"].median, timings[family.peers[0]].median
+        rivals = [timings[peer].median for peer in (family.peers if family.beside_best else family.peers[:1])]
+        ours, theirs = timings["canter"].median, min(filter(None, rivals), default=None)
         ratio = theirs / ours if ours and theirs else None
         found = {
             side: {"median": t.median, "first": t.first if t.median else None, "error": t.error}
@@ -28,8 +29,8 @@ def measure(name: str, family: Family, sides: dict[str, Side], match: str, secon
         rows.append({"name": row, "sides": found, "ratio": ratio, "reach": family.row_reach.get(row)})
         cells = "  ".join(f"{side} {t.error or report.duration(t.median)}" for side, t in timings.items())
         print(f"{name}: {row}: {cells}  {report.times(ratio)}", flush=True)
-    described = {field: getattr(family, field) for field in ("title", "reach", "aim", "headline", "peers", "part_of")}
-    return {**described, "rows": rows}
+    described = ("title", "reach", "aim", "floor", "headline", "peers", "beside_best", "part_of")
+    return {**{field: getattr(family, field) for field in described}, "rows": rows}
 
 
 def write(results: dict[str, Any], out: Path) -> None:

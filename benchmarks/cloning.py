@@ -11,7 +11,7 @@ import numpy as np
 
 import canter
 from benchmarks import report
-from benchmarks.learning import play
+from benchmarks.episodes import play
 from canter.data.unity_demo import read_demo, read_unity_demo
 from canter.training.collect import collect
 

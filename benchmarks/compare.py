@@ -63,6 +63,15 @@ def markdown(base: str, rows: list[Comparison]) -> str:
     return f"## Benchmarks against `{base}`\n\n{counts}\n\n{report.machine()}\n\n{table}\n"
 
 
+def unpack(revision: str, folder: Path) -> Path:
+    """Write a revision's source into `folder`. Returns where to import it from."""
+    archive = subprocess.run(["git", "archive", "--format=zip", revision, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(archive.stderr.decode().strip())
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+    return folder / "src"
+
+
 def main() -> None:
     table = families()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -74,14 +83,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.families) - set(table):
         parser.error(f"no such family: {', '.join(unknown)}")
-    archive = subprocess.run(["git", "archive", "--format=zip", args.base, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        parser.error(archive.stderr.decode().strip())
 
     rows = []
     with tempfile.TemporaryDirectory() as old, contextlib.ExitStack() as stack:
-        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(old)
-        sources = {"head": ROOT / "src", "base": Path(old) / "src"}
+        sources = {"head": ROOT / "src", "base": unpack(args.base, Path(old))}
         sides = {
             name: stack.enter_context(contextlib.closing(Side("canter", str(path)))) for name, path in sources.items()
         }

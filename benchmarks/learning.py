@@ -7,12 +7,10 @@ import argparse
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import gymnasium
 
 import canter
 from benchmarks import report
+from benchmarks.episodes import play
 
 # The mean return over 100 episodes that every seed must reach.
 TARGETS = {
@@ -27,20 +25,6 @@ TARGETS = {
     ("sac", "Pendulum-v1"): -180,
     ("redq", "Pendulum-v1"): -180,
 }
-
-
-def play(act: Any, env_id: str, episodes: int = 100) -> float:
-    """The mean return, with nothing of Canter's between the agent and the env."""
-    returns = []
-    with gymnasium.make(env_id) as env:
-        for episode in range(episodes):
-            observation, _ = env.reset(seed=10_000 + episode)
-            total, done = 0.0, False
-            while not done:
-                observation, reward, terminated, truncated, _ = env.step(act(observation))
-                total, done = total + float(reward), terminated or truncated
-            returns.append(total)
-    return statistics.fmean(returns)
 
 
 def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import canter
 from benchmarks import report
-from benchmarks.learning import play
+from benchmarks.episodes import play
 from canter.training.collect import collect
 
 ENV = "Pendulum-v1"

@@ -5,7 +5,17 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Targets(NamedTuple):
+    floor: float | None = None  # The first release's figure.
+    reach: float | None = None
+    aim: float | None = None
+
+
+EAGER_LOSSES = Targets(reach=4, aim=6)
+HEADLINE, HEADLINE_FAMILIES = Targets(floor=5.41, reach=6, aim=12), 10
 
 
 def machine() -> str:
@@ -38,59 +48,51 @@ def figure(family: dict[str, Any]) -> float | None:
     return geometric_mean(ratios) if ratios else None
 
 
-def _wholes(families: dict[str, Any]) -> list[float]:
+def _wholes(families: dict[str, Any]) -> dict[str, list[float]]:
     ratios: dict[str, list[float]] = {}
     for family in families.values():
         if family["headline"]:
             found = ratios.setdefault(family.get("part_of") or family["title"], [])
             found += [row["ratio"] for row in family["rows"] if row["ratio"]]
-    return [geometric_mean(found) for found in ratios.values() if found]
+    return {name: found for name, found in ratios.items() if found}
 
 
 def headline(families: dict[str, Any]) -> float | None:
     """The geometric mean of the families, each over all its rows."""
-    return geometric_mean(wholes) if (wholes := _wholes(families)) else None
+    return geometric_mean(map(geometric_mean, wholes.values())) if (wholes := _wholes(families)) else None
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def _verdict(ratio: float | None, reach: float | None) -> str:
+def verdict(ratio: float | None, reach: float | None) -> str:
     return "-" if reach is None or ratio is None else f"{times(reach)}, {'met' if ratio >= reach else 'MISSED'}"
 
 
+def _line(title: str, peer: str, ratios: list[float], targets: Targets) -> list[str]:
+    ratio = geometric_mean(ratios) if ratios else None
+    figures = [str(len(ratios)), times(ratio), times(min(ratios, default=None))]
+    return [title, peer, *figures, verdict(ratio, targets.floor), verdict(ratio, targets.reach), times(targets.aim)]
+
+
 def summary(families: dict[str, Any]) -> str:
-    rows = []
+    rows, wholes = [], _wholes(families)
     for family in families.values():
+        peer = f"the best of {' and '.join(family['peers'])}" if family["beside_best"] else family["peers"][0]
         ratios = [row["ratio"] for row in family["rows"] if row["ratio"] and row["reach"] is None]
-        cells = [family["title"], family["peers"][0], str(len(ratios)), times(figure(family))]
-        rows.append(
-            [
-                *cells,
-                times(min(ratios, default=None)),
-                _verdict(figure(family), family["reach"]),
-                times(family["aim"]),
-            ]
-        )
+        rows.append(_line(family["title"], peer, ratios, Targets(family["floor"], family["reach"], family["aim"])))
         for row in family["rows"]:
             if row["reach"] is not None:
-                ratio = times(row["ratio"])
-                name = f"{family['title']}: {row['name']}"
-                rows.append([name, family["peers"][0], "1", ratio, ratio, _verdict(row["ratio"], row["reach"]), "-"])
-    counted = len(_wholes(families))
-    rows.append(
-        [
-            f"**Headline, over {counted} families**",
-            "torchrl",
-            "",
-            f"**{times(headline(families))}**",
-            "",
-            "",
-            "",
-        ]
-    )
-    return table(["Family", "Peer", "Rows", "Speed-up", "Worst row", "Reach", "Aim"], rows)
+                ratios = [row["ratio"]] if row["ratio"] else []
+                rows.append(_line(f"{family['title']}: {row['name']}", peer, ratios, Targets(reach=row["reach"])))
+    # A target over several families applies only when all of them have run.
+    if sum(family["part_of"] == "Losses" for family in families.values()) == 2 and "Losses" in wholes:
+        rows.append(_line("Losses, eager: both families", "torchrl", wholes["Losses"], EAGER_LOSSES))
+    ratio, targets = headline(families), HEADLINE if len(wholes) >= HEADLINE_FAMILIES else Targets()
+    cells = [f"**Headline, over {len(wholes)} families**", "torchrl", "", f"**{times(ratio)}**", ""]
+    rows.append([*cells, verdict(ratio, targets.floor), verdict(ratio, targets.reach), times(targets.aim)])
+    return table(["Family", "Peer", "Rows", "Speed-up", "Worst row", "Floor", "Reach", "Aim"], rows)
 
 
 def _cell(side: dict[str, Any]) -> str:
@@ -99,13 +101,14 @@ def _cell(side: dict[str, Any]) -> str:
 
 def details(family: dict[str, Any]) -> str:
     names = ["canter", *family["peers"]]
+    timed = names if family["beside_best"] else names[:2]
     rows = [
         [
             row["name"],
             *(_cell(row["sides"][name]) for name in names),
             times(row["ratio"]),
             " / ".join(
-                duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None) for name in names[:2]
+                duration(row["sides"][name]["first"] if row["sides"][name]["median"] else None) for name in timed
             ),
         ]
         for row in family["rows"]

@@ -50,6 +50,8 @@ def _serve(name: str, source: str | None, connection: Any) -> None:
                 work = table[request[0]].rows[request[1]](Library(name))
                 start = time.perf_counter()
                 result = work.run()
+                for _ in range(work.warmup):
+                    work.run()
                 reply = time.perf_counter() - start, _plain(work.summarise(result))
                 gc.collect()
             connection.send((True, reply))

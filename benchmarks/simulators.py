@@ -9,7 +9,7 @@ import tempfile
 
 import canter
 from benchmarks import report
-from benchmarks.learning import play
+from benchmarks.episodes import play
 
 # The mean return that the median seed must reach, and the episodes that it is taken over.
 TARGETS = {"HalfCheetah-v5": (3_000, 10), "compiled:CartPole-v1": (475, 100)}

@@ -20,10 +20,13 @@ _PACKAGES = (
 
 
 class Library:
-    """A side of the comparison. `lib.SerialEnv` is that library's class, wherever it keeps it."""
+    """A side of the comparison. `lib.SerialEnv` is that library's class, wherever it keeps it.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    The side "torchrl, compiled" is the library "torchrl" in the `variant` "compiled".
+    """
+
+    def __init__(self, side: str) -> None:
+        self.name, _, self.variant = side.partition(", ")
 
     def __getattr__(self, attribute: str) -> Any:
         for package in _PACKAGES:
@@ -44,6 +47,7 @@ class Work:
     run: Callable[[], Any]
     summarise: Callable[[Any], Any] = lambda result: result
     close: Callable[[], Any] = lambda: None
+    warmup: int = 0  # Further calls that may record or compile, which count as part of the first.
 
 
 @dataclass
@@ -57,8 +61,10 @@ class Family:
     rows: dict[str, Callable[[Library], Work]]
     reach: float | None = None
     aim: float | None = None
+    floor: float | None = None  # The first release's figure, which it must not fall below.
     headline: bool = True
     peers: tuple[str, ...] = ("torchrl",)
+    beside_best: bool = False  # Each row's ratio is to the quickest peer instead.
     # Rows held to a figure of their own, which are left out of the family's.
     row_reach: dict[str, float] = field(default_factory=dict)
     tolerance: float = 1e-4

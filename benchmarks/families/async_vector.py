@@ -57,4 +57,8 @@ def collect(lib: Library, envs: int) -> Work:
 
 
 ROWS = {f"{envs} envs, {FRAMES} frames": partial(collect, envs=envs) for envs in (2, 8)}
-FAMILIES = {"async_vector": Family("Two workers on HalfCheetah", ROWS, reach=1.5, headline=False, peers=("gymnasium",))}
+FAMILIES = {
+    "async_vector": Family(
+        "Two workers on HalfCheetah", ROWS, reach=1.5, floor=2.54, headline=False, peers=("gymnasium",)
+    )
+}

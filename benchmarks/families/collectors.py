@@ -83,6 +83,10 @@ def rows(task: str) -> dict[str, Callable[[Library], Work]]:
 
 PEERS = ("torchrl", "bare")
 FAMILIES = {
-    "collectors": Family("Collectors, cheetah", rows("cheetah"), reach=3, peers=PEERS, part_of="Collectors"),
-    "pixel_collectors": Family("Collectors, Pong pixels", rows("pong"), reach=1.3, peers=PEERS, part_of="Collectors"),
+    "collectors": Family(
+        "Collectors, cheetah", rows("cheetah"), reach=3, floor=4.06, peers=PEERS, part_of="Collectors"
+    ),
+    "pixel_collectors": Family(
+        "Collectors, Pong pixels", rows("pong"), reach=1.3, floor=1.8, peers=PEERS, part_of="Collectors"
+    ),
 }

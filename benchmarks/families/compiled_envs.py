@@ -65,6 +65,7 @@ FAMILIES = {
         {"stepping": stepping, "rollout with every column recorded": recorded},
         headline=False,
         peers=("gymnasium",),
+        floor=1.46,
         row_reach={"stepping": 3},
         tolerance=0.004,
     )

@@ -11,4 +11,4 @@ ROWS = {
     for name, row in loss_rows(SETUPS, compile_mode=mode).items()
 }
 
-FAMILIES = {"compiled_losses": Family("Losses, compiled", ROWS, reach=1.2, aim=2, slow=True)}
+FAMILIES = {"compiled_losses": Family("Losses, compiled", ROWS, reach=1.2, aim=2, floor=1.52, slow=True)}

@@ -46,4 +46,4 @@ ROWS = {
     "SerialEnv of 3": partial(rollout, batch="SerialEnv"),
     "ParallelEnv of 3": partial(rollout, batch="ParallelEnv"),
 }
-FAMILIES = {"env_rollouts": Family("Env rollouts", ROWS, reach=4, peers=("torchrl", "bare"))}
+FAMILIES = {"env_rollouts": Family("Env rollouts", ROWS, reach=4, floor=4.92, peers=("torchrl", "bare"))}

@@ -60,4 +60,4 @@ def scoring(lib: Library, layout: str) -> Work:
 
 
 ROWS = {layout: functools.partial(scoring, layout=layout) for layout in ("padded", "packed", "shared")}
-FAMILIES = {"llm": Family("LLM scoring", ROWS, headline=False, row_reach={"shared": 3.5}, slow=True)}
+FAMILIES = {"llm": Family("LLM scoring", ROWS, floor=1.58, headline=False, row_reach={"shared": 3.5}, slow=True)}

@@ -68,4 +68,4 @@ for (batch, buffers), breaks in itertools.product(
         rollout, batch=batch, use_buffers=buffers, break_when_any_done=breaks
     )
 
-FAMILIES = {"non_tensor": Family("Non-tensor rollouts", ROWS, reach=3, aim=8, peers=("torchrl", "bare"))}
+FAMILIES = {"non_tensor": Family("Non-tensor rollouts", ROWS, reach=3, aim=8, floor=4.63, peers=("torchrl", "bare"))}

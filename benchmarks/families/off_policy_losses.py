@@ -58,4 +58,4 @@ SETUPS = {
     "IQL": partial(actor_critic, name="IQLLoss", exact=["entropy"], size=(BATCH, 10)),
 }
 
-FAMILIES = {"off_policy_losses": Family("Losses, off-policy", loss_rows(SETUPS), reach=1.6, aim=3, part_of="Losses")}
+FAMILIES = {"off_policy_losses": Family("Losses, off-policy", loss_rows(SETUPS), floor=2.76, part_of="Losses")}

@@ -34,4 +34,4 @@ SETUPS = {
     "REINFORCE": partial(setup, name="ReinforceLoss", exact=["loss_actor", "loss_value"]),
 }
 
-FAMILIES = {"on_policy_losses": Family("Losses, on-policy", loss_rows(SETUPS), reach=1.6, aim=3, part_of="Losses")}
+FAMILIES = {"on_policy_losses": Family("Losses, on-policy", loss_rows(SETUPS), floor=2.08, part_of="Losses")}

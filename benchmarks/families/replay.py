@@ -124,8 +124,10 @@ EXTEND = {
 UPDATE = {f"a million rows, batch {batch}": partial(sample_and_update, batch=batch) for batch in (32, 256)}
 
 FAMILIES = {
-    "replay_sample": Family("Replay sample and iterate", SAMPLE, reach=5, aim=12),
-    "replay_populate": Family("Replay populate", POPULATE, reach=2, aim=5),
-    "replay_extend": Family("Replay extend and sample", EXTEND, reach=3, aim=10),
-    "replay_cpprb": Family("Prioritised sample and update", UPDATE, reach=1, headline=False, peers=("cpprb",)),
+    "replay_sample": Family("Replay sample and iterate", SAMPLE, reach=5, aim=12, floor=9.67),
+    "replay_populate": Family("Replay populate", POPULATE, reach=2, aim=10, floor=7.24),
+    "replay_extend": Family("Replay extend and sample", EXTEND, reach=3, aim=10, floor=4.44),
+    "replay_cpprb": Family(
+        "Prioritised sample and update", UPDATE, reach=1, floor=1.43, headline=False, peers=("cpprb",)
+    ),
 }

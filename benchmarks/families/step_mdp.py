@@ -28,4 +28,4 @@ for nested, *values in itertools.product((False, True), repeat=5):
     name = ", ".join(["nested" if nested else "flat", *(flag for flag in FLAGS if flags[flag])])
     ROWS[name] = partial(step, nested=nested, **flags)
 
-FAMILIES = {"step_mdp": Family("step_mdp", ROWS, reach=2, aim=4)}
+FAMILIES = {"step_mdp": Family("step_mdp", ROWS, reach=2, aim=4, floor=2.87)}

@@ -53,4 +53,4 @@ ROWS = {
 }
 PEERS = ("safetensors", "numpy", "pickle", "torch.save", "untyped storage")
 
-FAMILIES = {"tensor_bytes": Family("Tensor to bytes", ROWS, reach=1, headline=False, peers=PEERS)}
+FAMILIES = {"tensor_bytes": Family("Tensor to bytes", ROWS, reach=1, floor=3.82, headline=False, peers=PEERS)}

@@ -32,4 +32,4 @@ for rows in (1, 32):
         label = f"vec GAE, {rows} x 512, {'tensor' if tensor else 'number'}"
         ROWS[label] = partial(estimator, name=f"vec_{GAE}", rows=rows, steps=512, tensor_gamma=tensor)
 
-FAMILIES = {"estimators": Family("Value estimators", ROWS, reach=40, aim=150, row_reach={TD0: 1.5})}
+FAMILIES = {"estimators": Family("Value estimators", ROWS, reach=40, aim=150, floor=136, row_reach={TD0: 1.5})}

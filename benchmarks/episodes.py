@@ -1,0 +1,38 @@
+"""Judging an agent in plain Gymnasium. Peers use this too, in environments that have no Canter."""
+
+import statistics
+from collections.abc import Callable
+
+import gymnasium
+import numpy as np
+
+Act = Callable[[np.ndarray], np.ndarray | int]
+
+
+def play(act: Act, env_id: str, episodes: int = 100) -> float:
+    """The mean return, with nothing of Canter's between the agent and the env."""
+    returns = []
+    with gymnasium.make(env_id) as env:
+        for episode in range(episodes):
+            observation, _ = env.reset(seed=10_000 + episode)
+            total, done = 0.0, False
+            while not done:
+                observation, reward, terminated, truncated, _ = env.step(act(observation))
+                total, done = total + float(reward), terminated or truncated
+            returns.append(total)
+    return statistics.fmean(returns)
+
+
+def at_step(env_id: str, number: int, action: Callable[[], object]) -> None:
+    """Call `action` before this process's `number`th step in such an env. Later steps cost nothing extra."""
+    kind = gymnasium.envs.registration.load_env_creator(gymnasium.spec(env_id).entry_point)
+    step, taken = kind.step, 0
+
+    def counted(env: gymnasium.Env, chosen: np.ndarray | int) -> tuple[object, ...]:
+        nonlocal taken
+        if (taken := taken + 1) == number:
+            kind.step = step
+            action()
+        return step(env, chosen)
+
+    kind.step = counted
