@@ -107,7 +107,7 @@ def test_each_part_of_an_update_compiles_whole_and_once(tmp_path, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
     monkeypatch.setattr("canter.training.trainer.has_cxx_compiler", lambda: True)
-    monkeypatch.setattr("canter.objectives.adam.is_plain", lambda tensor: False)
+    monkeypatch.setattr("canter.objectives.adam._has_launches", lambda tensor: True)
     graphs_before, settings = torch._dynamo.utils.counters["stats"]["unique_graphs"], {**REPLAY, "prioritized": True}
     runs = [canter.train("sac", toy_envs.continuous, out=tmp_path / str(on), compile=on, **settings) for on in (0, 1)]
     torch.testing.assert_close(*map(weights, runs), atol=1e-4, rtol=1e-4)

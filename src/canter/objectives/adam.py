@@ -1,7 +1,6 @@
 """Gradient clipping and Adam, as a handful of operations over all the parameters."""
 
 import copy
-import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from canter.modules.tracing import runs_eagerly
 T = TypeVar("T")
 Options = dict[str, Any]  # A group's parameters and settings, with whatever schedulers and users add to them.
 StateDict = dict[str, Any]
+_Clip = Callable[[list[list[Tensor]], float | None], tuple[Tensor, list[Sequence[Tensor]]]]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Without torch's wrappers, whose first call spends over a second importing Dynamo.
@@ -76,7 +76,7 @@ class FlatAdam(Optimizer):
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm must not be negative, but is {max_grad_norm}.")
         self.max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
-        self._compiled = False
+        self._compiled_clip: _Clip | None = None
         # With the last key, `torch.optim.Adam` decays as this does when it loads the state dict.
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True}
         super().__init__(params, defaults)
@@ -144,7 +144,7 @@ class FlatAdam(Optimizer):
 
     def compile(self) -> None:
         """Fuse the clipping with `torch.compile`, off the CPU. The rest of a step is one kernel already."""
-        self._compiled = True
+        self._compiled_clip = torch.compile(_clip, dynamic=False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for param in self._all_params():
@@ -247,7 +247,7 @@ class FlatAdam(Optimizer):
     def _update(self, grads: Sequence[Tensor | None]) -> Tensor:
         """All the tensor work of a step, after `_prepare`. `grads` has an entry for each parameter of each group."""
         batches = self._batches(grads)
-        clip = _compiled_clip() if self._compiled and not batches[0].params[0].is_cpu else _clip
+        clip = self._compiled_clip if self._compiled_clip and _has_launches(batches[0].params[0]) else _clip
         norm, clipped = clip([batch.grads for batch in batches], self.max_grad_norm)
         for (group, params, _), scaled in zip(batches, clipped, strict=True):
             steps, means, squares = ([self.state[param][name] for param in params] for name in ("step", *_MOMENTS))
@@ -309,10 +309,14 @@ class FlatAdam(Optimizer):
         return [], {param: {name: state[name][i] for name in names} for i, param in enumerate(params)}
 
     def __getstate__(self) -> StateDict:
-        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "_compiled": self._compiled}
+        compiled = self._compiled_clip is not None
+        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "compiled": compiled}
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
+        self._compiled_clip = None
+        if vars(self).pop("compiled", False):
+            self.compile()
         self._prepare([param if self.state.get(param) else None for param in self._all_params()])
 
 
@@ -348,9 +352,9 @@ def _clip(grads: list[list[Tensor]], limit: float | None) -> tuple[Tensor, list[
     return norm, [torch._foreach_mul(alike, scale.to(alike[0].device)) for alike in grads]
 
 
-@functools.cache
-def _compiled_clip() -> Callable[[list[list[Tensor]], float | None], tuple[Tensor, list[Sequence[Tensor]]]]:
-    return torch.compile(_clip, dynamic=False)
+def _has_launches(tensor: Tensor) -> bool:
+    """Whether each operation on the tensor costs a launch, which compiling would save."""
+    return not tensor.is_cpu
 
 
 def _fused_adamw(
