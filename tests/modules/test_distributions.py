@@ -59,6 +59,26 @@ def test_tanh_normal_scores_its_saturated_samples_exactly():
     assert dist.log_prob(dist.sample()).mean().item() == pytest.approx(37.2, abs=0.05)
 
 
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("bounds", [{}, {"low": -2.0, "high": 6.0}])
+def test_safe_tanh_means_what_it_does_in_torchrl(torchrl, safe, bounds):
+    results, (low, high) = [], bounds.values() or (-1.0, 1.0)
+    for family in (TanhNormal, torchrl.modules.TanhNormal):
+        loc = torch.tensor([[0.3], [-30.0], [30.0], [0.0]], requires_grad=True)
+        value = torch.tensor([[0.5], [low], [high], [9.0]], requires_grad=True)
+        dist = family(loc, torch.ones(4, 1), safe_tanh=safe, **bounds)
+        torch.manual_seed(1)
+        sample, log_prob = dist.rsample(), dist.log_prob(value)
+        assert ((low < sample) & (sample < high)).all() == log_prob.isfinite().all() == safe
+        results.append((sample, torch.autograd.grad(sample.sum(), loc), log_prob.isfinite()))
+        results[-1] += (log_prob, torch.autograd.grad(log_prob.sum(), [loc, value])) if safe else (log_prob[0],)
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_by_default_a_sample_may_reach_a_bound():
+    assert TanhNormal(torch.tensor([30.0]), torch.ones(1)).sample() == 1
+
+
 @given(st.sampled_from([(), (3,)]), st.sampled_from([0.0, 1.0, 20.0]), st.sampled_from([-1.0, 0.5]), st.booleans())
 def test_drawing_and_scoring_at_once_gives_what_the_distribution_gives(draws, size, low, twice):
     inputs = (size * torch.randn(5, 2)).requires_grad_(), (0.2 + torch.rand(5, 2)).requires_grad_()

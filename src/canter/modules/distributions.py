@@ -93,6 +93,9 @@ class TanhNormal(_Light):
 
     Its latest sample is scored from the value before squashing, which stays exact where tanh has
     rounded to 1. Any other value is first moved just inside the bounds.
+
+    With `safe_tanh=True`, samples are moved just inside the bounds too, and gradients pass through both moves.
+    With `safe_tanh=False` nothing is moved, so a value on or past a bound has no finite log-probability.
     """
 
     has_rsample = True
@@ -106,6 +109,7 @@ class TanhNormal(_Light):
         high: Any = 1.0,
         event_dims: int | None = None,
         tanh_loc: bool = False,
+        safe_tanh: bool | None = None,
     ) -> None:
         self._normal = IndependentNormal(loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims)
         self.loc, self.scale = self._normal.loc, self._normal.scale
@@ -117,15 +121,22 @@ class TanhNormal(_Light):
         if not self._unit:
             low, high = (torch.as_tensor(x, dtype=loc.dtype, device=loc.device) for x in (low, high))
             self._centre, self._radius = (high + low) / 2, (high - low) / 2
-        self.low, self.high = low, high
+        self.low, self.high, self.safe_tanh = low, high, safe_tanh
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
     def support(self) -> Any:
         return constraints.independent(constraints.interval(self.low, self.high), len(self._event_shape))
 
+    def _inside(self, y: Tensor) -> Tensor:
+        """`y`, held to where atanh is finite."""
+        edge = 1 - torch.finfo(y.dtype).resolution
+        if self.safe_tanh and y.requires_grad:
+            return y.detach().clamp(-edge, edge) + (y - y.detach())
+        return y.clamp(-edge, edge)
+
     def _squash(self, x: Tensor) -> Tensor:
-        y = x.tanh()
+        y = self._inside(x.tanh()) if self.safe_tanh else x.tanh()
         if not self._unit:
             y = torch.addcmul(self._centre, self._radius, y).clamp(self.low, self.high)
         self._latest = y, x
@@ -145,8 +156,7 @@ class TanhNormal(_Light):
         else:
             _check_scored(value, self.loc.shape)
             y = value if self._unit else (value - self._centre) / self._radius
-            edge = 1 - torch.finfo(y.dtype).resolution
-            x = y.clamp(-edge, edge).atanh()
+            x = (self._inside(y) if self.safe_tanh is None or self.safe_tanh else y).atanh()
         return self._log_prob_from(x, self._normal._log_densities(x))
 
     def _log_prob_from(self, x: Tensor, normal_densities: Tensor) -> Tensor:

@@ -215,6 +215,26 @@ def inputs_of(steps: Sequence[Step]) -> list[Key] | None:
     return list(needed)
 
 
+def _keys_of(module: object, name: str) -> list[Key]:
+    return as_keys(getattr(module, name, None) or [])
+
+
+def borrowed_from(actor: Sequence[Step], critic: object, action: Sequence[Key]) -> tuple[list[Key], list[Step]]:
+    """The features that a critic reads but leaves to the actor to compute, and the actor's steps that lead to them.
+
+    What the actor is given, such as an observation that it rescales under the same key, is no feature.
+    """
+    wanted, ends = [key for key in _keys_of(critic, "in_keys") if key not in action], {}
+    for i, step in enumerate(actor):
+        if isinstance(step, Draw):
+            break
+        reads = step.inputs if isinstance(step, Call) else _keys_of(step.module, "in_keys")
+        writes = step.outputs if isinstance(step, Call) else _keys_of(step.module, "out_keys")
+        wanted = [key for key in wanted if key in ends or key not in reads]
+        ends.update({key: i + 1 for key in writes if key in wanted})
+    return list(ends), list(actor[: max(ends.values(), default=0)])
+
+
 def split_trunk(first: Sequence[Step], second: Sequence[Step]) -> tuple[list[Step], list[Step], list[Step]]:
     """The steps that two programs start with, and what is left of each, so that a trunk runs once."""
     shared = 0

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from canter.data.keys import Key, Leaves, missing_key
 from canter.modules.mlp import MLP, apply_layer
-from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run, split_trunk
+from canter.modules.program import Batch, Call, Step, borrowed_from, flatten, inputs_of, run, split_trunk
 from canter.modules.tracing import has_hooks
 from canter.objectives.targets import copy_of
 
@@ -64,6 +65,9 @@ class Critics:
 
     `encode` gives a dictionary for the actor, one for each critic, and one for each of `others`, which are run whole.
     With `separate`, only the actor's losses train what it shares.
+
+    A critic may read features that only the actor computes. It is given those in the batch if there are any, and
+    else the actor's, as constants. But the actor's own loss goes through the actor's features, as through its action.
     """
 
     def __init__(
@@ -79,14 +83,21 @@ class Critics:
         acting = [] if actor is None else flatten(actor)
         starts: list[list[Step]] = []
         self.heads: list[list[Step]] = []
-        for steps in map(flatten, critics):
-            cut = _shared(acting, steps)
-            while cut < len(steps) - 1 and isinstance(step := steps[cut], Call) and action not in step.inputs:
+        borrowed = [borrowed_from(acting, network, [action, value]) for network in (*critics, *others)]
+        self._borrowed = [keys for keys, _ in borrowed]
+        self._features = list(dict.fromkeys(key for keys in self._borrowed for key in keys))
+        for steps, features in zip(map(flatten, critics), self._borrowed, strict=False):
+            cut, late = _shared(acting, steps), {action, *features}
+            while cut < len(steps) - 1 and isinstance(step := steps[cut], Call) and late.isdisjoint(step.inputs):
                 cut += 1
             starts.append(steps[:cut])
             self.heads.append(steps[cut:])
         starts += map(flatten, others)
+        self._lending = max((steps for _, steps in borrowed), key=len)
         trunk = max(_shared(acting, steps) for steps in starts)
+        if all(isinstance(step, Call) for step in self._lending):  # Any other may be the one that draws the action.
+            trunk = max(trunk, len(self._lending))
+        self._lending_past_trunk = self._lending[trunk:]
         self.actor, starts = acting[trunk:], [acting[:trunk], *starts]
         # For each first part: an earlier one, how many of its steps are the same, and the steps that remain.
         self._plan: list[tuple[int, int, list[Step]]] = []
@@ -130,10 +141,32 @@ class Critics:
             trail = trails[source][: shared + 1] if shared else [given]
             if self.separate and shared and source == 0:
                 trail[-1] = _detached(trail[-1])
+            if trails and (features := self._borrowed[len(trails) - 1]):
+                lent = {key: given.get(key, trails[0][-1][key]) for key in features}
+                trail[-1] = {**trail[-1], **_detached(lent)}
             for step in steps:
                 trail.append(run([step], dict(trail[-1]), batch))
+            if not trails and self._lending_past_trunk:
+                trail.append({**trail[-1], **self._lend(self._lending_past_trunk, trail[-1], batch)})
             trails.append(trail)
         return [trail[-1] for trail in trails]
+
+    def _lend(self, steps: list[Step], values: Leaves, batch: Batch) -> Leaves:
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            written = run(steps, dict(values), batch)
+        return {key: written[key] for key in self._features}
+
+    def with_features(self, values: Leaves, batch: Batch) -> Leaves:
+        """`values` with the actor's features that they lack, for a network that is run apart from `encode`."""
+        if all(key in values for key in self._features):
+            return values
+        return {**self._lend(self._lending, values, batch), **values}
+
+    def _inputs_for(self, member: int, encoded: list[Leaves], action: Tensor, frozen: bool) -> Leaves:
+        if not frozen:
+            return {**encoded[member + 1], self.action: action}
+        features = {key: encoded[0][key] for key in self._borrowed[member]}
+        return {**_detached(encoded[member + 1]), **features, self.action: action}
 
     def values(
         self,
@@ -143,18 +176,17 @@ class Critics:
         members: Sequence[int] | None = None,
         frozen: bool = False,
     ) -> Tensor:
-        """Q(s, a) by each critic, [critics, *samples]. If `frozen`, only the action gets a gradient."""
+        """Q(s, a) by each critic, [critics, *samples]. If `frozen`, only the actor's outputs get a gradient."""
         if members is None and self._stacks(action):
-            found = self._together(encoded[1], action, frozen)
+            found = self._together(self._inputs_for(0, encoded, action, frozen), frozen)
         else:
             found = self._one_by_one(
                 range(len(self.heads)) if members is None else members, encoded, action, batch, frozen
             )
         return found.squeeze(-1) if found.ndim > len(batch.size) + 1 else found
 
-    def _together(self, encoded: Leaves, action: Tensor, frozen: bool) -> Tensor:
+    def _together(self, values: Leaves, frozen: bool) -> Tensor:
         inputs = self.heads[0][0].inputs  # type: ignore[union-attr]
-        values = {**(_detached(encoded) if frozen else encoded), self.action: action}
         for key in inputs:
             if key not in values:
                 raise missing_key(key, values, "The critic")
@@ -165,7 +197,7 @@ class Critics:
     ) -> Tensor:
         found = []
         for i in members:
-            values = {**(_detached(encoded[i + 1]) if frozen else encoded[i + 1]), self.action: action}
+            values = self._inputs_for(i, encoded, action, frozen)
             if frozen and torch.is_grad_enabled():
                 _run_frozen(self.heads[i], self._owners[i], values, batch)
             else:

@@ -58,8 +58,9 @@ class IQLLoss(ActorCriticLoss):
         online, slow, key, stored = self._online, self._slow, self.tensor_keys.value, self._stored_action(values)
         values.pop(key, None)  # A stored value must not pass for the network's.
         with torch.no_grad():
-            worth = slow.values(slow.encode(values, batch), stored, batch).amin(0)
+            worth = slow.values(slow.encode(online.with_features(values, batch), batch), stored, batch).amin(0)
             after, later = following(values, batch)
+            after = online.with_features(after, later)
             next_value = per_sample(self._fetch(run(self._value, after, later), key), worth.shape, key)
             target = self._bootstrap(next_value, values, batch)
         encoded = online.encode(values, batch)

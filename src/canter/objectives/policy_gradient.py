@@ -1,13 +1,15 @@
 """What PPO, A2C and REINFORCE share: running the actor and critic, the entropy bonus, the critic's loss."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch, flatten, run, split_trunk
+from canter.modules.program import Batch, Call, Step, borrowed_from, flatten, run, split_trunk
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance
 from canter.objectives.scoring import Choice, actor_steps, choices, entropy_of, total
@@ -26,7 +28,8 @@ class Scores:
 
 class PolicyGradientLoss(LossModule):
     """A trunk that the actor and critic both start with runs once. With `separate_losses`, only the
-    actor's terms train it. A batch without "advantage" gets one from `value_estimator`, along its last dimension.
+    actor's terms train it. A critic that reads what the actor's first modules write is taken to start with those.
+    A batch without "advantage" gets one from `value_estimator`, along its last dimension.
     """
 
     default_keys = {
@@ -52,8 +55,16 @@ class PolicyGradientLoss(LossModule):
         self.actor_network, self.critic_network = actor_network, critic_network
         self.separate_losses, self.clip_value = separate_losses, clip_value
         self.loss_critic_type, self._distance = loss_critic_type, distance(loss_critic_type)
+        actor = actor_steps(actor_network)
+        lending = borrowed_from(actor, critic_network, ["action"])[1]
         critic = [] if critic_network is None else flatten(critic_network)
-        self._trunk, self._actor, self._critic = split_trunk(actor_steps(actor_network), critic)
+        # A step that is not a plain call may be the one that builds the distribution, so the actor must keep it.
+        calls = list(itertools.takewhile(lambda step: isinstance(step, Call), lending))
+        if lending:
+            self._trunk, self._actor, self._critic = calls, actor[len(calls) :], lending[len(calls) :] + critic
+        else:
+            self._trunk, self._actor, self._critic = split_trunk(actor, critic)
+        self._lending = lending
         if separate_losses and not _parameters(self._actor + self._trunk).isdisjoint(_parameters(self._critic)):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
@@ -71,7 +82,8 @@ class PolicyGradientLoss(LossModule):
     ) -> "PolicyGradientLoss":
         """Choose how advantages are estimated for batches that lack them."""
         lmbda = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0}.get(ValueEstimators(value_type), lmbda)
-        estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=self.critic_network, **options)
+        critic = _after(self._lending, self.critic_network) if self._lending else self.critic_network
+        estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=critic, **options)
         # Not a submodule, or the critic would be in the state dict twice.
         object.__setattr__(self, "value_estimator", estimator)
         return self.set_keys()
@@ -146,6 +158,17 @@ class PolicyGradientLoss(LossModule):
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
 
 
+def _after(steps: list[Step], module: nn.Module) -> nn.Module:
+    """One module that runs the steps and then `module`."""
+    first = [
+        TensorDictModule(step.function, list(step.inputs), list(step.outputs))
+        if isinstance(step, Call)
+        else step.module
+        for step in steps
+    ]
+    return TensorDictSequential(*first, module)
+
+
 def _parameters(steps: list[Any]) -> set[int]:
     owners = [getattr(step, "function", None) or step.module for step in steps]
-    return {id(p) for owner in owners if isinstance(owner, torch.nn.Module) for p in owner.parameters()}
+    return {id(p) for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()}
