@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithms", nargs="*", metavar="ALGO", help=f"of {', '.join(RUNS)} (all)")
     parser.add_argument("--base", help="a git revision, or a folder that holds `canter`, to take turns with")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--clock", choices=("wall", "cpu"), default="wall", help="cpu is steadier on a busy machine")
     args = parser.parse_args()
     if unknown := set(args.algorithms) - set(RUNS):
