@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from canter.data.specs import Device
 from canter.modules.compiled_tanh import takes_rational_tanh, tanh
-from canter.modules.tracing import has_hooks
+from canter.graphs.tracing import has_hooks
 
 
 class MLP(nn.Sequential):

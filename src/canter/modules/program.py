@@ -34,7 +34,7 @@ from canter.data.keys import (
     path_of,
 )
 from canter.modules import distributions
-from canter.modules.tracing import has_hooks
+from canter.graphs.tracing import has_hooks
 
 # torch's class spends longer checking its arguments than sampling. Canter's draws the same numbers.
 _LIGHTER: dict[Any, Any] = {torch.distributions.Categorical: distributions.Categorical}

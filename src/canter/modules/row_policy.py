@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
-from canter.modules import graphs
+from canter import graphs
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of
 from canter.modules.random_policy import RandomPolicy, mask_key
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from canter.modules.tracing import runs_eagerly
+from canter.graphs.tracing import runs_eagerly
 
 T = TypeVar("T")
 Options = dict[str, Any]  # A group's parameters and settings, with whatever schedulers and users add to them.
@@ -25,6 +25,8 @@ _add_param_group, _state_dict = inspect.unwrap(Optimizer.add_param_group), inspe
 
 class _Group(Options):
     """A parameter group that mirrors its "lr" in tensors, where a captured graph can see it change."""
+
+    in_tensors = ("lr",)
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, lr=float(options["lr"]))

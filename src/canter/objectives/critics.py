@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from canter.data.keys import Key, Leaves, missing_key
 from canter.modules.mlp import MLP, apply_layer
 from canter.modules.program import Batch, Call, Step, borrowed_from, flatten, inputs_of, run, split_trunk
-from canter.modules.tracing import has_hooks
+from canter.graphs.tracing import has_hooks
 from canter.objectives.targets import copy_of
 
 # A GPU gains from every launch saved. Compiled CPU code gains only for many critics with few multiply-adds a layer.

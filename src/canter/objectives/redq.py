@@ -7,7 +7,7 @@ from torch import Tensor
 
 from canter.data.keys import Leaves
 from canter.modules.program import Batch
-from canter.modules.tracing import runs_eagerly
+from canter.graphs.tracing import runs_eagerly
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import following
 from canter.objectives.soft import SoftLoss

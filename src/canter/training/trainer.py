@@ -15,7 +15,7 @@ import torch
 
 from canter.data.keys import Key
 from canter.errors import DivergedError
-from canter.modules.graphs import capture
+from canter.graphs import capture
 from canter.objectives import FlatAdam
 from canter.training.hardware import choose_device, has_cxx_compiler
 

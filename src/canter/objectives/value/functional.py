@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from canter.kernels import scan
-from canter.modules.tracing import runs_eagerly
+from canter.graphs.tracing import runs_eagerly
 
 Rate = float | Tensor
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from canter.modules import MLP, graphs
+from canter import graphs
+from canter.modules import MLP
 from canter.objectives import FlatAdam
 from tests.graph_emulator import Emulator
 

@@ -47,19 +47,7 @@ def _own(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def capture(function: Callable[..., Any], device: torch.device | str, warmup: int = 3) -> Callable[..., Any]:
-    """`function`, replayed as a CUDA graph after `warmup` ordinary calls. On other devices, `function` itself.
-
-    Arguments are tensors and hashable values, alone or in dicts, lists and tuples. Each set of shapes
-    and values gets a graph of its own. Tensors are copied to `device` on the way in, and results are
-    the caller's to keep. Random numbers are fresh on every replay.
-
-    A replay runs no Python. So `function` must not read a tensor's value on the host, and whatever
-    changes between calls, such as a schedule, must be an argument or a tensor that is changed in place.
-    """
-    device = torch.device(device)
-    if device.type not in RECORDERS:
-        return function
+def replayed(function: Callable[..., Any], device: torch.device, warmup: int) -> Callable[..., Any]:
     recorder = RECORDERS[device.type](device)
     graphs: dict[Any, _Graph] = {}
 

@@ -1,0 +1,252 @@
+"""A function's graphs on the CPU: when one is recorded, which one a call gets, and when the function runs itself."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from tensordict.nn.probabilistic import interaction_type
+from torch import Tensor, nn
+
+from canter.graphs.effects import is_understood
+from canter.graphs.graph import Disagrees, Graph, own_copy, shares_memory
+from canter.graphs.program import GaveWay
+from canter.graphs.recording import Call, NeedsFloats, Recording, is_plain, record
+from canter.graphs.tracing import runs_eagerly
+from canter.graphs.trees import Structure, flatten, unflatten
+
+MOST_GRAPHS = 16  # Of one function. A further one takes the place of the oldest.
+_MOST_SIGNATURES = 256
+_ATTEMPTS = 4  # Recordings in which to find two in a row that agree. A first call often sets things up.
+_PAID_OFF = 500  # Replays that are worth about one build.
+_enabled = ContextVar("graphs", default=True)
+
+
+class GraphWarning(UserWarning):
+    """A function runs eagerly, since no graph could stand in for it."""
+
+
+@contextlib.contextmanager
+def cpu_graphs(enabled: bool) -> Iterator[None]:
+    """Within this, with False, nothing is replayed on the CPU: not captured functions, losses or policies."""
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def are_enabled() -> bool:
+    return _enabled.get()
+
+
+def may_replay() -> bool:
+    return runs_eagerly() and _enabled.get()
+
+
+def modes() -> Hashable:
+    """The switches that a function's operations depend on, besides its arguments."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), interaction_type()
+
+
+@dataclass
+class _Signature:
+    """What is known of the calls with one set of shapes and constants."""
+
+    wait: float  # Ordinary calls until the next recording.
+    graphs: list[Graph] = field(default_factory=list)
+    previous: Recording | None = None
+    attempts: int = 0
+    setbacks: int = 0
+
+
+class Replayed:
+    """`function`, replayed once it has been called `warmup` times with the same shapes and constants.
+
+    Recording is part of two ordinary calls. With `owner`, the function is that module's own doing, and has no effects
+    in Python. It is then recorded in rehearsals that are undone, only if the module is understood, and without a word
+    if that fails.
+    """
+
+    differentiable = False
+
+    def __init__(self, function: Callable[..., object], warmup: int = 3, owner: nn.Module | None = None) -> None:
+        self.function, self.warmup, self.owner = function, warmup, owner
+        self._signatures: dict[Hashable, _Signature] = {}
+        self._graphs: list[tuple[_Signature, Graph]] = []
+        self._scalars, self._warned, self._evictions = True, False, 0
+        self._lock = threading.Lock()
+        self.latest: Graph | None = None  # What served the last call.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.function, self.warmup, self.owner)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        leaves: list[object] = []
+        if not runs_eagerly():  # It becomes part of whatever is being traced.
+            return self.function(*args, **kwargs)
+        structure = flatten((args, kwargs) if kwargs else args, leaves)
+        # The graphs have one set of buffers, so a second thread does without.
+        if not (_enabled.get() and self._lock.acquire(blocking=False)):
+            return self._eagerly(self._call(structure, bool(kwargs)), leaves)
+        try:
+            return self._dispatch(structure, bool(kwargs), leaves)
+        finally:
+            self._lock.release()
+
+    def _call(self, structure: Structure, keywords: bool) -> Call:
+        def call(leaves: Sequence[object]) -> object:
+            given = unflatten(structure, iter(leaves))
+            assert isinstance(given, tuple)
+            return self.function(*given[0], **given[1]) if keywords else self.function(*given)
+
+        return call
+
+    def _dispatch(self, structure: Structure, keywords: bool, leaves: list[object]) -> object:
+        scalars, self.latest = self._scalars, None
+        forms = [
+            (x.shape, x.dtype) if isinstance(x, Tensor) else float if scalars and isinstance(x, float) else (type(x), x)
+            for x in leaves
+        ]
+        try:
+            signature = self._signatures.get(key := (structure, keywords, modes(), *forms)) or self._add_signature(key)
+        except TypeError:
+            self._warn("an argument is neither a tensor nor a value that can be hashed")
+            return self._eagerly(self._call(structure, keywords), leaves)
+        for graph in signature.graphs:
+            if graph.holds():
+                return self._replay(signature, graph, structure, keywords, leaves)
+        call = self._call(structure, keywords)
+        signature.wait -= 1
+        if signature.wait >= 0 or not all(is_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
+            return self._eagerly(call, leaves)
+        try:
+            if self.owner is None:
+                return self._record(signature, call, leaves)
+            made = self._rehearse(signature, call, leaves)
+        except NeedsFloats:
+            self._scalars = False
+            return self._eagerly(call, leaves)
+        return (
+            self._eagerly(call, leaves) if made is None else self._replay(signature, made, structure, keywords, leaves)
+        )
+
+    def _add_signature(self, key: Hashable) -> _Signature:
+        if len(self._signatures) >= _MOST_SIGNATURES:
+            del self._signatures[next(key for key, each in self._signatures.items() if not each.graphs)]
+            self._warn(f"its arguments have had over {_MOST_SIGNATURES} sets of shapes and constants")
+        signature = self._signatures[key] = _Signature(self._patience(self._evictions // MOST_GRAPHS))
+        return signature
+
+    def _patience(self, setbacks: int) -> int:
+        """Each time that a build is wasted the next one waits longer, so the waste stays a small share of the time."""
+        return max(self.warmup - (self.owner is None), 0) + (16 << 2 * setbacks if setbacks else 0)
+
+    def _replay(
+        self, signature: _Signature, graph: Graph, structure: Structure, keywords: bool, leaves: list[object]
+    ) -> object:
+        try:
+            result = graph(leaves)
+        except GaveWay:
+            return self._eagerly(self._call(structure, keywords), leaves)
+        self.latest = graph
+        return result
+
+    def _eagerly(self, call: Call, leaves: list[object]) -> object:
+        """An ordinary call, with the terms of a replay: nothing that goes in or comes out is tied to autograd."""
+        results: list[object] = []
+        structure = flatten(call([x.detach().cpu() if isinstance(x, Tensor) else x for x in leaves]), results)
+        return unflatten(structure, (x.detach().clone() if isinstance(x, Tensor) else x for x in results))
+
+    def _record(self, signature: _Signature, call: Call, leaves: list[object]) -> object:
+        earlier = [] if signature.previous is None else signature.previous.tape.tensors
+        gradients = [(tensor, tensor.grad) for _, tensor in earlier if tensor.is_leaf and tensor.requires_grad]
+        recording = record(call, leaves, self._scalars)
+        inputs = [(leaf, own) for leaf, own in zip(leaves, recording.inputs, strict=True) if own is not None]
+        changed = [pair for buffer, pair in enumerate(inputs, 1) if buffer in recording.tape.before]
+        if changed and shares_memory(leaves):  # Its copies of them did not.
+            recording.tape.undo()
+            self._set_back(signature, "it changes arguments in place that share their memory")
+            return self._eagerly(call, leaves)
+        self._consider(signature, recording, gradients)
+        for leaf, own in changed:
+            if isinstance(leaf, Tensor):
+                leaf.detach().copy_(own)
+        return unflatten(recording.structure, map(own_copy, recording.results))
+
+    def _rehearse(self, signature: _Signature, call: Call, leaves: list[object]) -> Graph | None:
+        assert self.owner is not None
+        lazy = any(isinstance(param, nn.UninitializedParameter) for param in self.owner.parameters())
+        if lazy or not is_understood(self.owner):
+            self._set_back(signature, "")
+        while signature.wait < 0:
+            recording = record(call, leaves, self._scalars, self.differentiable)
+            try:
+                graph = self._consider(signature, recording, ())
+            finally:
+                recording.tape.undo()
+            if graph is not None:
+                return graph
+        return None
+
+    def _consider(
+        self, signature: _Signature, recording: Recording, gradients: Sequence[tuple[Tensor, Tensor | None]]
+    ) -> Graph | None:
+        """Build a graph if this recording agrees with the one before."""
+        previous, signature.previous = signature.previous, recording
+        signature.attempts += 1
+        fault = recording.tape.refusal
+        if fault is None:
+            fault = "it was recorded only once" if previous is None else recording.difference(previous)
+        if fault is not None:
+            if (
+                recording.tape.refusal
+                and self._scalars
+                and any(own is not None and own.dtype is torch.float64 and not own.ndim for own in recording.inputs)
+            ):
+                self._scalars, signature.previous = False, None
+                signature.wait = 0
+            elif signature.attempts >= _ATTEMPTS or (recording.tape.refusal and previous and previous.tape.refusal):
+                self._set_back(signature, fault)
+            return None
+        try:
+            graph = self._graph(recording, gradients)
+        except Exception as error:  # Whatever went wrong in building, the function itself still works.
+            self._set_back(signature, str(error) if isinstance(error, Disagrees) else f"building it failed: {error!r}")
+            signature.wait = float("inf")
+            return None
+        self._keep(signature, graph)
+        return graph
+
+    def _graph(self, recording: Recording, gradients: Sequence[tuple[Tensor, Tensor | None]]) -> Graph:
+        if self.owner is None:
+            return Graph(recording, (), self.function, gradients)
+        return Graph(recording, [self.owner], None)
+
+    def _keep(self, signature: _Signature, graph: Graph) -> None:
+        # An earlier one may hold again, as after eval() and train(). But it may also be keeping old weights alive.
+        if signature.graphs:
+            signature.setbacks = 0 if signature.graphs[0].replays >= _PAID_OFF else signature.setbacks + 1
+        signature.graphs = [graph, *signature.graphs[:2]]
+        signature.previous, signature.attempts = None, 0
+        signature.wait = self._patience(max(signature.setbacks - 1, 0))
+        self._graphs = [(owner, each) for owner, each in [*self._graphs, (signature, graph)] if each in owner.graphs]
+        if len(self._graphs) > MOST_GRAPHS:
+            owner, oldest = self._graphs.pop(0)
+            owner.graphs.remove(oldest)
+            self._evictions += 1
+            owner.wait = self._patience(1 + self._evictions // MOST_GRAPHS)
+
+    def _set_back(self, signature: _Signature, reason: str) -> None:
+        signature.setbacks += 1
+        signature.previous, signature.attempts, signature.wait = None, 0, self._patience(signature.setbacks)
+        self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned and self.owner is None:
+            self._warned = True
+            name = getattr(self.function, "__name__", type(self.function).__name__)
+            warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=5)

@@ -1,0 +1,211 @@
+"""Arithmetic on one element of each of several tensors, as a tree. Shapes broadcast as they do in torch."""
+
+import math
+from collections.abc import Mapping
+from functools import reduce
+
+import torch
+
+from canter.graphs.views import COUNTING, Shape, View, broadcast, put
+
+FLOATS = (torch.float32, torch.float64)
+DTYPES = frozenset((*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool))
+Number = bool | int | float
+
+
+class Expr:
+    """`operation` is one that `codegen.values` knows. Both sides of an operator have one dtype.
+
+    A "load" reads `view`. A "take" reads it too, further along by as many elements as its argument says.
+    """
+
+    __slots__ = ("args", "dtype", "number", "operation", "shape", "view")
+    view: View
+    number: Number
+
+    def __init__(self, operation: str, dtype: torch.dtype, *args: "Expr", shape: Shape = ()) -> None:
+        self.operation, self.dtype, self.args = operation, dtype, args
+        for arg in args:
+            shape = broadcast(shape, arg.shape)
+        self.shape = shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def like(self, other: "Operand") -> "Expr":
+        return other.to(self.dtype) if isinstance(other, Expr) else constant(other, self.dtype)
+
+    def to(self, dtype: torch.dtype) -> "Expr":
+        return self if dtype is self.dtype else Expr("cast", dtype, self)
+
+    def apply(self, operation: str, *others: "Operand") -> "Expr":
+        return Expr(operation, self.dtype, self, *map(self.like, others))
+
+    def _compare(self, operation: str, other: "Operand") -> "Expr":
+        return Expr(operation, torch.bool, self, self.like(other))
+
+    def __add__(self, other: "Operand") -> "Expr":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Operand") -> "Expr":
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: Number) -> "Expr":
+        return self.like(other) - self
+
+    def __mul__(self, other: "Operand") -> "Expr":
+        return self if not isinstance(other, Expr) and other == 1 else self.apply("mul", other)
+
+    def __truediv__(self, other: "Operand") -> "Expr":
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: Number) -> "Expr":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Expr":
+        return self.apply("neg") if self.dtype in FLOATS else 0 - self
+
+    def __abs__(self) -> "Expr":
+        return self.apply("fabs") if self.dtype in FLOATS else where(self < 0, -self, self)
+
+    def __and__(self, other: "Operand") -> "Expr":
+        return self.apply("and", other)
+
+    def __or__(self, other: "Operand") -> "Expr":
+        return self.apply("or", other)
+
+    def __xor__(self, other: "Operand") -> "Expr":
+        return self.apply("xor", other)
+
+    def __invert__(self) -> "Expr":
+        return self ^ -1
+
+    def __lshift__(self, bits: "Operand") -> "Expr":
+        return self.apply("shl", bits)
+
+    def __rshift__(self, bits: "Operand") -> "Expr":
+        return self.apply("shr", bits)
+
+    def __lt__(self, other: "Operand") -> "Expr":
+        return self._compare("lt", other)
+
+    def __le__(self, other: "Operand") -> "Expr":
+        return self._compare("le", other)
+
+    def __gt__(self, other: "Operand") -> "Expr":
+        return self._compare("gt", other)
+
+    def __ge__(self, other: "Operand") -> "Expr":
+        return self._compare("ge", other)
+
+    def eq(self, other: "Operand") -> "Expr":
+        return self._compare("eq", other)
+
+    def ne(self, other: "Operand") -> "Expr":
+        return self._compare("ne", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("An expression has no value until its graph runs.")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Operand = Expr | Number
+
+
+def constant(number: Number, dtype: torch.dtype) -> Expr:
+    made = Expr("constant", dtype)
+    made.number = number
+    return made
+
+
+def load(view: View) -> Expr:
+    made = Expr("load", view.dtype, shape=view.shape)
+    made.view = view
+    return made
+
+
+def take(view: View, offset: Expr) -> Expr:
+    made = Expr("take", view.dtype, offset, shape=view.shape)
+    made.view = view
+    return made
+
+
+def positions(shape: Shape, dim: int) -> Expr:
+    """Each element's index along `dim`."""
+    sizes, strides = put((1,) * len(shape), dim, shape[dim]), put((0,) * len(shape), dim, 1)
+    return load(View(COUNTING, 0, sizes, strides, torch.int64))
+
+
+def where(condition: Expr, chosen: Operand, other: Operand) -> Expr:
+    """At least one of the two must be an expression."""
+    model = chosen if isinstance(chosen, Expr) else other
+    assert isinstance(model, Expr)
+    return Expr("select", model.dtype, condition, model.like(chosen), model.like(other))
+
+
+def checked(value: Expr, condition: Expr) -> Expr:
+    """`value`. The graph stops if the condition fails for any element."""
+    return Expr("check", value.dtype, value, condition)
+
+
+def bits_as(value: Expr, dtype: torch.dtype) -> Expr:
+    return Expr("bitcast", dtype, value)
+
+
+def is_nan(x: Expr) -> Expr:
+    return x.ne(x)
+
+
+def is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf if x.dtype in FLOATS else x.eq(x)
+
+
+def maximum(a: Expr, b: Operand) -> Expr:
+    """NaN if either is."""
+    larger = where(a < b, b, a)
+    return where(is_nan(a.like(b)), b, larger) if _may_be_nan(b) else larger
+
+
+def minimum(a: Expr, b: Operand) -> Expr:
+    smaller = where(a > b, b, a)
+    return where(is_nan(a.like(b)), b, smaller) if _may_be_nan(b) else smaller
+
+
+def _may_be_nan(x: Operand) -> bool:
+    if isinstance(x, Expr):
+        return x.dtype in FLOATS and (x.operation != "constant" or math.isnan(x.number))
+    return math.isnan(x)
+
+
+def clamp(x: Expr, low: Operand | None = None, high: Operand | None = None) -> Expr:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def polynomial(x: Expr, *coefficients: float) -> Expr:
+    """From the highest power down."""
+    return reduce(lambda total, term: total.apply("fmuladd", x, term), coefficients[1:], x.like(coefficients[0]))
+
+
+def nodes_of(*roots: Expr) -> list[Expr]:
+    """Every distinct part of some expressions."""
+    found, pending = dict[Expr, None](), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += node.args
+    return list(found)
+
+
+def substituted(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    done = dict(replacements)
+
+    def rebuilt(node: Expr) -> Expr:
+        if node not in done and node.args:
+            args = [rebuilt(arg) for arg in node.args]
+            done[node] = take(node.view, *args) if node.operation == "take" else Expr(node.operation, node.dtype, *args)
+        return done.get(node, node)
+
+    return rebuilt(root)

@@ -1,0 +1,105 @@
+"""One checked graph: copying arguments in, running it, and handing its results over."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.graphs.build import code_for
+from canter.graphs.check import disagreement
+from canter.graphs.program import GaveWay
+from canter.graphs.recording import Recording
+from canter.graphs.trees import unflatten
+from canter.graphs.watch import Watch
+
+_NUMPY_DTYPES = {
+    torch.float32,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+}
+
+
+class Disagrees(Exception):
+    """A graph did not give what its function gave."""
+
+
+def array_of(tensor: Tensor) -> np.ndarray | None:
+    return tensor.detach().numpy() if tensor.dtype in _NUMPY_DTYPES else None
+
+
+class Graph:
+    """`gradients` has each parameter's `.grad` from before the recorded call."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        modules: Iterable[nn.Module],
+        root: object,
+        gradients: Sequence[tuple[Tensor, Tensor | None]] = (),
+    ) -> None:
+        tape = self.tape = recording.tape
+        self.code = code_for(tape)
+        self.program = self.code.bind(tape)
+        if (fault := disagreement(tape, self.program)) is not None:
+            raise Disagrees(fault)
+        self.structure, self.results, self.replays = recording.structure, recording.results, 0
+        self.inputs = [(i, own) for i, own in enumerate(recording.inputs) if own is not None]
+        self._changed = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in tape.before]
+        self.written = [tensor for buffer, tensor in tape.tensors if buffer in tape.before]
+        self._stamped = [tensor for tensor in self.written if not tensor.is_inference()]
+        # A call may leave new gradients behind, or add to ones that it finds.
+        read = {id(tensor) for _, tensor in tape.tensors}
+        self._gradients = [
+            (p, old, p.grad, id(old) in read) for p, old in gradients if old is not p.grad or id(old) in read
+        ]
+        self.watch = Watch([tensor for _, tensor in tape.tensors], [*recording.modules, *modules], root)
+
+    def holds(self) -> bool:
+        """Whether the function would still do what it did."""
+        for param, old, _, is_read in self._gradients:
+            if param.grad is not old if is_read else (param.grad is None) != (old is None):
+                return False
+        return self.watch.holds()
+
+    def run(self) -> None:
+        """With the inputs in place."""
+        self.program()
+        self.replays += 1
+        if self._stamped:  # Autograd must know that graphs which saved the old values are stale.
+            torch.autograd.graph.increment_version(self._stamped)
+        for param, _, new, _ in self._gradients:
+            param.grad = new
+
+    def __call__(self, leaves: Sequence[object]) -> object:
+        if self._changed and shares_memory(leaves):
+            raise GaveWay
+        for i, own in self.inputs:
+            leaf = leaves[i]
+            if isinstance(leaf, Tensor):
+                own.copy_(leaf.detach() if leaf.requires_grad else leaf)
+            elif isinstance(leaf, float):
+                own.fill_(leaf)
+        self.run()
+        self.write_back(leaves)
+        return unflatten(self.structure, map(own_copy, self.results))
+
+    def write_back(self, leaves: Sequence[object]) -> None:
+        """Pass on the function's changes to its arguments."""
+        for i, own in self._changed:
+            if isinstance(leaf := leaves[i], Tensor):
+                leaf.detach().copy_(own)
+
+
+def own_copy(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def shares_memory(leaves: Sequence[object]) -> bool:
+    starts = [leaf.untyped_storage().data_ptr() for leaf in leaves if isinstance(leaf, Tensor) and leaf.numel()]
+    return len(set(starts)) < len(starts)

@@ -1,0 +1,102 @@
+"""A plan with memory to work on, ready to run."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from canter.graphs.machine import Library
+from canter.graphs.plan import Plan
+from canter.graphs.tape import Op, OwnGenerator, Tape, bytes_of, results_of
+from canter.graphs.views import GENERATOR, View
+
+
+class GaveWay(Exception):
+    """A check failed before anything was changed. The function itself will do what is right, or raise torch's error."""
+
+
+def call_of(op: Op, tape: Tape, tensor_of: Callable[[View], Tensor]) -> Callable[[], None]:
+    """What runs an operation through torch, and puts its results where the tape has them."""
+
+    def thawed(value: object) -> object:
+        if isinstance(value, View):
+            return tensor_of(value)
+        if isinstance(value, OwnGenerator):
+            return tape.generators[value.number]
+        return [thawed(item) for item in value] if isinstance(value, tuple) else value
+
+    if op.function is torch.ops.aten._local_scalar_dense.default:  # A branch, which is never left to torch.
+        return lambda: None
+    args, kwargs = [thawed(arg) for arg in op.args], {name: thawed(value) for name, value in op.kwargs}
+    targets = [(i, tensor_of(view)) for i, view in enumerate(op.results) if view is not None]
+
+    def call() -> None:
+        results = results_of(op.function(*args, **kwargs))
+        for i, target in targets:
+            result = results[i]
+            assert isinstance(result, Tensor)
+            target.copy_(result)
+
+    return call
+
+
+class Program:
+    """`storages` has memory for each buffer that the tape keeps."""
+
+    def __init__(self, plan: Plan, library: Library, tape: Tape, storages: Mapping[int, UntypedStorage]) -> None:
+        self.plan, self._library, self._storages = plan, library, storages
+        self._block = torch.empty(plan.size, dtype=torch.uint8, device="cpu").untyped_storage()
+        self._state = bytes_of(storages[GENERATOR])
+        self._others = tape.generators[1:]
+        self.draws = any(op.draws for op in tape.ops)
+        starts = {buffer: self._block.data_ptr() + place for buffer, place in plan.places.items()}
+        starts.update({buffer: storage.data_ptr() for buffer, storage in storages.items()})
+        table: list[int] = []
+        self._undoable: dict[int, bool] = {}  # By each step's place in the table.
+        parts: list[int | Callable[[], None]] = []
+        for step in plan.steps:
+            if isinstance(step.work, int):
+                op = tape.ops[step.work]
+                call = call_of(op, tape, self._tensor)
+                parts.append(partial(_with_state, self._state, call) if op.draws else call)
+                table.append(0)
+                continue
+            if not table or not isinstance(parts[-1], int):
+                parts.append(len(table))
+            self._undoable[len(table)] = step.undoable
+            table += library.address(step.work), len(step.pointers), *[starts[b] + byte for b, byte in step.pointers]
+        self._table = np.array([*table, 0], np.uint64)
+        self._first = self._table.ctypes.data
+        self._parts = [partial(library.run, self._first + 8 * p) if isinstance(p, int) else p for p in parts]
+
+    def _tensor(self, view: View) -> Tensor:
+        if view.buffer in self._storages:
+            return view.on(self._storages[view.buffer])
+        return view.on(self._block, self.plan.places[view.buffer])
+
+    def __call__(self) -> None:
+        generator = torch.default_generator
+        if self.draws:
+            self._state.copy_(before := generator.get_state())
+            others = [other.get_state() for other in self._others]
+        for part in self._parts:
+            if (failed := part()) is None:
+                continue
+            if not self._undoable[(failed - self._first) // 8]:
+                raise IndexError(
+                    "A captured function met an index out of range, a division by 0, or a bad probability."
+                )
+            if self.draws:
+                for each, state in zip((generator, *self._others), (before, *others), strict=True):
+                    each.set_state(state)
+            raise GaveWay
+        if self.draws:
+            generator.set_state(self._state)
+
+
+def _with_state(state: Tensor, call: Callable[[], None]) -> None:
+    torch.default_generator.set_state(state)
+    call()
+    state.copy_(torch.default_generator.get_state())
