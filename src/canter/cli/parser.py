@@ -93,6 +93,11 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     for name, metavar, text in _RESUME_FLAGS:
         resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
+    switch = argparse.BooleanOptionalAction
+    resume.add_argument(
+        "--graphs", dest=SETTING + "graphs", default=argparse.SUPPRESS, action=switch, help="use graphs"
+    )
+
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
     play.add_argument("--episodes", type=count, default=100, metavar="N", help="episodes to play (100)")
     play.add_argument("--seed", type=count, metavar="N", help="seed of the episodes (the run's)")

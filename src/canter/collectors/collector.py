@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter.collectors.weights import check_weights, load_weights, weights_of
-from canter.data.columns import TRAJ_IDS, Row
+from canter.data.columns import TRAJ_IDS, Row, to_row
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.rollout import Rollout
@@ -66,6 +66,15 @@ class BaseCollector:
         batch = self._batch()
         self._frames += self.frames_per_batch
         return batch if self.postproc is None else self.postproc(batch)
+
+    def next_columns(self) -> Row:
+        """The next batch as a flat dict of NumPy arrays, whatever `total_frames` is and without `postproc`."""
+        columns = self._columns()
+        self._frames += self.frames_per_batch
+        return columns
+
+    def _columns(self) -> Row:
+        return to_row(self._batch())
 
     def __len__(self) -> int:
         if self.total_frames == math.inf:
@@ -172,9 +181,9 @@ class Collector(BaseCollector):
         self.reset()
 
     def _batch(self) -> TensorDictBase:
-        return self._loop.as_tensordict(self._collect(), self.storing_device)
+        return self._loop.as_tensordict(self._columns(), self.storing_device)
 
-    def _collect(self) -> Row:
+    def _columns(self) -> Row:
         if self.reset_at_each_iter:
             self.reset()
         with set_exploration_type(self.exploration_type):

@@ -23,6 +23,7 @@ from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process
 from canter.envs.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather, pickled
 from canter.envs.seeding import as_seed, derive_seeds
 from canter.envs.serial import check_alike, member_states, per_member
+from canter.graphs.cpu import are_enabled
 
 
 class MultiCollector(BaseCollector):
@@ -77,8 +78,9 @@ class MultiCollector(BaseCollector):
         self._start_method, self._use_buffers = mp_start_method, use_buffers is not False
         # Workers on other machines may lack the device that the policy is on here.
         acting = pickled(policy if device is None else placed_on(policy, "cpu"))
+        options = acting, device, max_frames_per_traj, exploration_type, are_enabled()
         self._makers = [
-            pickled(functools.partial(Runner, *member, acting, device, max_frames_per_traj, exploration_type))
+            pickled(functools.partial(Runner, *member, *options))
             for member in _members(create_env_fn, create_env_kwargs, num_workers)
         ]
         self.num_workers = len(self._makers)

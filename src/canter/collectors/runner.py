@@ -13,6 +13,7 @@ from canter.envs.remote import Reply
 from canter.envs.rollout import Rollout
 from canter.envs.seeding import derive_seeds
 from canter.envs.streams import seed_globals
+from canter.graphs import cpu_graphs
 
 
 @dataclass
@@ -38,7 +39,9 @@ class Runner:
         device: Device,
         max_frames_per_traj: int | None,
         exploration_type: Any,
+        graphs: bool,
     ) -> None:
+        self._graphs = graphs
         self.env = make_env(source, options, max_frames_per_traj)
         self.close, self.exploration_type = self.env.close, exploration_type
         try:
@@ -64,7 +67,7 @@ class Runner:
             self.env._set_seed(order.seed)
         if order.reset:
             self.loop.restart()
-        with set_exploration_type(self.exploration_type):
+        with set_exploration_type(self.exploration_type), cpu_graphs(self._graphs):
             columns = self.loop.run(order.steps, random=order.random)
         return self.env.state_dict() if order.wants_env_state else None, columns
 

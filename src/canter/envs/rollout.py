@@ -12,7 +12,7 @@ from canter.data.keys import Key, key_of, missing_key, under
 from canter.envs.spec_set import Forms
 from canter.modules.program import Batch
 from canter.modules.random_policy import RandomPolicy
-from canter.modules.row_policy import RowPolicy, device_of, policy_steps, random_row_policy, row_policy
+from canter.modules.row_policy import RowPolicy, policy_steps, random_row_policy, row_policy
 
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
@@ -62,7 +62,7 @@ class Rollout:
         self._act: RowPolicy | None = None
         if policy is not None and policy is not self._random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            self._act = row_policy(steps, Batch(self.batch_size, self._layout.groups), device_of(policy), graphed)
+            self._act = row_policy(policy, steps, Batch(self.batch_size, self._layout.groups), 3 if graphed else None)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""

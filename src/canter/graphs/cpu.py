@@ -1,18 +1,20 @@
 """A function's graphs on the CPU: when one is recorded, which one a call gets, and when the function runs itself."""
 
 import contextlib
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from canter.graphs.effects import is_understood
-from canter.graphs.graph import Disagrees, Graph, own_copy, shares_memory
+from canter.graphs.graph import Disagrees, Gradients, Graph, own_copy, shares_memory
 from canter.graphs.program import GaveWay
 from canter.graphs.recording import Call, NeedsFloats, Recording, is_plain, record
 from canter.graphs.tracing import runs_eagerly
@@ -63,76 +65,91 @@ class _Signature:
     setbacks: int = 0
 
 
+def _call(function: Callable[..., object], structure: Structure, keywords: bool, leaves: Sequence[object]) -> object:
+    given = unflatten(structure, iter(leaves))
+    assert isinstance(given, tuple)
+    return function(*given[0], **given[1]) if keywords else function(*given)
+
+
 class Replayed:
     """`function`, replayed once it has been called `warmup` times with the same shapes and constants.
 
-    Recording is part of two ordinary calls. With `owner`, the function is that module's own doing, and has no effects
-    in Python. It is then recorded in rehearsals that are undone, only if the module is understood, and without a word
-    if that fails.
+    Recording is part of two ordinary calls. With `owner`, the function is that module's own doing, and it is recorded
+    only if the module is understood. It then has no effects in Python, so the recordings are rehearsals that are undone.
+    If `sealed`, nothing else can reach what the function uses, and replays do not look for changes.
+    If `quiet`, nobody asked for a graph, so nobody is told when there is none.
     """
 
     differentiable = False
 
-    def __init__(self, function: Callable[..., object], warmup: int = 3, owner: nn.Module | None = None) -> None:
-        self.function, self.warmup, self.owner = function, warmup, owner
+    def __init__(
+        self,
+        function: Callable[..., object],
+        warmup: int = 3,
+        *,
+        owner: nn.Module | None = None,
+        sealed: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        self.function, self.warmup, self.owner, self.sealed, self._warned = function, warmup, owner, sealed, quiet
         self._signatures: dict[Hashable, _Signature] = {}
         self._graphs: list[tuple[_Signature, Graph]] = []
-        self._scalars, self._warned, self._evictions = True, False, 0
-        self._lock = threading.Lock()
+        self._scalars, self._evictions = True, 0
+        self.lock = threading.Lock()
         self.latest: Graph | None = None  # What served the last call.
+        self.latest_structure: Structure = None  # Of its arguments.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.function, self.warmup, self.owner)
+        """A copy starts without graphs."""
+        options = {"owner": self.owner, "sealed": self.sealed, "_warned": self._warned}
+        return type(self), (self.function, self.warmup), options
+
+    def keeps(self, graph: Graph) -> bool:
+        return any(graph is each for _, each in self._graphs)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        leaves: list[object] = []
         if not runs_eagerly():  # It becomes part of whatever is being traced.
             return self.function(*args, **kwargs)
+        leaves: list[object] = []
         structure = flatten((args, kwargs) if kwargs else args, leaves)
+        call = partial(_call, self.function, structure, bool(kwargs))
+        self.latest, self.latest_structure = None, structure
         # The graphs have one set of buffers, so a second thread does without.
-        if not (_enabled.get() and self._lock.acquire(blocking=False)):
-            return self._eagerly(self._call(structure, bool(kwargs)), leaves)
+        if not (_enabled.get() and self.lock.acquire(blocking=False)):
+            return self._eagerly(call, leaves)
         try:
-            return self._dispatch(structure, bool(kwargs), leaves)
+            return self._dispatch(call, (structure, bool(kwargs)), leaves)
+        except GaveWay:
+            return self._eagerly(call, leaves)
+        except NeedsFloats:
+            self._scalars = False
+            return self._eagerly(call, leaves)
         finally:
-            self._lock.release()
+            self.lock.release()
 
-    def _call(self, structure: Structure, keywords: bool) -> Call:
-        def call(leaves: Sequence[object]) -> object:
-            given = unflatten(structure, iter(leaves))
-            assert isinstance(given, tuple)
-            return self.function(*given[0], **given[1]) if keywords else self.function(*given)
-
-        return call
-
-    def _dispatch(self, structure: Structure, keywords: bool, leaves: list[object]) -> object:
-        scalars, self.latest = self._scalars, None
+    def _dispatch(self, call: Call, form: Hashable, leaves: list[object]) -> object:
+        scalars = self._scalars
         forms = [
             (x.shape, x.dtype) if isinstance(x, Tensor) else float if scalars and isinstance(x, float) else (type(x), x)
             for x in leaves
         ]
         try:
-            signature = self._signatures.get(key := (structure, keywords, modes(), *forms)) or self._add_signature(key)
+            signature = self._signatures.get(key := (form, modes(), *forms)) or self._add_signature(key)
         except TypeError:
             self._warn("an argument is neither a tensor nor a value that can be hashed")
-            return self._eagerly(self._call(structure, keywords), leaves)
-        for graph in signature.graphs:
-            if graph.holds():
-                return self._replay(signature, graph, structure, keywords, leaves)
-        call = self._call(structure, keywords)
-        signature.wait -= 1
-        if signature.wait >= 0 or not all(is_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
             return self._eagerly(call, leaves)
-        try:
+        graph = next((graph for graph in signature.graphs if self.sealed or graph.holds()), None)
+        if graph is None:
+            signature.wait -= 1
+            if signature.wait >= 0 or not all(is_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
+                return self._eagerly(call, leaves)
             if self.owner is None:
                 return self._record(signature, call, leaves)
-            made = self._rehearse(signature, call, leaves)
-        except NeedsFloats:
-            self._scalars = False
-            return self._eagerly(call, leaves)
-        return (
-            self._eagerly(call, leaves) if made is None else self._replay(signature, made, structure, keywords, leaves)
-        )
+            if (graph := self._rehearse(signature, call, leaves)) is None:
+                return self._eagerly(call, leaves)
+        result = graph(leaves)
+        self.latest = graph
+        return result
 
     def _add_signature(self, key: Hashable) -> _Signature:
         if len(self._signatures) >= _MOST_SIGNATURES:
@@ -144,16 +161,6 @@ class Replayed:
     def _patience(self, setbacks: int) -> int:
         """Each time that a build is wasted the next one waits longer, so the waste stays a small share of the time."""
         return max(self.warmup - (self.owner is None), 0) + (16 << 2 * setbacks if setbacks else 0)
-
-    def _replay(
-        self, signature: _Signature, graph: Graph, structure: Structure, keywords: bool, leaves: list[object]
-    ) -> object:
-        try:
-            result = graph(leaves)
-        except GaveWay:
-            return self._eagerly(self._call(structure, keywords), leaves)
-        self.latest = graph
-        return result
 
     def _eagerly(self, call: Call, leaves: list[object]) -> object:
         """An ordinary call, with the terms of a replay: nothing that goes in or comes out is tied to autograd."""
@@ -171,7 +178,7 @@ class Replayed:
             recording.tape.undo()
             self._set_back(signature, "it changes arguments in place that share their memory")
             return self._eagerly(call, leaves)
-        self._consider(signature, recording, gradients)
+        self._consider(signature, call, recording, gradients)
         for leaf, own in changed:
             if isinstance(leaf, Tensor):
                 leaf.detach().copy_(own)
@@ -181,50 +188,47 @@ class Replayed:
         assert self.owner is not None
         lazy = any(isinstance(param, nn.UninitializedParameter) for param in self.owner.parameters())
         if lazy or not is_understood(self.owner):
-            self._set_back(signature, "")
-        while signature.wait < 0:
+            self._set_back(signature, "some of its modules have hooks, or code that is not understood")
+        scalars = self._scalars
+        while signature.wait < 0 and self._scalars is scalars:
             recording = record(call, leaves, self._scalars, self.differentiable)
             try:
-                graph = self._consider(signature, recording, ())
+                graph = self._consider(signature, call, recording, ())
             finally:
                 recording.tape.undo()
             if graph is not None:
                 return graph
         return None
 
-    def _consider(
-        self, signature: _Signature, recording: Recording, gradients: Sequence[tuple[Tensor, Tensor | None]]
-    ) -> Graph | None:
+    def _consider(self, signature: _Signature, call: Call, recording: Recording, gradients: Gradients) -> Graph | None:
         """Build a graph if this recording agrees with the one before."""
         previous, signature.previous = signature.previous, recording
         signature.attempts += 1
-        fault = recording.tape.refusal
-        if fault is None:
-            fault = "it was recorded only once" if previous is None else recording.difference(previous)
-        if fault is not None:
-            if (
-                recording.tape.refusal
-                and self._scalars
-                and any(own is not None and own.dtype is torch.float64 and not own.ndim for own in recording.inputs)
-            ):
-                self._scalars, signature.previous = False, None
-                signature.wait = 0
-            elif signature.attempts >= _ATTEMPTS or (recording.tape.refusal and previous and previous.tape.refusal):
-                self._set_back(signature, fault)
+        if (refusal := recording.tape.refusal) is not None:
+            if self._scalars and any(isinstance(leaf, float) for leaf in recording.leaves):  # It may be reading one.
+                self._scalars = False
+            elif signature.attempts >= _ATTEMPTS or (previous is not None and previous.tape.refusal is not None):
+                self._set_back(signature, refusal)
+            return None
+        if previous is None:
+            return None
+        if (difference := recording.difference(previous)) is not None:
+            if signature.attempts >= _ATTEMPTS:
+                self._set_back(signature, difference)
             return None
         try:
-            graph = self._graph(recording, gradients)
+            graph = self._graph(call, recording, gradients)
         except Exception as error:  # Whatever went wrong in building, the function itself still works.
             self._set_back(signature, str(error) if isinstance(error, Disagrees) else f"building it failed: {error!r}")
-            signature.wait = float("inf")
+            signature.wait = math.inf
             return None
         self._keep(signature, graph)
         return graph
 
-    def _graph(self, recording: Recording, gradients: Sequence[tuple[Tensor, Tensor | None]]) -> Graph:
-        if self.owner is None:
-            return Graph(recording, (), self.function, gradients)
-        return Graph(recording, [self.owner], None)
+    def _graph(self, call: Call, recording: Recording, gradients: Gradients) -> Graph:
+        if self.owner is not None:
+            return Graph(recording, [self.owner], None)
+        return Graph(recording, (), None if self.sealed else self.function, gradients)
 
     def _keep(self, signature: _Signature, graph: Graph) -> None:
         # An earlier one may hold again, as after eval() and train(). But it may also be keeping old weights alive.
@@ -246,7 +250,7 @@ class Replayed:
         self._warn(reason)
 
     def _warn(self, reason: str) -> None:
-        if not self._warned and self.owner is None:
+        if not self._warned:
             self._warned = True
             name = getattr(self.function, "__name__", type(self.function).__name__)
-            warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=5)
+            warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=2)

@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import numpy as np
@@ -17,13 +17,15 @@ MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in MODULE_HOOKS]
 TORCH_FIELDS = frozenset(vars(nn.Module())) - {"_buffers"}
 _LIBRARIES = "torch.", "tensordict.", "canter."
+_CODE = FunctionType, BuiltinFunctionType, ModuleType, type, property, staticmethod, classmethod
+_HOLD_USERS_CODE = "torch.jit.", "torch.fx.", "torch._dynamo."
 _LONGEST = 64  # Of a container, only this many items are looked at, besides its length.
 
 
 def is_library_code(thing: object) -> bool:
     """Whether a function or a class, or an object's class, is torch's, tensordict's or Canter's."""
     owner = thing if isinstance(thing, type | FunctionType) else type(thing)
-    return f"{owner.__module__}.".startswith(_LIBRARIES)
+    return (place := f"{owner.__module__}.").startswith(_LIBRARIES) and not place.startswith(_HOLD_USERS_CODE)
 
 
 def is_understood(module: nn.Module) -> bool:
@@ -67,20 +69,20 @@ def fingerprint(value: object, depth: int = 3) -> object:
     return fingerprint(vars(value), depth) if hasattr(value, "__dict__") else repr(value)
 
 
-def _own_functions(module: nn.Module) -> list[FunctionType]:
+def own_functions(module: nn.Module) -> list[FunctionType]:
     """The user's code in a module: its methods, and functions that it holds."""
     holders = [vars(module), *(vars(kind) for kind in type(module).__mro__[:-1] if not is_library_code(kind))]
     found = [value for holder in holders for name, value in holder.items() if name != "__init__"]
     return [value for value in found if isinstance(value, FunctionType) and not is_library_code(value)]
 
 
-def state_reader(module: nn.Module) -> Callable[[], dict[str, object]]:
-    """What gives a fingerprint of each attribute of a module, and of each variable that the user's code in it names."""
-    functions = _own_functions(module)
+def state_reader(module: nn.Module, attributes: Iterable[str] | None = None) -> Callable[[], dict[str, object]]:
+    """What gives a fingerprint of a module's attributes, and of each variable that the user's code in it names."""
+    functions = own_functions(module)
     classes = [kind for kind in type(module).__mro__[:-1] if not is_library_code(kind)]
     named = [(vars(kind), name) for kind in classes for name in vars(kind) if not name.startswith("__")]
     named += [(f.__globals__, name) for f in functions for name in names_in(f.__code__) if name in f.__globals__]
-    named = [(space, name) for space, name in named if not isinstance(space[name], FunctionType | ModuleType | type)]
+    named = [(space, name) for space, name in named if not isinstance(space[name], _CODE)]
     cells = [pair for f in functions for pair in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)]
 
     def read() -> dict[str, object]:
@@ -88,13 +90,11 @@ def state_reader(module: nn.Module) -> Callable[[], dict[str, object]]:
         for name, cell in cells:
             with contextlib.suppress(ValueError):  # It has no value yet.
                 state[name] = fingerprint(cell.cell_contents)
-        return state | {name: fingerprint(value) for name, value in vars(module).items() if name not in TORCH_FIELDS}
+        for name in vars(module).keys() - TORCH_FIELDS if attributes is None else attributes:
+            state[name] = fingerprint(vars(module).get(name))
+        return state
 
     return read
-
-
-def has_own_code(module: nn.Module) -> bool:
-    return bool(_own_functions(module))
 
 
 @contextlib.contextmanager
@@ -110,7 +110,7 @@ def python_effects(refuse: Callable[[str], None]) -> Iterator[list[nn.Module]]:
             before[id(module)] = (read := state_reader(module)), read()
             if has_hooks(module):
                 refuse(f"a {type(module).__name__} has a hook, which a replay would not call")
-            if any("print" in names_in(f.__code__) for f in _own_functions(module) if f.__name__ == "forward"):
+            if any("print" in names_in(f.__code__) for f in own_functions(module) if f.__name__ == "forward"):
                 refuse(f"{type(module).__name__}.forward prints, which a replay would not")
 
     if any(GLOBAL_HOOKS):

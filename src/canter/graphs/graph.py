@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,37 +10,25 @@ from canter.graphs.check import disagreement
 from canter.graphs.program import GaveWay
 from canter.graphs.recording import Recording
 from canter.graphs.trees import unflatten
+from canter.graphs.views import views_in
 from canter.graphs.watch import Watch
 
-_NUMPY_DTYPES = {
-    torch.float32,
-    torch.float64,
-    torch.int64,
-    torch.int32,
-    torch.int16,
-    torch.int8,
-    torch.uint8,
-    torch.bool,
-}
+Gradients = Sequence[tuple[Tensor, Tensor | None]]  # Each parameter's `.grad` from before the recorded call.
 
 
 class Disagrees(Exception):
     """A graph did not give what its function gave."""
 
 
-def array_of(tensor: Tensor) -> np.ndarray | None:
-    return tensor.detach().numpy() if tensor.dtype in _NUMPY_DTYPES else None
-
-
 class Graph:
-    """`gradients` has each parameter's `.grad` from before the recorded call."""
+    """Besides what the recording used, it watches `modules`, and the way from `root` to any of that."""
 
     def __init__(
         self,
         recording: Recording,
         modules: Iterable[nn.Module],
         root: object,
-        gradients: Sequence[tuple[Tensor, Tensor | None]] = (),
+        gradients: Gradients = (),
     ) -> None:
         tape = self.tape = recording.tape
         self.code = code_for(tape)
@@ -49,8 +36,11 @@ class Graph:
         if (fault := disagreement(tape, self.program)) is not None:
             raise Disagrees(fault)
         self.structure, self.results, self.replays = recording.structure, recording.results, 0
+        self.leaves = recording.leaves
         self.inputs = [(i, own) for i, own in enumerate(recording.inputs) if own is not None]
         self._changed = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in tape.before]
+        used = {view.buffer for view in views_in((*tape.ops, *recording.layout))}
+        self._read = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in used]
         self.written = [tensor for buffer, tensor in tape.tensors if buffer in tape.before]
         self._stamped = [tensor for tensor in self.written if not tensor.is_inference()]
         # A call may leave new gradients behind, or add to ones that it finds.
@@ -79,21 +69,20 @@ class Graph:
     def __call__(self, leaves: Sequence[object]) -> object:
         if self._changed and shares_memory(leaves):
             raise GaveWay
-        for i, own in self.inputs:
-            leaf = leaves[i]
-            if isinstance(leaf, Tensor):
-                own.copy_(leaf.detach() if leaf.requires_grad else leaf)
-            elif isinstance(leaf, float):
-                own.fill_(leaf)
+        copy_in(self._read, leaves)
         self.run()
-        self.write_back(leaves)
-        return unflatten(self.structure, map(own_copy, self.results))
-
-    def write_back(self, leaves: Sequence[object]) -> None:
-        """Pass on the function's changes to its arguments."""
         for i, own in self._changed:
             if isinstance(leaf := leaves[i], Tensor):
                 leaf.detach().copy_(own)
+        return unflatten(self.structure, map(own_copy, self.results))
+
+
+def copy_in(inputs: Iterable[tuple[int, Tensor]], leaves: Sequence[object]) -> None:
+    for i, own in inputs:
+        if isinstance(leaf := leaves[i], Tensor):
+            own.copy_(leaf.detach() if leaf.requires_grad else leaf)
+        elif isinstance(leaf, float):
+            own.fill_(leaf)
 
 
 def own_copy(value: object) -> object:

@@ -21,6 +21,7 @@ class Recording:
     """`inputs` has the graph's own tensor for each leaf of the arguments, or None for one that is a constant."""
 
     tape: Tape
+    leaves: list[object]  # Of the arguments, with each tensor's copy in its place.
     inputs: list[Tensor | None]
     results: list[object]
     structure: Structure
@@ -74,7 +75,8 @@ def record(call: Call, leaves: Sequence[object], scalars: bool, differentiable: 
     for _, tensor in tape.tensors:
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             recorder.refuse("a parameter has a hook on its gradient, which a replay would not call")
-    return Recording(tape, inputs, results, structure, modules, layout)
+    kept = [own if isinstance(leaf, Tensor) else leaf for leaf, own in zip(leaves, inputs, strict=True)]
+    return Recording(tape, kept, inputs, results, structure, modules, layout)
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:

@@ -1,7 +1,6 @@
 """Recording the operations of one call, while they really run."""
 
 import itertools
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +12,11 @@ from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from canter.graphs.tracing import is_recording, set_recording
 from canter.graphs.views import GENERATOR, View
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_state = threading.local()
-
-
-def is_recording() -> bool:
-    """Whether this thread's operations are going onto a tape, so that work done outside torch would be missed."""
-    return getattr(_state, "recording", False)
 
 
 class Op(NamedTuple):
@@ -117,6 +111,12 @@ def _has_no_fixed_shape(function: OpOverload) -> bool:
     return torch.Tag.dynamic_output_shape in function.tags
 
 
+@cache
+def _reads_values(function: OpOverload) -> bool:
+    """Whether a number that it returns may depend on more than its arguments' shapes and dtypes."""
+    return function.namespace != "aten" or torch.Tag.data_dependent_output in function.tags
+
+
 def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
@@ -150,11 +150,12 @@ class Recorder(TorchDispatchMode):
         return False  # Or torch would import its compiler here, which takes seconds.
 
     def __enter__(self) -> "Recorder":
-        self._was_recording, _state.recording = is_recording(), True
+        self._was_recording = is_recording()
+        set_recording(True)
         return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        _state.recording = self._was_recording
+        set_recording(self._was_recording)
         super().__exit__(*exception)
 
     def refuse(self, reason: str) -> None:
@@ -262,9 +263,7 @@ class Recorder(TorchDispatchMode):
             # Nothing has been changed yet, so a replay that finds the other answer can give way to the function.
             tape.ops.append(Op(function, (*args, result), (), (), ()))
             return
-        if any(isinstance(part, bool | int | float | complex) for part in parts) and not function.__name__.startswith(
-            ("is_", "sym_", "_has_", "_fused_sdp_choice")
-        ):
+        if _reads_values(function) and any(isinstance(part, bool | int | float | complex) for part in parts):
             self.refuse(
                 f"{function.__name__.removesuffix('.default')} reads a tensor's value in Python, as .item() does"
             )

@@ -1,5 +1,7 @@
 """Whether something is watching a call, so that a short cut around it would be missed."""
 
+import threading
+
 import torch
 from torch import nn
 from torch.autograd import forward_ad
@@ -7,6 +9,18 @@ from torch.compiler import is_dynamo_compiling
 
 _transforming, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _tracing, _casting = torch._C._is_tracing, torch._C._is_any_autocast_enabled
+
+
+_thread = threading.local()
+
+
+def is_recording() -> bool:
+    """Whether this thread's operations are going onto a tape, so that work done outside torch would be missed."""
+    return getattr(_thread, "recording", False)
+
+
+def set_recording(recording: bool) -> None:
+    _thread.recording = recording
 
 
 def runs_eagerly() -> bool:

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from canter.graphs import effects
 
 _MOST_VISITED, _DEEPEST, _LONGEST = 5000, 6, 512
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_SIMPLE = int, float, str, type(None), Tensor
 _gradient_state = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _contents = attrgetter("cell_contents")
 Holder = Mapping[object, object] | list[object] | CellType
@@ -89,12 +91,18 @@ class Watch:
                     self._add_entry(value, key, tensor)
             elif isinstance(value, dict | list) and value and (name == "_modules" or name not in effects.TORCH_FIELDS):
                 self._add_container(value)
-        if effects.has_own_code(module):
-            self._readings.append((read := effects.state_reader(module), read()))
+        if effects.own_functions(module):  # The user's code may read anything that it can reach.
+            deep = [name for name in state.keys() - _MODULE_FIELDS if not isinstance(state[name], _SIMPLE)]
+            if reading := (read := effects.state_reader(module, deep))():
+                self._readings.append((read, reading))
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         for name in ("state", "param_groups"):
             self._add_entry(vars(optimizer), name, getattr(optimizer, name))
+        for param, state in optimizer.state.items():
+            self._add_entry(optimizer.state, param, state)
+            for name, value in state.items():
+                self._add_entry(state, name, value)
         # A group may say which of its settings it keeps in tensors, where a graph sees them change.
         self._readings.append((read := partial(_settings, optimizer), read()))
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter.graphs.tracing import is_recording
 from canter.kernels.jit import kernel
 
 LANES = 4
@@ -127,10 +128,23 @@ _scan_op.register_fake(lambda a, b: b.new_empty(b.shape))
 _scan_op.register_autograd(_backward, setup_context=_save)
 
 
+def _by_doubling(a: Tensor, b: Tensor) -> Tensor:
+    """The scan in a few operations on whole rows, which a graph can hold. Each round looks twice as far ahead."""
+    a, b, reach = a.clone(), b.clone(), 1
+    while reach < b.shape[-1]:
+        near = a[..., :-reach].clone()
+        b[..., :-reach] += torch.where(near == 0, 0, near * b[..., reach:])
+        a[..., :-reach] = near * a[..., reach:]
+        reach *= 2
+    return b
+
+
 def reverse_scan(a: Tensor, b: Tensor) -> Tensor:
     """x[t] = b[t] + a[t] x[t + 1] along the last dimension, with 0 beyond its end. Differentiable.
 
     `a` and `b` share a shape, a device and a dtype, float32 or float64.
     """
+    if is_recording() and not (torch.is_grad_enabled() and a.requires_grad):
+        return _by_doubling(a, b)
     tracked = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
     return _scan_op(a, b) if tracked or torch.compiler.is_compiling() else _scan(a, b)

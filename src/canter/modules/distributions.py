@@ -208,8 +208,8 @@ class Categorical(_Light):
         scores = self._scores
         if value.shape != self._batch_shape:
             _check_scored(value, self._batch_shape)
-            shape = torch.broadcast_shapes(value.shape, self._batch_shape)
-            scores, value = scores.expand(*shape, -1), value.expand(shape)
+            value = torch.broadcast_tensors(value, scores[..., 0])[0]
+            scores = scores.expand(*value.shape, -1)
         try:
             return scores.log_softmax(-1).gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
         except RuntimeError as error:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.data.specs import Device
-from canter.modules.compiled_tanh import takes_rational_tanh, tanh
 from canter.graphs.tracing import has_hooks
+from canter.modules.compiled_tanh import takes_rational_tanh, tanh
 
 
 class MLP(nn.Sequential):

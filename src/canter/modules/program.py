@@ -33,8 +33,8 @@ from canter.data.keys import (
     nest,
     path_of,
 )
-from canter.modules import distributions
 from canter.graphs.tracing import has_hooks
+from canter.modules import distributions
 
 # torch's class spends longer checking its arguments than sampling. Canter's draws the same numbers.
 _LIGHTER: dict[Any, Any] = {torch.distributions.Categorical: distributions.Categorical}

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,17 @@ import torch
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
+from canter import graphs
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
-from canter import graphs
-from canter.modules.program import Batch, Call, Step, flatten, inputs_of
+from canter.graphs.arrays import on_arrays
+from canter.graphs.cpu import Replayed
+from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run
 from canter.modules.random_policy import RandomPolicy, mask_key
 
 # Given a row, it returns what the policy wrote.
 RowPolicy = Callable[[Row], Row]
+_WORTH_A_GRAPH = 100  # Calls that take about as long as loading one from the cache.
 _RANDOM_BLOCK = 1 << 16  # About how many numbers a random policy draws at once.
 
 
@@ -47,25 +50,26 @@ def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> li
     return [Call(policy, tuple(inputs), tuple(actions))]
 
 
-def row_policy(steps: list[Step], batch: Batch, device: torch.device, graphed: bool = False) -> RowPolicy:
-    """Only the leaves that the steps read are turned into tensors.
+def row_policy(policy: object, steps: list[Step], batch: Batch, warmup: int | None = None) -> RowPolicy:
+    """Runs the policy's `steps`. Only the leaves that they read are turned into tensors.
 
-    If `graphed`, steps that are all understood are replayed as a graph, on a device that has graphs.
+    Steps that are all understood are replayed as a graph after `warmup` calls. Without one, that is only on the CPU,
+    and only once they have been called often enough to be worth it.
     """
-    inputs = inputs_of(steps)
+    inputs, device = inputs_of(steps), device_of(policy)
     roots = None if inputs is None else {path_of(key)[0] for key in inputs}
-    on_cpu = device.type == "cpu"
 
-    def written(given: Leaves, mode: Any = None) -> Leaves:  # Each mode gets a graph of its own.
-        values = given.copy()
-        for step in steps:
-            step(values, batch)
+    def choose_actions(given: Leaves, mode: object = None) -> Leaves:  # Each mode gets a graph of its own.
+        values = run(steps, given.copy(), batch)
         return {key: value for key, value in values.items() if value is not given.get(key)}
 
-    graphed = graphed and inputs is not None and device.type in graphs.RECORDERS
-    replay = graphs.capture(written, device) if graphed else None
+    replay: Callable[..., Leaves] | None = None
+    if inputs is not None and warmup is not None and device.type in graphs.RECORDERS:
+        replay = graphs.capture(choose_actions, device)
+    elif inputs is not None and device.type == "cpu" and isinstance(policy, nn.Module):
+        replay = Replayed(choose_actions, _WORTH_A_GRAPH if warmup is None else warmup, owner=policy, quiet=not warmup)
 
-    def act(row: Row) -> Row:
+    def act(row: Mapping[Key, np.ndarray]) -> Row:
         given: Leaves = {
             key: to_leaf(array)
             for key, array in row.items()
@@ -73,11 +77,11 @@ def row_policy(steps: list[Step], batch: Batch, device: torch.device, graphed: b
         }
         if replay is not None and all(isinstance(leaf, Tensor) for leaf in given.values()):
             return {key: to_array(value) for key, value in replay(given, interaction_type()).items()}
-        if not on_cpu:
+        if device.type != "cpu":
             given = {key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()}
-        return {key: to_array(value) for key, value in written(given).items()}
+        return {key: to_array(value) for key, value in choose_actions(given).items()}
 
-    return act
+    return on_arrays(replay, act) if isinstance(replay, Replayed) else act
 
 
 def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:

@@ -1,8 +1,10 @@
 """Gradient clipping and Adam, as a handful of operations over all the parameters."""
 
 import copy
+import functools
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from canter.graphs.cpu import Replayed, may_replay
 from canter.graphs.tracing import runs_eagerly
 
 T = TypeVar("T")
@@ -18,6 +21,8 @@ Options = dict[str, Any]  # A group's parameters and settings, with whatever sch
 StateDict = dict[str, Any]
 _Clip = Callable[[list[list[Tensor]], float | None], tuple[Tensor, list[Sequence[Tensor]]]]
 
+_WARMUP = 16  # Steps before the CPU replays them as a graph.
+_MOST_REPLAYED = 1 << 20  # Weights. For more, the arithmetic sets the time, and a graph would only take memory.
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Without torch's wrappers, whose first call spends over a second importing Dynamo.
 _add_param_group, _state_dict = inspect.unwrap(Optimizer.add_param_group), inspect.unwrap(Optimizer.state_dict)
@@ -201,10 +206,20 @@ class FlatAdam(Optimizer):
         if not moving:
             norm = self._all_params()[0].new_zeros(())
         else:
-            norm = self._update(grads)
+            small = (
+                may_replay()
+                and all(param.is_cpu for param in moving)
+                and sum(map(Tensor.numel, moving)) <= _MOST_REPLAYED
+            )
+            norm = self._replayed(grads) if small else self._update(grads)
+            assert isinstance(norm, Tensor)
             if not torch.compiler.is_compiling():  # The kernel does not tell autograd that saved values are stale.
                 torch.autograd.graph.increment_version(moving)
         return float(norm) if norm.is_cpu and norm.dtype is torch.float32 and runs_eagerly() else norm
+
+    @functools.cached_property
+    def _replayed(self) -> Replayed:
+        return Replayed(functools.partial(FlatAdam._update, weakref.proxy(self)), _WARMUP, quiet=True)
 
     def _prepare(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
         """Fit the state to parameters that were unfrozen, moved or cast. Returns those that have a gradient."""

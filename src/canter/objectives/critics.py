@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from canter.data.keys import Key, Leaves, missing_key
+from canter.graphs.tracing import has_hooks, runs_eagerly
 from canter.modules.mlp import MLP, apply_layer
 from canter.modules.program import Batch, Call, Step, borrowed_from, flatten, inputs_of, run, split_trunk
-from canter.graphs.tracing import has_hooks
 from canter.objectives.targets import copy_of
 
 # A GPU gains from every launch saved. Compiled CPU code gains only for many critics with few multiply-adds a layer.
@@ -185,12 +185,21 @@ class Critics:
             )
         return found.squeeze(-1) if found.ndim > len(batch.size) + 1 else found
 
-    def _together(self, values: Leaves, frozen: bool) -> Tensor:
+    def values_of_some(self, encoded: list[Leaves], action: Tensor, batch: Batch, chosen: Tensor) -> Tensor:
+        """Q(s, a) by the critics whose numbers are in `chosen`, which a graph cannot read."""
+        if runs_eagerly() and action.is_cpu:
+            return self.values(encoded, action, batch, chosen.tolist())
+        if not self._stackable or any(map(has_hooks, self._layers)):
+            return self.values(encoded, action, batch).index_select(0, chosen)
+        found = self._together(self._inputs_for(0, encoded, action, False), False, chosen)
+        return found.squeeze(-1) if found.ndim > len(batch.size) + 1 else found
+
+    def _together(self, values: Leaves, frozen: bool, chosen: Tensor | None = None) -> Tensor:
         inputs = self.heads[0][0].inputs  # type: ignore[union-attr]
         for key in inputs:
             if key not in values:
                 raise missing_key(key, values, "The critic")
-        return _run_stacked(self._stackable, torch.cat([values[key] for key in inputs], -1), frozen)
+        return _run_stacked(self._stackable, torch.cat([values[key] for key in inputs], -1), frozen, chosen)
 
     def _one_by_one(
         self, members: Sequence[int], encoded: list[Leaves], action: Tensor, batch: Batch, frozen: bool
@@ -225,13 +234,15 @@ def _layout(network: MLP) -> list[type | torch.Size] | None:
     return [layer.weight.shape if isinstance(layer, nn.Linear) else type(layer) for layer in network]
 
 
-def _run_stacked(networks: Sequence[MLP], x: Tensor, frozen: bool) -> Tensor:
+def _run_stacked(networks: Sequence[MLP], x: Tensor, frozen: bool, chosen: Tensor | None) -> Tensor:
     """[networks, *batch, outputs] by batched products. If `frozen`, the parameters get no gradient."""
-    h = x.reshape(-1, x.shape[-1]).expand(len(networks), -1, -1)
+    h = x.reshape(-1, x.shape[-1]).expand(len(networks if chosen is None else chosen), -1, -1)
     for layers in zip(*networks, strict=True):
         if type(layers[0]) is nn.Linear:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
                 weight, bias = (torch.stack([getattr(layer, name) for layer in layers]) for name in ("weight", "bias"))
+            if chosen is not None:
+                weight, bias = weight.index_select(0, chosen), bias.index_select(0, chosen)
             h = torch.baddbmm(bias.unsqueeze(1), h, weight.mT)
         else:
             h = apply_layer(layers[0], h)

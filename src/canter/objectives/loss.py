@@ -1,8 +1,8 @@
 """What every loss shares: keys, masks, weights and the reduction."""
 
 import enum
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from torch.nn import functional
 
 from canter.data.keys import Key, Leaves, groups_of, leaves_of
 from canter.errors import suggest
+from canter.graphs.autograd import Differentiable
+from canter.graphs.cpu import may_replay
 from canter.modules.program import Batch
 from canter.objectives.keyed import KeyedModule, aligned
 
 Terms = dict[str, Tensor]
+GroupItem = tuple[tuple[str, ...], tuple[int, ...]]
 
 _DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": partial(functional.l1_loss, reduction="none"),
@@ -36,6 +39,16 @@ def distance(name: str) -> Callable[..., Tensor]:
     if name not in _DISTANCES:
         raise ValueError(f"Unknown loss function {name!r}. {suggest(name, _DISTANCES)}")
     return _DISTANCES[name]
+
+
+class _Objects(dict[Key, object]):
+    """A batch's entries that are not tensors. No module that a graph stands in for reads them, so all are alike to it."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Objects)
 
 
 class LossModule(KeyedModule):
@@ -67,7 +80,32 @@ class LossModule(KeyedModule):
         raise NotImplementedError
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        return TensorDict(self.terms(leaves_of(tensordict), Batch(tensordict.batch_size, groups_of(tensordict))), [])
+        leaves, groups = leaves_of(tensordict), tuple(groups_of(tensordict).items())
+        objects = _Objects((key, leaves.pop(key)) for key in list(leaves) if not isinstance(leaves[key], Tensor))
+        evaluate = self._replayed if may_replay() else self._evaluate
+        terms, written = evaluate(leaves, objects, tuple(tensordict.batch_size), groups)
+        for key, value in written.items():
+            tensordict.set(key, value)
+        return TensorDict(terms, [])
+
+    def _evaluate(
+        self, tensors: Leaves, objects: "_Objects", size: tuple[int, ...], groups: Iterable[GroupItem]
+    ) -> tuple[Terms, Leaves]:
+        values = {**tensors, **objects}
+        terms = self.terms(values, Batch(torch.Size(size), dict(groups)))
+        return terms, {key: values[key] for key in self._written_keys()}
+
+    def _written_keys(self) -> list[Key]:
+        """What calling the loss writes into the batch."""
+        return []
+
+    @cached_property
+    def _replayed(self) -> Callable[..., tuple[Terms, Leaves]]:
+        return Differentiable(self._evaluate, owner=self, quiet=True)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy records graphs of its own."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_replayed"}
 
     def _reduce(self, losses: Tensor, values: Leaves, reduction: str | None = None) -> Tensor:
         """sum(w l) / n over the n samples that are not masked out, for the mean."""

@@ -3,11 +3,10 @@
 from typing import Any, TypeVar
 
 import torch
-from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
-from canter.data.keys import Leaves, groups_of, inside, leaves_of
+from canter.data.keys import Key, Leaves, inside
 from canter.modules.program import Batch, run
 from canter.modules.row_policy import device_of
 from canter.objectives.critics import Critics, ensemble
@@ -68,11 +67,8 @@ class OffPolicyLoss(LossModule):
         self.gamma, self.lmbda = float(gamma), float(shares[ValueEstimators(value_type)])
         return self
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        values = leaves_of(tensordict)
-        terms = self.terms(values, Batch(tensordict.batch_size, groups_of(tensordict)))
-        tensordict.set(self.tensor_keys.priority, values[self.tensor_keys.priority])
-        return TensorDict(terms, [])
+    def _written_keys(self) -> list[Key]:
+        return [self.tensor_keys.priority]
 
     def _bootstrap(self, next_value: Tensor, values: Leaves, batch: Batch) -> Tensor:
         """The target, in the shape of `next_value`, which has one value per sample."""

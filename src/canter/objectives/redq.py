@@ -7,7 +7,6 @@ from torch import Tensor
 
 from canter.data.keys import Leaves
 from canter.modules.program import Batch
-from canter.graphs.tracing import runs_eagerly
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import following
 from canter.objectives.soft import SoftLoss
@@ -51,10 +50,7 @@ class REDQLoss(SoftLoss):
 
     def _least_of_some(self, encoded: list[Leaves], action: Tensor, batch: Batch) -> Tensor:
         chosen = torch.rand(self.num_qvalue_nets, device=action.device).argsort()[: self.sub_sample_len]
-        if runs_eagerly() and action.is_cpu:
-            return self._slow.values(encoded, action, batch, chosen.tolist()).amin(0)
-        # A graph cannot choose which networks to run.
-        return self._slow.values(encoded, action, batch).index_select(0, chosen).amin(0)
+        return self._slow.values_of_some(encoded, action, batch, chosen).amin(0)
 
     def terms(self, values: Leaves, batch: Batch, diagnose: bool = True, with_actor: bool = True) -> Terms:
         online, slow, alpha = self._online, self._slow, self._alpha()

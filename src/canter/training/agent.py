@@ -17,7 +17,7 @@ class Agent:
 
     def __init__(self, policy: Any, task: Task) -> None:
         self.policy, self.task = policy, task
-        self._act = row_policy(flatten(policy), Batch(()), torch.device("cpu"))
+        self._act = row_policy(policy, flatten(policy), Batch(()), warmup=0)
         self._forms = {key: spec.zero().numpy() for key, spec in task.observation_specs.items()}
 
     def act(self, observation: Any, deterministic: bool = True) -> Any:

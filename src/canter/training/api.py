@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from canter.errors import InputError
+from canter.graphs.cpu import are_enabled, cpu_graphs
 from canter.training import tensorboard, trust
 from canter.training.config import Config, make_config
 from canter.training.driver import Driver, Progress, Watch, return_statistics
@@ -19,7 +20,7 @@ from canter.training.folder import RunFolder, check_unused
 from canter.training.group_sources import check_scene_outside
 from canter.training.hardware import choose_threads
 from canter.training.randomness import eval_seed, seed_everything
-from canter.training.settings.base import changed
+from canter.training.settings.base import Settings, changed
 from canter.training.sources import name_of
 from canter.training.trainer import Trainer
 
@@ -138,7 +139,7 @@ def evaluate(
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best)
     settings, state = _reopened(saved.folder, changes).settings, saved.state["trainer"]
-    with _threads(choose_threads(settings, saved.config.env)):
+    with _as_set(settings, saved.config.env):
         arguments = saved.source(env), settings, state, saved.checkpoint, episodes, saved.seed(seed)
         return {"steps": saved.state["steps"], **return_statistics(saved.config.trainer.evaluate_saved(*arguments))}
 
@@ -164,11 +165,13 @@ def _source(given: Any, config: Config, folder: RunFolder) -> Any:
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
+def _as_set(settings: Settings, env: object) -> Iterator[None]:
+    """With the settings' threads, and with or without graphs."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(choose_threads(settings, env))
     try:
-        yield
+        with cpu_graphs(getattr(settings, "graphs", True) and are_enabled()):
+            yield
     finally:
         torch.set_num_threads(before)
 
@@ -179,7 +182,7 @@ def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
         tensorboard.check_installed()
     kind = config.trainer
     trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
-    with _threads(choose_threads(config.settings, env)), contextlib.closing(trainer):
+    with _as_set(config.settings, env), contextlib.closing(trainer):
         seed_everything(config.settings.seed)
         trainer.__init__(env, config.settings)
         yield trainer

@@ -102,6 +102,14 @@ class Cloner:
         self._steps, self._loss = flatten(self._student.actor), trainer.compiled(self._negative_log_likelihood)
         self._optimizer = FlatAdam(self._student.parameters(), settings.lr)
         self._best = math.inf
+        self._fit, self._validate = map(trainer.captured_on_cpu, (self._fit_rows, self._loss_of_rows))
+
+    def _fit_rows(self, rows: Tensor) -> Tensor:
+        self._optimizer.minimize(loss := self._loss(*self._batch(rows)))
+        return loss
+
+    def _loss_of_rows(self, rows: Tensor) -> Tensor:
+        return self._negative_log_likelihood(*self._batch(rows))
 
     def _batch(self, rows: Tensor) -> tuple[Leaves, list[Tensor]]:
         device = self.trainer.device
@@ -118,13 +126,13 @@ class Cloner:
         with trainer.timing("update"):
             self._optimizer.lr = settings.lr * (1 - trainer.steps / settings.steps)
             for rows in self._fitted[torch.randint(len(self._fitted), (count, settings.batch_size))]:
-                self._optimizer.minimize(loss := self._loss(*self._batch(rows)))
+                loss = self._fit(rows)
         trainer.steps += count
         metrics = {"loss_cloning": loss.item()}
         if len(self._held_out):
             with trainer.timing("validate"), torch.no_grad():
                 parts = self._held_out.split(max(settings.batch_size, 256))
-                losses = [len(rows) * self._negative_log_likelihood(*self._batch(rows)).item() for rows in parts]
+                losses = [len(rows) * self._validate(rows).item() for rows in parts]
             metrics["loss_validation"] = sum(losses) / len(self._held_out)
         trainer.check_finite(dict(metrics.items()))
         if (score := metrics.get("loss_validation", -math.inf)) <= self._best:

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from canter.collectors.collector import BaseCollector, Collector
-from canter.data.keys import Leaves, leaves_of, under
+from canter.data.columns import Row
+from canter.data.keys import Leaves, under
 from canter.envs import EnvBase
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError
@@ -33,6 +36,9 @@ class EnvTrainer(Trainer):
             raise InputError(f"Training needs one reward a step, but the env has {self.env.full_reward_spec}.")
         self.task = self.env.task if isinstance(self.env, WorkerEnvs) else Task.of(self.env)
         self.policy = self.make_policy(self.task, settings).to(self.device)
+        self._reward_key = under("next", self.env.reward_key)
+        observed = [key for name in self.task.observation_specs for key in (under("next", name), name)]
+        self._checked = [("next", "reward"), *observed]
         self._seed_env()
 
     @classmethod
@@ -51,25 +57,25 @@ class EnvTrainer(Trainer):
 
     def make_collector(self, policy: Any, steps: int, **options: Any) -> BaseCollector:
         """A collector of `steps` steps of each env at a time. Workers act with a copy of the policy."""
-        options.update(frames_per_batch=steps * self.env.batch_size.numel(), storing_device=self.device)
+        options.update(frames_per_batch=steps * self.env.batch_size.numel())
         if isinstance(self.env, WorkerEnvs):
             return self.env.start(policy, **options)
-        return Collector(self.env, policy, cudagraph_policy=True, **options)
+        return Collector(self.env, policy, cudagraph_policy=self.settings.graphs, **options)
 
-    def collect(self, collector: BaseCollector) -> tuple[Leaves, list[float]]:
-        """The next batch's leaves, [envs, time, ...], and the returns of the episodes that ended in it."""
+    def collect(self, collector: BaseCollector) -> tuple[Row, list[float]]:
+        """The next batch's columns, [envs, time, ...], and the returns of the episodes that ended in it."""
         with self.timing("collect"):
             collector.update_policy_weights_()
-            values = leaves_of(collector.next())
-            if self.env.reward_key != "reward":
-                values["next", "reward"] = values.pop(under("next", self.env.reward_key))
-            reward, done = values["next", "reward"], values["next", "done"]
-            self.steps += done.numel()
-            observed = [key for name in self.task.observation_specs for key in (under("next", name), name)]
-            self.check_finite({key: values[key] for key in (("next", "reward"), *observed)})
-            return values, self._episodes.finished(
-                reward.flatten(1).numpy(force=True), done.flatten(1).numpy(force=True)
-            )
+            columns = collector.next_columns()
+            if self._reward_key != ("next", "reward"):
+                columns["next", "reward"] = columns.pop(self._reward_key)
+            reward, done = columns["next", "reward"], columns["next", "done"]
+            self.steps += done.size
+            self.check_finite({key: columns[key] for key in self._checked})
+            return columns, self._episodes.finished(reward.reshape(len(done), -1), done.reshape(len(done), -1))
+
+    def on_device(self, columns: Row) -> Leaves:
+        return {key: torch.from_numpy(x).to(self.device) for key, x in columns.items() if not x.dtype.hasobject}
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         return _play(self.source, self.settings, self.task, self.policy, self.env.state_dict(), episodes, seed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from canter.data import FrameStackStorage, LazyTensorStorage, MultiStep, PrioritizedSampler, ReplayBuffer
+from canter.data.columns import Row
 from canter.data.keys import Key, Leaves, under
 from canter.data.replay.room import check_memory
 from canter.training.task import Task
@@ -69,10 +70,10 @@ class OnlineMemory(Memory):
                 self._sampler.beta = torch.tensor(settings.priority_beta, device=device)
         super().__init__(_buffer(storage, self._sampler, settings.batch_size))
 
-    def store(self, values: Leaves) -> None:
-        rows = {key: values[key] for key in self._keys}
+    def store(self, values: Row) -> None:
+        rows: Leaves = {key: values[key] for key in self._keys}
         if self._spans is not None:
-            spanned = self._spans.push(rows, 2)
+            spanned = self._spans.push({key: torch.from_numpy(column) for key, column in rows.items()}, 2)
             rows = {key: spanned[key] for key in (*self._keys, STEPS)}
         self.buffer.extend_leaves(rows)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +67,17 @@ class GroupLearner(PPOTrainer):
         drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
         self.acted_with = [*(inputs_of(steps) or ()), *drawn]
         self._learnt_from = [*self.acted_with, *([_TEAM] if team_width else []), "advantage", "value_target"]
-        self._terms, self._update = self.loss.terms, self.update  # Not captured: each batch has another size.
+        self._update = self.captured_on_cpu(self.update)
         self._earned: dict[int, float] = {}
+
+    def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
+        """Their sizes follow the agents' decisions. Filled up with rows that do not count, they need few graphs."""
+        step = max(self.settings.batch_size // 8, 16)
+        for minibatch in super().minibatches(samples):
+            count = len(minibatch["advantage"])
+            rows = torch.arange(-(-count // step) * step, device=self.device)
+            padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}
+            yield {**padded, ("collector", "mask"): rows < count}
 
     def learn(self, transitions: Leaves) -> dict[str, float]:
         # As one long sequence, in which a trace stops wherever the agent or its episode changes.
@@ -114,7 +124,13 @@ class GroupTrainer(Trainer):
             *[group_policy(name, each.policy, each.task, each.acted_with) for name, each in self.learners.items()]
         )
         frames = settings.rollout_steps * settings.num_envs
-        self.collector = Collector(self.env, self.policy, frames_per_batch=frames, storing_device=self.device)
+        self.collector = Collector(
+            self.env,
+            self.policy,
+            frames_per_batch=frames,
+            storing_device=self.device,
+            cudagraph_policy=self.has_cpu_graphs,
+        )
         self._pairing = AgentTransitions()
 
     def iterate(self) -> Report:

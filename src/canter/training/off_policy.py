@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from canter.data.columns import Row
 from canter.data.keys import Leaves, inside
 from canter.modules import EGreedyModule
 from canter.objectives import DDPGLoss, DQNLoss, REDQLoss, SACLoss, TD3Loss
@@ -23,6 +24,7 @@ class OffPolicyTrainer(ReplayTrainer):
     def __init__(self, source: Any, settings: Any) -> None:
         super().__init__(source, settings, settings.num_envs)
         self.learn_from(OnlineMemory(self.task, settings, self.device))
+        self._observe = self.captured_on_cpu(self.policy.encoder.observe)
         self.collector = self.make_collector(
             self.policy, settings.rollout_steps, init_random_frames=settings.warmup_steps
         )
@@ -36,9 +38,10 @@ class OffPolicyTrainer(ReplayTrainer):
     def load_files(self, checkpoint: Path) -> None:
         self.memory.load(checkpoint / "replay")
 
-    def observe(self, values: Leaves, before: int) -> None:
+    def observe(self, values: Row, before: int) -> None:
         """Take in the steps that followed step `before`."""
-        self.policy.encoder.observe(values)
+        if (encoder := self.policy.encoder).normalize:
+            self._observe(self.on_device({key: values[key] for key in encoder.keys}))
         self.memory.store(values)
 
     def iterate(self) -> Report:
@@ -61,9 +64,9 @@ class DQNTrainer(OffPolicyTrainer):
         distance = {"huber": "smooth_l1", "squared": "l2"}[self.settings.loss]
         return DQNLoss(self.policy.actor, loss_function=distance, double_dqn=self.settings.double)
 
-    def observe(self, values: Leaves, before: int) -> None:
+    def observe(self, values: Row, before: int) -> None:
         if self.settings.clip_rewards:
-            values["next", "reward"] = values["next", "reward"].clamp(-1, 1)
+            values["next", "reward"] = values["next", "reward"].clip(-1, 1)
         super().observe(values, before)
         self.exploration.step(self.steps - before)
         if self.steps // self.settings.target_interval > before // self.settings.target_interval:

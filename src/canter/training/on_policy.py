@@ -32,17 +32,19 @@ from canter.training.weights import (
 class RewardScaler(nn.Module):
     """Divides rewards by the running deviation of the discounted return, so that values stay near 1."""
 
-    def __init__(self, gamma: float) -> None:
+    carried: Tensor
+
+    def __init__(self, gamma: float, envs: int = 1) -> None:
         super().__init__()
         self.gamma, self.moments = gamma, RunningMoments()
-        self._carried: Any = 0.0
+        self.register_buffer("carried", torch.zeros(envs), persistent=False)
 
     def forward(self, reward: Tensor, done: Tensor) -> Tensor:
         """Inputs are [envs, time, 1]."""
         decay, returns = self.gamma * ~done[..., 0], reward[..., 0].float().clone()
-        returns[:, 0] += self._carried
+        returns[:, 0] += self.carried
         returns = reverse_scan(decay.roll(1, -1).flip(-1), returns.flip(-1))  # Latest step first.
-        self._carried = returns[:, 0] * decay[:, -1]
+        self.carried.copy_(returns[:, 0] * decay[:, -1])
         self.moments.update(returns)
         return (reward * (self.moments.var + 1e-8).rsqrt().float()).clamp(-10, 10)
 
@@ -58,11 +60,15 @@ class OnPolicyTrainer(EnvTrainer):
         shifted = bool(self.policy.encoder.images)
         self.gae = GAE(gamma=settings.gamma, lmbda=gae_lambda, value_network=self.critic, shifted=shifted)
         self.optimizer = self.adam(self.loss.parameters(), eps=1e-5)
-        self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
+        self.reward_scaler = RewardScaler(settings.gamma, self.env.batch_size.numel()).to(self.device)
         self.collector = self.make_collector(self.policy, settings.rollout_steps)
         steps = flatten(self.policy.actor)
         drawn = [key for step in steps if isinstance(step, Draw) for key in (step.action, step.log_prob)]
         self._learnt_from = [*(inputs_of(steps) or ()), *drawn, "advantage", "value_target"]
+        # Images are estimated where episodes end, which is no fixed shape, and their convolutions set the time.
+        self._estimate = self._with_advantages if shifted else self.captured_on_cpu(self._with_advantages)
+        observe = self.policy.encoder.observe
+        self._observe = self.captured_on_cpu(observe) if self.policy.encoder.normalize and not shifted else observe
 
     @classmethod
     def make_policy(cls, task: Task, settings: Any) -> Policy:
@@ -91,13 +97,14 @@ class OnPolicyTrainer(EnvTrainer):
     def iterate(self) -> Report:
         if self.settings.anneal:
             self.anneal(1 - self.steps / self.settings.steps)
-        values, returns = self.collect(self.collector)
+        columns, returns = self.collect(self.collector)
+        values = self.on_device(columns)
         with self.timing("advantage"):
-            samples = self._with_advantages(values)
+            samples = self._estimate(values)
         with self.timing("update"):
             metrics = self._learn(samples)
             # Only now, so that the update saw the features that the actions were drawn from.
-            self.policy.encoder.observe(values)
+            self._observe({key: values[key] for key in self.policy.encoder.keys})
         return Report(metrics, returns)
 
     @torch.no_grad()
@@ -132,7 +139,8 @@ class OnPolicyTrainer(EnvTrainer):
         total: Any = 0.0
         # Drawn as they are used: every epoch's shuffled copy of a batch of images would be large.
         for minibatch, following in itertools.pairwise(itertools.chain(minibatches, [None])):
-            terms = self._update(minibatch, following is None)
+            # On the CPU the statistics cost less than a second graph without them would.
+            terms = self._update(minibatch, following is None or self.has_cpu_graphs)
             total, updates = total + terms["grad_norm"], updates + 1
         metrics = {name: term.item() for name, term in terms.items() if name != "grad_norm"}
         metrics["grad_norm"] = float(total) / updates

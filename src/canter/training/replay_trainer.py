@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from canter.data import LazyTensorStorage
 from canter.data.keys import Leaves, inside
 from canter.modules.program import Batch
 from canter.objectives import SoftUpdate
@@ -34,11 +35,14 @@ class ReplayTrainer(EnvTrainer):
         self._terms = self.compiled(self.terms)
 
     def learn_from(self, memory: Memory) -> None:
-        self.memory, whole = memory, memory.buffer.storage.on_device
+        storage = memory.buffer.storage
+        # On the host, the sum tree and stacked frames have kernels of their own, and are sampled outside the graph.
+        plain = type(storage) is LazyTensorStorage and not memory.prioritized
+        self.memory, whole = memory, storage.on_device or (plain and self.has_cpu_graphs)
         if whole:
             self._sample, self._prioritize = self.compiled(memory.sample), self.compiled(memory.prioritize)
             self._update, self._descend = self.captured(self.update), self.descend
-        else:  # A buffer on the host has kernels of its own, and is sampled outside the graph.
+        else:
             self._sample, self._prioritize = memory.sample, memory.prioritize
             self._update, self._descend = self.update, self.captured(self.descend)
 

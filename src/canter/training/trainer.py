@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from canter.data.keys import Key
 from canter.errors import DivergedError
-from canter.graphs import capture
+from canter.graphs import RECORDERS, capture
+from canter.graphs.cpu import Replayed
 from canter.objectives import FlatAdam
 from canter.training.hardware import choose_device, has_cxx_compiler
 
@@ -101,8 +103,18 @@ class Trainer:
         return optimizer
 
     def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A whole update, replayed as one CUDA graph on a GPU. `canter.modules.capture` has the rules."""
-        return capture(function, self.device)
+        """A whole update, replayed as one graph. `canter.graphs.capture` has the rules."""
+        if not self.settings.graphs:
+            return function
+        return capture(function, self.device) if self.device.type in RECORDERS else self.captured_on_cpu(function)
+
+    def captured_on_cpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Only the trainer reaches its networks, so its graphs need not look for changes to them."""
+        return Replayed(function, warmup=1, sealed=True) if self.has_cpu_graphs else function
+
+    @property
+    def has_cpu_graphs(self) -> bool:
+        return self.settings.graphs and self.device.type == "cpu" and not self.compiles and "cpu" not in RECORDERS
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -115,6 +127,8 @@ class Trainer:
         """Stop the run at a NaN or an infinity, before it can reach a checkpoint."""
         for key, value in values.items():
             if isinstance(value, float) and math.isfinite(value):
+                continue
+            if isinstance(value, np.ndarray) and (value.dtype.kind != "f" or np.isfinite(value).all()):
                 continue
             tensor = torch.as_tensor(value)
             # A sum is the cheap test, but can overflow on its own.

@@ -96,7 +96,7 @@ class ReplayBuffer:
             return self._commit(pieces)
         with self._lock:
             index = self._commit(pieces)
-            if self._prioritized and not storage.on_device:
+            if self._prioritized and not (storage.on_device or storage.is_traced):
                 setattr(index, _STAMP, storage.write_count)
             return index
 
@@ -104,7 +104,7 @@ class ReplayBuffer:
         storage, sampler, written = self.storage, self.sampler, []
         notes = [sampler._stage(rows) for rows in pieces]
         for rows, note, staged in zip(pieces, notes, storage._stage_all(pieces), strict=True):
-            if storage.on_device or is_compiling():
+            if storage.on_device or storage.is_traced:
                 slots: Slots = storage._next_slots(rows.size)
             else:
                 slots = ring_slots(storage.write_count, rows.size, storage.capacity)

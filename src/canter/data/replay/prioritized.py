@@ -91,7 +91,7 @@ class PrioritizedSampler(Sampler):
 
     def _can_look(self, values: Any) -> bool:
         """Looking at values on a device would wait for it."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (self._traceable and self.storage.is_traced):
             return False
         return not isinstance(values, Tensor) or values.is_cpu or not self.on_device
 

@@ -71,7 +71,7 @@ class RandomSampler(Sampler):
     _traceable = True
 
     def _draw(self, count: int) -> tuple[Slots, Leaves]:
-        if self.on_device or torch.compiler.is_compiling():
+        if self.on_device or self.storage.is_traced:
             return draws.tensor_bits(self._counter, count) % self.storage._tensor_length(), {}
         slots = np.empty(count, np.int64)
         draws.uniform(self._host_counter, len(self.storage), slots)

@@ -11,6 +11,7 @@ from torch import Tensor
 from canter.data.keys import Key, Leaves
 from canter.data.replay.rows import Form, Rows
 from canter.errors import InputError
+from canter.graphs.tracing import is_recording
 
 CPU = torch.device("cpu")
 Slots = Any  # int64 and 1-D: an array on the host, or a tensor where the work is done in torch operations.
@@ -72,6 +73,11 @@ class Storage:
     def __len__(self) -> int:
         return min(self.write_count, self.capacity)
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether work on the rows has to be in torch operations, for a compiler or a graph to see it."""
+        return torch.compiler.is_compiling() or (self._traceable and is_recording())
+
     def _tensor_length(self) -> Tensor:
         return self.clock.clamp_max(self.capacity)
 
@@ -85,7 +91,7 @@ class Storage:
         if not self.clock.is_cpu:
             self.clock.add_(count)
             self._count = None if _in_graph(self.clock.device) or self._count is None else [self._count[0] + count]
-        elif torch.compiler.is_compiling():
+        elif self.is_traced:
             self.clock.add_(count)
         else:
             self._count[0] += count

@@ -153,7 +153,7 @@ class LazyTensorStorage(Storage):
             self._lay_out({key: _field_of(key, value) for key, value in leaves.items()}, rows.form, rows.envs)
         if leaves.keys() != self._fields.keys() or rows.envs != self.envs or rows.form.kind != self._form.kind:
             self._refuse(rows)
-        in_torch, staged = self.on_device or torch.compiler.is_compiling(), {}
+        in_torch, staged = self.on_device or self.is_traced, {}
         for key, (shape, dtype) in self._fields.items():
             value = leaves[key]
             if value.shape[1:] != shape:

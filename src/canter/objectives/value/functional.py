@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.kernels import scan
 from canter.graphs.tracing import runs_eagerly
+from canter.kernels import scan
 
 Rate = float | Tensor
 

@@ -58,6 +58,7 @@ class AgentSettings(Settings):
     activation: str = setting("tanh", "between the layers", choices=("tanh", "relu"))
     normalize_observations: bool = setting(True, "standardise observations by their running statistics")
     gamma: float = setting(0.99, "discount", high=1)
+    graphs: bool = setting(True, "replay each update and each choice of actions as a graph")
     compile: bool = setting(False, "compile the update with torch.compile")
     workers: int = setting(0, "processes that share the envs and act in them; 0 keeps the envs in this one")
     ray: str = setting("", "run the workers on the Ray cluster at this address: HOST:PORT, auto, or local to start one")
