@@ -102,11 +102,12 @@ class BaseCollector:
 
         `current` holds each env's episode, or -1 before its next one starts, and is brought up to date.
         """
-        shape = (*current.shape, self._steps)
+        steps = done.shape[current.ndim]
+        shape = (*current.shape, steps)
         if not np.count_nonzero(done) and current.min() >= 0:
-            return current.repeat(self._steps).reshape(shape)
+            return current.repeat(steps).reshape(shape)
         current = current.reshape(-1)
-        ended: Any = done.reshape(len(current), self._steps, -1).any(-1).T
+        ended: Any = done.reshape(len(current), steps, -1).any(-1).T
         starts = np.concatenate([[current < 0], ended[:-1]])
         numbers: Any = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, current)
         numbers = np.maximum.accumulate(numbers, 0)
@@ -183,11 +184,20 @@ class Collector(BaseCollector):
     def _batch(self) -> TensorDictBase:
         return self._loop.as_tensordict(self._columns(), self.storing_device)
 
+    def step_by_step(self, steps: int, each: Callable[[Row, Row], None]) -> Row:
+        """`next_columns` for `steps` steps of each env, with `each` given every row and what followed it at once."""
+        columns = self._run(steps, each)
+        self._frames += steps * self._current.size
+        return columns
+
     def _columns(self) -> Row:
+        return self._run(self._steps)
+
+    def _run(self, steps: int, stop: Callable[[Row, Row], None] | None = None) -> Row:
         if self.reset_at_each_iter:
             self.reset()
         with set_exploration_type(self.exploration_type):
-            columns = self._loop.run(self._steps, random=self._frames < self.init_random_frames)
+            columns = self._loop.run(steps, random=self._frames < self.init_random_frames, stop=stop)
         episodes = columns[TRAJ_IDS] = self._number_episodes(columns["next", "done"], self._current)
         columns[POLICY_VERSION] = np.full(episodes.shape, self.policy_version, np.int64)
         return columns

@@ -62,7 +62,7 @@ class Rollout:
         self._act: RowPolicy | None = None
         if policy is not None and policy is not self._random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            self._act = row_policy(policy, steps, Batch(self.batch_size, self._layout.groups), 3 if graphed else None)
+            self._act = row_policy(policy, steps, Batch(self.batch_size, self._layout.groups), graphed)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
@@ -99,7 +99,7 @@ class Rollout:
         return stand_in
 
     @torch.no_grad()
-    def run(self, steps: int, *, random: bool = False, stop: Callable[[Row, Row], bool] | None = None) -> Row:
+    def run(self, steps: int, *, random: bool = False, stop: Callable[[Row, Row], bool | None] | None = None) -> Row:
         """Take up to `steps` steps and return their columns, [*batch, time, ...].
 
         `stop` sees each step's row and what followed it, and ends the run by returning True.

@@ -1,4 +1,4 @@
-"""Replaying a function of tensors on NumPy arrays. For a small policy, making tensors would cost more than the graph."""
+"""Replaying a function of tensors on NumPy arrays. For a small policy, making tensors costs more than the graph."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
@@ -32,7 +32,7 @@ class _Direct(Generic[K]):
 
 
 def on_arrays(replayed: Replayed, through_tensors: OnArrays[K]) -> OnArrays[K]:
-    """`through_tensors` calls `replayed` with a dict of some of a row's entries, and passes on the dict that it returns.
+    """`through_tensors` calls `replayed` with a dict of some of a row's entries, and returns the dict that comes back.
 
     Once a graph has served such a call, further ones like it go straight to that graph.
     """
@@ -42,7 +42,7 @@ def on_arrays(replayed: Replayed, through_tensors: OnArrays[K]) -> OnArrays[K]:
         form = modes(), *row
         if (direct := known.get(form)) is not None and may_replay() and replayed.lock.acquire(blocking=False):
             try:
-                if replayed.sealed or direct.graph.holds():
+                if direct.graph.holds():
                     return direct(row)
             except GaveWay:
                 pass

@@ -24,6 +24,7 @@ MOST_GRAPHS = 16  # Of one function. A further one takes the place of the oldest
 _MOST_SIGNATURES = 256
 _ATTEMPTS = 4  # Recordings in which to find two in a row that agree. A first call often sets things up.
 _PAID_OFF = 500  # Replays that are worth about one build.
+_SEALED = "_sealed_for_graphs"
 _enabled = ContextVar("graphs", default=True)
 
 
@@ -39,6 +40,15 @@ def cpu_graphs(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _enabled.reset(token)
+
+
+def seal(module: nn.Module) -> None:
+    """Promise that the module's tensors will only ever change in place, and its attributes not at all."""
+    vars(module)[_SEALED] = True
+
+
+def is_sealed(module: object) -> bool:
+    return getattr(module, _SEALED, False)
 
 
 def are_enabled() -> bool:
@@ -127,6 +137,21 @@ class Replayed:
         finally:
             self.lock.release()
 
+    def repeater(self, *constants: Hashable) -> Callable[[], object]:
+        """A call with these arguments for its effects alone. If sealed, it soon goes straight to its graph."""
+        direct: list[Graph] = []
+
+        def repeat() -> None:
+            if direct:
+                try:
+                    return direct[0].run()
+                except GaveWay:
+                    pass
+            self(*constants)
+            direct[:] = [self.latest] if self.sealed and self.latest is not None else []
+
+        return repeat
+
     def _dispatch(self, call: Call, form: Hashable, leaves: list[object]) -> object:
         scalars = self._scalars
         forms = [
@@ -138,8 +163,11 @@ class Replayed:
         except TypeError:
             self._warn("an argument is neither a tensor nor a value that can be hashed")
             return self._eagerly(call, leaves)
-        graph = next((graph for graph in signature.graphs if self.sealed or graph.holds()), None)
-        if graph is None:
+        graph: Graph | None
+        for graph in signature.graphs:
+            if graph.holds():
+                break
+        else:
             signature.wait -= 1
             if signature.wait >= 0 or not all(is_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
                 return self._eagerly(call, leaves)
@@ -226,9 +254,8 @@ class Replayed:
         return graph
 
     def _graph(self, call: Call, recording: Recording, gradients: Gradients) -> Graph:
-        if self.owner is not None:
-            return Graph(recording, [self.owner], None)
-        return Graph(recording, (), None if self.sealed else self.function, gradients)
+        modules, root = ([], self.function) if self.owner is None else ([self.owner], None)
+        return Graph(recording, modules, root, gradients, self.sealed)
 
     def _keep(self, signature: _Signature, graph: Graph) -> None:
         # An earlier one may hold again, as after eval() and train(). But it may also be keeping old weights alive.

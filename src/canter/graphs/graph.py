@@ -21,7 +21,10 @@ class Disagrees(Exception):
 
 
 class Graph:
-    """Besides what the recording used, it watches `modules`, and the way from `root` to any of that."""
+    """Besides what the recording used, it watches `modules`, and the way from `root` to any of that.
+
+    If `sealed`, it watches nothing, and does not tell autograd what it writes.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Graph:
         modules: Iterable[nn.Module],
         root: object,
         gradients: Gradients = (),
+        sealed: bool = False,
     ) -> None:
         tape = self.tape = recording.tape
         self.code = code_for(tape)
@@ -42,20 +46,21 @@ class Graph:
         used = {view.buffer for view in views_in((*tape.ops, *recording.layout))}
         self._read = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in used]
         self.written = [tensor for buffer, tensor in tape.tensors if buffer in tape.before]
-        self._stamped = [tensor for tensor in self.written if not tensor.is_inference()]
+        self._stamped = [tensor for tensor in self.written if not (sealed or tensor.is_inference())]
         # A call may leave new gradients behind, or add to ones that it finds.
         read = {id(tensor) for _, tensor in tape.tensors}
         self._gradients = [
             (p, old, p.grad, id(old) in read) for p, old in gradients if old is not p.grad or id(old) in read
         ]
-        self.watch = Watch([tensor for _, tensor in tape.tensors], [*recording.modules, *modules], root)
+        used_tensors = [tensor for _, tensor in tape.tensors]
+        self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], root)
 
     def holds(self) -> bool:
         """Whether the function would still do what it did."""
         for param, old, _, is_read in self._gradients:
             if param.grad is not old if is_read else (param.grad is None) != (old is None):
                 return False
-        return self.watch.holds()
+        return self.watch is None or self.watch.holds()
 
     def run(self) -> None:
         """With the inputs in place."""

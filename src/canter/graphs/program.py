@@ -1,5 +1,6 @@
 """A plan with memory to work on, ready to run."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -49,6 +50,7 @@ class Program:
         self.plan, self._library, self._storages = plan, library, storages
         self._block = torch.empty(plan.size, dtype=torch.uint8, device="cpu").untyped_storage()
         self._state = bytes_of(storages[GENERATOR])
+        self._state_at, self._state_size = self._state.data_ptr(), len(self._state)
         self._others = tape.generators[1:]
         self.draws = any(op.draws for op in tape.ops)
         starts = {buffer: self._block.data_ptr() + place for buffer, place in plan.places.items()}
@@ -79,8 +81,9 @@ class Program:
     def __call__(self) -> None:
         generator = torch.default_generator
         if self.draws:
-            self._state.copy_(before := generator.get_state())
-            others = [other.get_state() for other in self._others]
+            before = generator.get_state()
+            ctypes.memmove(self._state_at, before.data_ptr(), self._state_size)
+            others = [other.get_state() for other in self._others] if self._others else []
         for part in self._parts:
             if (failed := part()) is None:
                 continue

@@ -14,7 +14,7 @@ from canter import graphs
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
 from canter.graphs.arrays import on_arrays
-from canter.graphs.cpu import Replayed
+from canter.graphs.cpu import Replayed, is_sealed
 from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run
 from canter.modules.random_policy import RandomPolicy, mask_key
 
@@ -50,11 +50,12 @@ def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> li
     return [Call(policy, tuple(inputs), tuple(actions))]
 
 
-def row_policy(policy: object, steps: list[Step], batch: Batch, warmup: int | None = None) -> RowPolicy:
+def row_policy(
+    policy: object, steps: list[Step], batch: Batch, cuda_graph: bool = False, warmup: int = _WORTH_A_GRAPH
+) -> RowPolicy:
     """Runs the policy's `steps`. Only the leaves that they read are turned into tensors.
 
-    Steps that are all understood are replayed as a graph after `warmup` calls. Without one, that is only on the CPU,
-    and only once they have been called often enough to be worth it.
+    Steps that are all understood are replayed as a graph: on the CPU after `warmup` calls, and on a GPU if asked.
     """
     inputs, device = inputs_of(steps), device_of(policy)
     roots = None if inputs is None else {path_of(key)[0] for key in inputs}
@@ -64,10 +65,11 @@ def row_policy(policy: object, steps: list[Step], batch: Batch, warmup: int | No
         return {key: value for key, value in values.items() if value is not given.get(key)}
 
     replay: Callable[..., Leaves] | None = None
-    if inputs is not None and warmup is not None and device.type in graphs.RECORDERS:
+    if inputs is not None and cuda_graph and device.type in graphs.RECORDERS:
         replay = graphs.capture(choose_actions, device)
     elif inputs is not None and device.type == "cpu" and isinstance(policy, nn.Module):
-        replay = Replayed(choose_actions, _WORTH_A_GRAPH if warmup is None else warmup, owner=policy, quiet=not warmup)
+        sealed = is_sealed(policy)  # By a trainer, which will call it often and wants to hear of a failure.
+        replay = Replayed(choose_actions, 3 if sealed else warmup, owner=policy, sealed=sealed, quiet=not sealed)
 
     def act(row: Mapping[Key, np.ndarray]) -> Row:
         given: Leaves = {

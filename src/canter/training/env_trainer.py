@@ -13,6 +13,7 @@ from canter.data.keys import Leaves, under
 from canter.envs import EnvBase
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError
+from canter.graphs.cpu import seal
 from canter.training.agent import Agent
 from canter.training.episodes import EpisodeTracker, evaluate
 from canter.training.networks import Policy
@@ -36,6 +37,7 @@ class EnvTrainer(Trainer):
             raise InputError(f"Training needs one reward a step, but the env has {self.env.full_reward_spec}.")
         self.task = self.env.task if isinstance(self.env, WorkerEnvs) else Task.of(self.env)
         self.policy = self.make_policy(self.task, settings).to(self.device)
+        seal(self.policy)
         self._reward_key = under("next", self.env.reward_key)
         observed = [key for name in self.task.observation_specs for key in (under("next", name), name)]
         self._checked = [("next", "reward"), *observed]
@@ -67,12 +69,16 @@ class EnvTrainer(Trainer):
         with self.timing("collect"):
             collector.update_policy_weights_()
             columns = collector.next_columns()
-            if self._reward_key != ("next", "reward"):
-                columns["next", "reward"] = columns.pop(self._reward_key)
-            reward, done = columns["next", "reward"], columns["next", "done"]
-            self.steps += done.size
-            self.check_finite({key: columns[key] for key in self._checked})
-            return columns, self._episodes.finished(reward.reshape(len(done), -1), done.reshape(len(done), -1))
+            self.steps += columns["next", "done"].size
+            return columns, self.account_for(columns)
+
+    def account_for(self, columns: Row) -> list[float]:
+        """Check a batch, give its reward the usual key, and find the returns of the episodes that ended in it."""
+        reward = columns["next", "reward"] = columns.pop(self._reward_key)
+        self.check_finite({key: columns[key] for key in self._checked})
+        return self._episodes.finished(
+            reward.reshape(len(reward), -1), columns["next", "done"].reshape(len(reward), -1)
+        )
 
     def on_device(self, columns: Row) -> Leaves:
         return {key: torch.from_numpy(x).to(self.device) for key, x in columns.items() if not x.dtype.hasobject}

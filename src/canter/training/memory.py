@@ -8,7 +8,7 @@ from torch import Tensor
 
 from canter.data import FrameStackStorage, LazyTensorStorage, MultiStep, PrioritizedSampler, ReplayBuffer
 from canter.data.columns import Row
-from canter.data.keys import Key, Leaves, under
+from canter.data.keys import Key, Leaves, key_of, under
 from canter.data.replay.room import check_memory
 from canter.training.task import Task
 from canter.training.vision import Image
@@ -62,6 +62,8 @@ class OnlineMemory(Memory):
             settings.priority_beta,
             settings.prioritized,
         )
+        later = [key[0] == "next" for key in self._keys]
+        self._places = [(k, x, key_of(k[1:]) if x else k) for k, x in zip(self._keys, later, strict=True)]
         self._spans = MultiStep(settings.gamma, settings.n_steps) if settings.n_steps > 1 else None
         storage, self._sampler = _storage(task, settings.buffer_size, device), None
         if self.prioritized:
@@ -76,6 +78,14 @@ class OnlineMemory(Memory):
             spanned = self._spans.push({key: torch.from_numpy(column) for key, column in rows.items()}, 2)
             rows = {key: spanned[key] for key in (*self._keys, STEPS)}
         self.buffer.extend_leaves(rows)
+
+    def store_step(self, row: Row, following: Row) -> None:
+        """One step of every env, as the rollout loop has it."""
+        leaves = {key: following[name] if later else row[name] for key, later, name in self._places}
+        if self._spans is None:
+            self.buffer.add_leaves(leaves)
+        else:
+            self.store({key: value[:, None] for key, value in leaves.items()})
 
     def anneal(self, progress: float) -> None:
         if self._sampler is not None:

@@ -17,6 +17,7 @@ from canter.data.keys import Leaves, inside, leaves_of
 from canter.envs import EnvBase
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError
+from canter.graphs.cpu import seal
 from canter.modules import ValueOperator
 from canter.modules.program import Draw, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam
@@ -123,13 +124,13 @@ class GroupTrainer(Trainer):
         self.policy = TensorDictSequential(
             *[group_policy(name, each.policy, each.task, each.acted_with) for name, each in self.learners.items()]
         )
+        seal(self.policy)
         frames = settings.rollout_steps * settings.num_envs
         self.collector = Collector(
             self.env,
             self.policy,
             frames_per_batch=frames,
             storing_device=self.device,
-            cudagraph_policy=self.has_cpu_graphs,
         )
         self._pairing = AgentTransitions()
 

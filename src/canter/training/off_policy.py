@@ -1,8 +1,14 @@
 """The off-policy loop, and its recipes: DQN, DDPG, TD3, SAC and REDQ."""
 
+import math
+import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
+from canter.collectors import Collector
 from canter.data.columns import Row
 from canter.data.keys import Leaves, inside
 from canter.modules import EGreedyModule
@@ -15,6 +21,9 @@ from canter.training.replay_trainer import ReplayTrainer
 from canter.training.task import Task
 from canter.training.trainer import Report
 
+_MOST_ROUNDS = 64
+_REPORTS = 200  # As many as the driver logs.
+
 
 class OffPolicyTrainer(ReplayTrainer):
     """Take a few steps, store them, and make as many updates as they have earned."""
@@ -24,7 +33,11 @@ class OffPolicyTrainer(ReplayTrainer):
     def __init__(self, source: Any, settings: Any) -> None:
         super().__init__(source, settings, settings.num_envs)
         self.learn_from(OnlineMemory(self.task, settings, self.device))
-        self._observe = self.captured_on_cpu(self.policy.encoder.observe)
+        encoder, self._clips_rewards = self.policy.encoder, getattr(settings, "clip_rewards", False)
+        self._observed, self._observe = (
+            encoder.keys,
+            self.captured_on_cpu(encoder.observe) if encoder.normalize else None,
+        )
         self.collector = self.make_collector(
             self.policy, settings.rollout_steps, init_random_frames=settings.warmup_steps
         )
@@ -38,20 +51,55 @@ class OffPolicyTrainer(ReplayTrainer):
     def load_files(self, checkpoint: Path) -> None:
         self.memory.load(checkpoint / "replay")
 
-    def observe(self, values: Row, before: int) -> None:
-        """Take in the steps that followed step `before`."""
-        if (encoder := self.policy.encoder).normalize:
-            self._observe(self.on_device({key: values[key] for key in encoder.keys}))
-        self.memory.store(values)
+    def moved_on(self, before: int) -> None:
+        """Follow the steps since step `before`, once they have been stored."""
+        self.memory.anneal(self.steps / self.settings.steps)
+
+    def _earned(self) -> int:
+        return int((self.steps - self.settings.warmup_steps) * self.settings.updates_per_step) - self.updates
+
+    def _clipped(self, reward: np.ndarray) -> np.ndarray:
+        return reward.clip(-1, 1) if self._clips_rewards else reward
 
     def iterate(self) -> Report:
-        settings, before = self.settings, self.steps
+        if self.settings.rollout_steps == 1 and isinstance(self.collector, Collector):
+            return self._step_by_step(self.collector)
+        before = self.steps
         values, returns = self.collect(self.collector)
         with self.timing("replay"):
-            self.observe(values, before)
-            self.memory.anneal(self.steps / settings.steps)
-        earned = int((self.steps - settings.warmup_steps) * settings.updates_per_step)
-        return Report(self.learn(earned - self.updates) if len(self.memory) else {}, returns)
+            if self._observe is not None:
+                self._observe(self.on_device({key: values[key] for key in self._observed}))
+            self.memory.store({**values, ("next", "reward"): self._clipped(values["next", "reward"])})
+            self.moved_on(before)
+        return Report(self.learn(self._earned()) if len(self.memory) else {}, returns)
+
+    def _step_by_step(self, collector: Collector) -> Report:
+        """Several rounds of one step each, learning inside the rollout loop. A round's bookkeeping would cost more
+        than its update, so they share that. They stop where anything else is due.
+        """
+        settings, envs, updates = self.settings, self.env.batch_size.numel(), self.updates
+        due = [settings.steps, settings.warmup_steps, self.steps + settings.steps // _REPORTS]
+        due += [(self.steps // every + 1) * every for every in [settings.eval_every] if every]
+        rounds = math.ceil((min(step for step in due if step > self.steps) - self.steps) / envs)
+        rounds = min(rounds, math.ceil(_MOST_ROUNDS / max(envs * settings.updates_per_step, 1)))
+        learning, reward_key = self.seconds["update"], self.env.reward_key
+
+        def learn_from(row: Row, following: Row) -> None:
+            self.steps += envs
+            if self._observe is not None:
+                self._observe(self.on_device({key: row[key] for key in self._observed}))
+            self.memory.store_step(row, {**following, "reward": self._clipped(following[reward_key])})
+            self.moved_on(self.steps - envs)
+            start = time.perf_counter()
+            if self.memory.buffer.storage.has_rows:
+                with torch.enable_grad():
+                    self.take_steps(self._earned())
+            self.seconds["update"] += time.perf_counter() - start  # type: ignore[assignment]
+
+        with self.timing("collect"):
+            returns = self.account_for(collector.step_by_step(rounds, learn_from))
+        self.seconds["collect"] -= self.seconds["update"] - learning
+        return Report(self.metrics() if self.updates > updates else {}, returns)
 
 
 class DQNTrainer(OffPolicyTrainer):
@@ -64,10 +112,8 @@ class DQNTrainer(OffPolicyTrainer):
         distance = {"huber": "smooth_l1", "squared": "l2"}[self.settings.loss]
         return DQNLoss(self.policy.actor, loss_function=distance, double_dqn=self.settings.double)
 
-    def observe(self, values: Row, before: int) -> None:
-        if self.settings.clip_rewards:
-            values["next", "reward"] = values["next", "reward"].clip(-1, 1)
-        super().observe(values, before)
+    def moved_on(self, before: int) -> None:
+        super().moved_on(before)
         self.exploration.step(self.steps - before)
         if self.steps // self.settings.target_interval > before // self.settings.target_interval:
             self.targets.step()

@@ -128,22 +128,26 @@ class OnPolicyTrainer(EnvTrainer):
     def _update(self) -> Any:
         return self.captured(self.update)
 
-    def update(self, minibatch: Leaves, diagnose: bool) -> dict[str, Any]:
+    def update(self, minibatch: Leaves, diagnose: bool) -> None:
         """One gradient step. It reads nothing back from the device, so that it can be captured."""
         terms = self._terms(dict(minibatch), Batch(minibatch["advantage"].shape[:1]), diagnose)
-        terms["grad_norm"] = self.optimizer.minimize(*[t for name, t in terms.items() if name.startswith("loss_")])
-        return terms
+        self._norms.add_(self.optimizer.minimize(*[t for name, t in terms.items() if name.startswith("loss_")]))
+        if diagnose:
+            self.note(terms)
+
+    @functools.cached_property
+    def _norms(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float32, device=self.device)
 
     def _learn(self, samples: Leaves) -> dict[str, float]:
         minibatches, updates = self.minibatches(samples), 0
-        total: Any = 0.0
+        self._norms.zero_()
         # Drawn as they are used: every epoch's shuffled copy of a batch of images would be large.
         for minibatch, following in itertools.pairwise(itertools.chain(minibatches, [None])):
             # On the CPU the statistics cost less than a second graph without them would.
-            terms = self._update(minibatch, following is None or self.has_cpu_graphs)
-            total, updates = total + terms["grad_norm"], updates + 1
-        metrics = {name: term.item() for name, term in terms.items() if name != "grad_norm"}
-        metrics["grad_norm"] = float(total) / updates
+            self._update(minibatch, following is None or self.has_cpu_graphs)
+            updates += 1
+        metrics = {**self.noted(), "grad_norm": self._norms.item() / updates}
         self.check_finite({name: value for name, value in metrics.items() if name.startswith(("loss_", "grad_"))})
         return metrics
 

@@ -1,5 +1,6 @@
 """Learning from stored transitions, whether an env is still adding to them or not."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,7 +32,7 @@ class ReplayTrainer(EnvTrainer):
         self.loss = self.make_loss().set_keys(action=ACTION).make_value_estimator(gamma=settings.gamma).to(self.device)
         self.optimizer = self.adam(self.loss.parameters())
         self.targets = SoftUpdate(self.loss, tau=settings.tau)
-        self.updates = 0
+        self.updates, self._actor_delay = 0, getattr(settings, "actor_delay", 1)
         self._terms = self.compiled(self.terms)
 
     def learn_from(self, memory: Memory) -> None:
@@ -41,10 +42,10 @@ class ReplayTrainer(EnvTrainer):
         self.memory, whole = memory, storage.on_device or (plain and self.has_cpu_graphs)
         if whole:
             self._sample, self._prioritize = self.compiled(memory.sample), self.compiled(memory.prioritize)
-            self._update, self._descend = self.captured(self.update), self.descend
+            self._updates, self._descend = [self.repeated(self.update, x) for x in (False, True)], self.descend
         else:
             self._sample, self._prioritize = memory.sample, memory.prioritize
-            self._update, self._descend = self.update, self.captured(self.descend)
+            self._updates, self._descend = [partial(self.update, x) for x in (False, True)], self.captured(self.descend)
 
     def make_loss(self) -> OffPolicyLoss:
         raise NotImplementedError
@@ -70,13 +71,12 @@ class ReplayTrainer(EnvTrainer):
         """Move the targets after a gradient step."""
         self.targets.step()
 
-    def update(self, with_actor: bool) -> dict[str, Any]:
+    def update(self, with_actor: bool) -> None:
         """One whole gradient step. It never waits for the device."""
         sample = self._sample()
-        terms, error = self._descend(sample, with_actor)
+        error = self._descend(sample, with_actor)
         if self.memory.prioritized:
             self._prioritize(sample, error.sqrt() if self.loss._squares_td_error else error)
-        return terms
 
     def terms(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
         """The loss's terms and TD errors."""
@@ -85,24 +85,29 @@ class ReplayTrainer(EnvTrainer):
         terms = self.loss.terms(values, Batch((self.settings.batch_size,)), False, **options)
         return {name: term for name, term in terms.items() if name != _UNUSED}, values["td_error"]
 
-    def descend(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
-        """`terms`, as they were before the step that this takes on them."""
+    def descend(self, sample: Leaves, with_actor: bool) -> Tensor:
+        """Take a step on the sample. Returns its TD errors, from before that."""
         terms, error = self._terms(sample, with_actor)
         terms["grad_norm"] = self.optimizer.minimize(*[term for name, term in terms.items() if name.startswith("loss")])
         self.follow(with_actor)
-        return terms, error
+        self.note(terms)
+        return error
 
-    def learn(self, count: int) -> dict[str, float]:
-        """Take `count` gradient steps. Returns the latest value of each term."""
+    def take_steps(self, count: int) -> None:
         settings = self.settings
-        latest: dict[str, Any] = {}
         if settings.anneal:
             self.optimizer.lr = settings.lr * max(1 - self.steps / settings.steps, 0)
-        with self.timing("update"):
-            for _ in range(count):
-                self.updates += 1
-                latest.update(self._update(self.updates % getattr(settings, "actor_delay", 1) == 0))
-            metrics: Any = {name: x if isinstance(x, float) else x.item() for name, x in latest.items()}
-        # A NaN in any step has reached the weights, and so shows in the last.
-        self.check_finite(metrics)
+        for _ in range(count):
+            self.updates += 1
+            self._updates[self.updates % self._actor_delay == 0]()
+
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each term. A NaN in any step has reached the weights, and so shows in the last."""
+        self.check_finite(metrics := self.noted())
         return metrics
+
+    def learn(self, count: int) -> dict[str, float]:
+        """Take `count` gradient steps."""
+        with self.timing("update"):
+            self.take_steps(count)
+            return self.metrics() if count > 0 else {}

@@ -39,6 +39,7 @@ class Trainer:
     def __init__(self, source: Any, settings: Any) -> None:
         self.source, self.settings, self.device = source, settings, choose_device(settings, source)
         self.steps = 0
+        self._latest: dict[str, torch.Tensor] = {}
         self.seconds: Counter[str] = Counter()
 
     def iterate(self) -> Report:
@@ -107,6 +108,21 @@ class Trainer:
         if not self.settings.graphs:
             return function
         return capture(function, self.device) if self.device.type in RECORDERS else self.captured_on_cpu(function)
+
+    def repeated(self, function: Callable[[bool], None], flag: bool) -> Callable[[], object]:
+        """`captured`, for a function that is called with one flag and only for its effects."""
+        captured = self.captured(function)
+        return captured.repeater(flag) if isinstance(captured, Replayed) else functools.partial(captured, flag)
+
+    def note(self, terms: Mapping[str, torch.Tensor | float]) -> None:
+        """Keep an update's terms where a replay will keep its own. Nothing is read until they are logged."""
+        for name, term in terms.items():
+            if name not in self._latest:
+                self._latest[name] = torch.zeros((), device=self.device)
+            self._latest[name].copy_(torch.as_tensor(term).detach().reshape(()))
+
+    def noted(self) -> dict[str, float]:
+        return {name: term.item() for name, term in self._latest.items()}
 
     def captured_on_cpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Only the trainer reaches its networks, so its graphs need not look for changes to them."""

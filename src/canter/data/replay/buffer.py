@@ -138,6 +138,14 @@ class ReplayBuffer:
             return torch.compiler.disable(self.extend_leaves)(leaves)
         return self._write([in_time_order(leaves, PLAIN, self.storage.ndim)] if leaves else [])
 
+    def add_leaves(self, leaves: Leaves) -> None:
+        """`add` for a storage with `ndim=2`, given one step of every env as a flat dict of tensors or arrays."""
+        if type(self.sampler) is RandomSampler:
+            with self._lock:
+                if self.storage._put_step(leaves):
+                    return
+        self.extend_leaves({key: value[:, None] for key, value in leaves.items()})
+
     def _draw(self, count: int) -> tuple[Leaves, Form, Leaves]:
         storage, sampler = self.storage, self.sampler
         if not storage.has_rows:

@@ -123,6 +123,10 @@ class Storage:
         """`in_order` promises that the slots follow each other round the ring."""
         raise NotImplementedError
 
+    def _put_step(self, leaves: Leaves) -> bool:
+        """Write and count one step of every env, if it can be stored just as it is. This is only a short cut."""
+        return False
+
     def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         """Copies of these rows, with all their keys or with those among `keys`."""
         raise NotImplementedError

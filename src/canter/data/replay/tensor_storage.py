@@ -190,6 +190,24 @@ class LazyTensorStorage(Storage):
                 else:
                     column[start:], column[: count - room] = value[:room], value[room:]
 
+    def _put_step(self, leaves: Leaves) -> bool:
+        arrays, envs = self._arrays, self.envs
+        if (
+            not (self._traceable and self.has_rows and leaves.keys() == arrays.keys())
+            or self._disguised
+            or self.ndim == 1
+        ):
+            return False
+        start = self._count[0] % self.capacity
+        places = [(arrays[key][start : start + envs], value) for key, value in leaves.items()]
+        for place, value in places:
+            if place.shape != value.shape or place.dtype is not value.dtype:
+                return False
+        for place, value in places:
+            place[...] = value
+        self._count[0] += envs
+        return True
+
     def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         leaves: Leaves = {}
         if isinstance(slots, Tensor) or self.on_device:
