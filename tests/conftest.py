@@ -1,5 +1,7 @@
 import importlib
 import importlib.util
+import os
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -17,6 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# Not the user's own cache, and empty, so that every graph is really built. Workers inherit it.
+_cache = tempfile.TemporaryDirectory()
+os.environ["CANTER_CACHE_DIR"] = _cache.name
 
 
 def pytest_collection_modifyitems(items):

@@ -18,12 +18,12 @@ def run(code):
         "dqn CartPole-v1 --steps 512 --warmup-steps 64",
     ],
 )
-def test_training_imports_neither_dynamo_nor_sympy(command, tmp_path):
+def test_training_imports_no_compiler_but_llvm(command, tmp_path):
     run(f"""
 import gc, sys
 from canter.cli.main import main
 assert main(["train", *{command.split()}, "--eval-episodes", "1", "--out", {str(tmp_path)!r}]) == 0
-assert not (found := {{"torch._dynamo", "sympy"}} & set(sys.modules)), found
+assert not (found := {{"torch._dynamo", "sympy", "numba"}} & set(sys.modules)), found
 assert gc.isenabled()
 """)
 

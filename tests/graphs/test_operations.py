@@ -10,11 +10,23 @@ from torch.nn import functional as F
 from tests.graphs.replaying import Built, assert_replays, with_gradients, with_special_values
 
 UNARY = {
-    **{name: getattr(torch, name) for name in "exp expm1 log log1p tanh atanh erf sqrt rsqrt reciprocal".split()},
-    **{name: getattr(torch, name) for name in "sigmoid neg abs sign relu floor ceil round trunc square".split()},
-    **{name: getattr(torch, name) for name in "sin cos atan sinh log2 nan_to_num isnan isinf isfinite".split()},
-    **{name: getattr(F, name) for name in "silu mish elu celu selu softplus leaky_relu hardtanh relu6".split()},
-    **{name: getattr(F, name) for name in "hardsigmoid hardswish logsigmoid softsign".split()},
+    **{
+        name: getattr(torch, name)
+        for name in ["exp", "expm1", "log", "log1p", "tanh", "atanh", "erf", "sqrt", "rsqrt", "reciprocal"]
+    },
+    **{
+        name: getattr(torch, name)
+        for name in ["sigmoid", "neg", "abs", "sign", "relu", "floor", "ceil", "round", "trunc", "square"]
+    },
+    **{
+        name: getattr(torch, name)
+        for name in ["sin", "cos", "atan", "sinh", "log2", "nan_to_num", "isnan", "isinf", "isfinite"]
+    },
+    **{
+        name: getattr(F, name)
+        for name in ["silu", "mish", "elu", "celu", "selu", "softplus", "leaky_relu", "hardtanh", "relu6"]
+    },
+    **{name: getattr(F, name) for name in ["hardsigmoid", "hardswish", "logsigmoid", "softsign"]},
     "softplus, beta": lambda x: F.softplus(x, 2, 5),
     "elu in place": lambda x: F.elu(x * 1, 0.5, inplace=True),
     "clamp": lambda x: (x.clamp(-1, 0.5), x.clamp_min(0.1), x.clamp(max=2)),
@@ -22,7 +34,10 @@ UNARY = {
     "numbers": lambda x: (2 - x, 3 / x, x / 7, x * 1e39),
 }
 BINARY = {
-    **{name: getattr(torch, name) for name in "add sub mul div maximum minimum eq ne lt le gt ge atan2".split()},
+    **{
+        name: getattr(torch, name)
+        for name in ["add", "sub", "mul", "div", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "atan2"]
+    },
     "alpha": lambda a, b: (torch.add(a, b, alpha=0.3), torch.sub(a, b, alpha=2)),
     "addcmul": lambda a, b: (torch.addcmul(a, a, b, value=-0.5), torch.addcdiv(b, a, b, value=2)),
     "where": lambda a, b: (torch.where(a > b, a, b), torch.where(a > 0, 1.5, b), a.masked_fill(b < 0, -math.inf)),

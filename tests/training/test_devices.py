@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import canter
-from canter.data import LazyTensorStorage, PrioritizedSampler
 from canter import graphs
+from canter.data import LazyTensorStorage, PrioritizedSampler
 from canter.training import hardware
 from canter.training.api import resume
 from canter.training.config import make_config

@@ -1,8 +1,10 @@
 """The `canter` command. Each subcommand imports what it needs, so that --help and typos answer at once."""
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from canter._startup import import_trainers
@@ -102,11 +104,22 @@ def _plot(args: argparse.Namespace) -> None:
 _COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "collect": _collect, "export": _export, "plot": _plot}
 
 
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """A warning is one line, without a place in code that the user did not write."""
+    usual, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"canter: {message}\n"
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
     try:
         args = parse(sys.argv[1:] if arguments is None else arguments)
-        _COMMANDS[args.command](args)
+        with _plain_warnings():
+            _COMMANDS[args.command](args)
     except (CanterError, OSError) as error:
         print(f"canter: {' '.join(str(error).split())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -78,9 +78,9 @@ class MultiCollector(BaseCollector):
         self._start_method, self._use_buffers = mp_start_method, use_buffers is not False
         # Workers on other machines may lack the device that the policy is on here.
         acting = pickled(policy if device is None else placed_on(policy, "cpu"))
-        options = acting, device, max_frames_per_traj, exploration_type, are_enabled()
+        runner = functools.partial(Runner, graphs=are_enabled())
         self._makers = [
-            pickled(functools.partial(Runner, *member, *options))
+            pickled(functools.partial(runner, *member, acting, device, max_frames_per_traj, exploration_type))
             for member in _members(create_env_fn, create_env_kwargs, num_workers)
         ]
         self.num_workers = len(self._makers)

@@ -1,7 +1,7 @@
 """Recording a function's operations once, and replaying them without Python: on a GPU, or on the CPU."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -10,7 +10,8 @@ from canter.graphs.cuda import RECORDERS, replayed
 
 __all__ = ["GraphWarning", "capture", "cpu_graphs"]
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def capture(
@@ -30,5 +31,5 @@ def capture(
     """
     device = torch.device(device)
     if device.type in RECORDERS:
-        return cast(Callable[P, T], replayed(function, device, warmup))
-    return cast(Callable[P, T], Replayed(function, warmup)) if cpu and device.type == "cpu" else function
+        return replayed(function, device, warmup)
+    return Replayed(function, warmup) if cpu and device.type == "cpu" else function

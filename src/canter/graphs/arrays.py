@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from canter.graphs.cpu import Replayed, may_replay, modes
+from canter.graphs.cpu import Replayed, T, may_replay, modes
 from canter.graphs.expressions import DTYPES
 from canter.graphs.graph import Graph
 from canter.graphs.program import GaveWay
@@ -31,7 +31,7 @@ class _Direct(Generic[K]):
         return {key: array.copy() for key, array in self.results}
 
 
-def on_arrays(replayed: Replayed, through_tensors: OnArrays[K]) -> OnArrays[K]:
+def on_arrays(replayed: Replayed[T], through_tensors: OnArrays[K]) -> OnArrays[K]:
     """`through_tensors` calls `replayed` with a dict of some of a row's entries, and returns the dict that comes back.
 
     Once a graph has served such a call, further ones like it go straight to that graph.

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from canter.graphs.build import code_for
 from canter.graphs.check import disagreement
-from canter.graphs.cpu import Replayed
+from canter.graphs.cpu import Replayed, T
 from canter.graphs.expressions import FLOATS
 from canter.graphs.graph import Disagrees, Gradients, Graph, copy_in, own_copy
 from canter.graphs.program import GaveWay, Program
@@ -24,12 +24,12 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
-class Differentiable(Replayed):
+class Differentiable(Replayed[T]):
     """A function of `owner`'s parameters, whose results can be differentiated by them as if it had run itself."""
 
     differentiable = True
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, *args: object, **kwargs: object) -> T:
         watched = not runs_eagerly() or torch.is_anomaly_enabled() or _saved_tensor_hooks(False)
         return self.function(*args, **kwargs) if watched else super().__call__(*args, **kwargs)
 
@@ -219,4 +219,4 @@ class _Node(torch.autograd.Function):
 
 
 # Less the Python preamble for torch.func's transforms, which never reach here.
-_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Node).apply

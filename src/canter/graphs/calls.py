@@ -35,9 +35,9 @@ class Calls(TorchFunctionMode):
             self._recorder.refuse(f"Tensor.{name} asks for work in Python during the backward pass")
         elif name == "__set__" and getattr(getattr(function, "__self__", None), "__name__", "") == "data":
             self._recorder.refuse("it assigns to a tensor's .data, where a graph needs a change in place")
-        elif function is torch.nn.functional.one_hot:
-            return _one_hot(*args, **kwargs)  # type: ignore[arg-type]
-        elif function is torch.lstm:  # oneDNN's kernel would hide the cell, and has a workspace that cannot be copied.
+        elif name == "one_hot":
+            function = _one_hot
+        elif name == "lstm":  # oneDNN's kernel would hide the cell, and has a workspace that cannot be copied.
             with torch.backends.mkldnn.flags(False, None, None, None):
                 return function(*args, **kwargs)
         if self.scalars and not self.scalars.keys().isdisjoint(map(id, tensors_in([*args, *kwargs.values()]))):
@@ -63,9 +63,9 @@ class Calls(TorchFunctionMode):
             return self.scalars[id(value)].to(dtype) if id(value) in self.scalars else value
 
         # Where torch takes only a number, it would read the tensor. These are the usual such places.
-        factor = next((key for key in ("alpha", "value") if id(kwargs.get(key)) in self.scalars), None)
-        if factor is not None and plain in ("add", "sub", "addcmul", "addcdiv"):
-            args[1] = torch.mul(cast(kwargs.pop(factor)), args[1])  # type: ignore[call-overload]
+        factor = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(plain, "")
+        if id(kwargs.get(factor)) in self.scalars and isinstance(args[1], Tensor | int | float):
+            args[1] = self.scalars[id(kwargs.pop(factor))].to(dtype) * args[1]
         if plain in ("clamp", "clip"):
             args = [torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x for x in args]
             kwargs = {

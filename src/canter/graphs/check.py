@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -43,7 +44,7 @@ def disagreement(tape: Tape, program: Program) -> str | None:
             return "it seeds or restores a random generator, or draws otherwise than a graph does"
         for trial in range(4):
             if errors:
-                _interpret(tape, lambda op, tensor_of, trial=trial: _nudge(op, tape, tensor_of, trial))
+                _interpret(tape, partial(_nudge, tape, trial))
                 noise = _errors(_values(tape.storages, dtypes), expected, tolerance=0)
                 errors = {buffer: error for buffer, error in errors.items() if error > 10 * noise.get(buffer, 0)}
         return f"{_culprit(tape)} gives another result as machine code than in torch" if errors else None
@@ -106,7 +107,7 @@ def _written(op: Op) -> Iterable[View]:
     return (view for view in (*op.results, *op.writes) if view is not None)
 
 
-def _nudge(op: Op, tape: Tape, tensor_of: Callable[[View], Tensor], seed: int) -> None:
+def _nudge(tape: Tape, seed: int, op: Op, tensor_of: Callable[[View], Tensor]) -> None:
     # A nudged index or probability may be refused. Its results then stay as they are.
     with contextlib.suppress(RuntimeError, IndexError):
         call_of(op, tape, tensor_of)()

@@ -1,13 +1,16 @@
 """A function's graphs on the CPU: when one is recorded, which one a call gets, and when the function runs itself."""
 
 import contextlib
+import inspect
 import math
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Generic, TypeVar, cast
 
 import torch
 from tensordict.nn.probabilistic import interaction_type
@@ -20,6 +23,7 @@ from canter.graphs.recording import Call, NeedsFloats, Recording, is_plain, reco
 from canter.graphs.tracing import runs_eagerly
 from canter.graphs.trees import Structure, flatten, unflatten
 
+T = TypeVar("T")
 MOST_GRAPHS = 16  # Of one function. A further one takes the place of the oldest.
 _MOST_SIGNATURES = 256
 _ATTEMPTS = 4  # Recordings in which to find two in a row that agree. A first call often sets things up.
@@ -81,11 +85,11 @@ def _call(function: Callable[..., object], structure: Structure, keywords: bool,
     return function(*given[0], **given[1]) if keywords else function(*given)
 
 
-class Replayed:
+class Replayed(Generic[T]):
     """`function`, replayed once it has been called `warmup` times with the same shapes and constants.
 
     Recording is part of two ordinary calls. With `owner`, the function is that module's own doing, and it is recorded
-    only if the module is understood. It then has no effects in Python, so the recordings are rehearsals that are undone.
+    only if the module is understood. It then has no effects in Python, so recordings are rehearsals, and are undone.
     If `sealed`, nothing else can reach what the function uses, and replays do not look for changes.
     If `quiet`, nobody asked for a graph, so nobody is told when there is none.
     """
@@ -94,7 +98,7 @@ class Replayed:
 
     def __init__(
         self,
-        function: Callable[..., object],
+        function: Callable[..., T],
         warmup: int = 3,
         *,
         owner: nn.Module | None = None,
@@ -117,9 +121,12 @@ class Replayed:
     def keeps(self, graph: Graph) -> bool:
         return any(graph is each for _, each in self._graphs)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, *args: object, **kwargs: object) -> T:
         if not runs_eagerly():  # It becomes part of whatever is being traced.
             return self.function(*args, **kwargs)
+        return cast(T, self._serve(args, kwargs))  # Rebuilt in the structure that the function gave.
+
+    def _serve(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         leaves: list[object] = []
         structure = flatten((args, kwargs) if kwargs else args, leaves)
         call = partial(_call, self.function, structure, bool(kwargs))
@@ -280,4 +287,6 @@ class Replayed:
         if not self._warned:
             self._warned = True
             name = getattr(self.function, "__name__", type(self.function).__name__)
-            warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=2)
+            frames = enumerate(traceback.walk_stack(inspect.currentframe()))
+            level = next(i for i, (frame, _) in frames if frame.f_globals is not globals())
+            warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=level + 1)

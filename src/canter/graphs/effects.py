@@ -1,10 +1,10 @@
-"""Finding what a call does in Python, which a replay would leave out: hooks, counters, and Python's own random draws."""
+"""Finding what a call does in Python, which a replay would leave out: hooks, counters, and its own random draws."""
 
 import contextlib
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import numpy as np
@@ -80,7 +80,8 @@ def state_reader(module: nn.Module, attributes: Iterable[str] | None = None) -> 
     """What gives a fingerprint of a module's attributes, and of each variable that the user's code in it names."""
     functions = own_functions(module)
     classes = [kind for kind in type(module).__mro__[:-1] if not is_library_code(kind)]
-    named = [(vars(kind), name) for kind in classes for name in vars(kind) if not name.startswith("__")]
+    named: list[tuple[Mapping[str, object], str]] = []
+    named += [(vars(kind), name) for kind in classes for name in vars(kind) if not name.startswith("__")]
     named += [(f.__globals__, name) for f in functions for name in names_in(f.__code__) if name in f.__globals__]
     named = [(space, name) for space, name in named if not isinstance(space[name], _CODE)]
     cells = [pair for f in functions for pair in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)]

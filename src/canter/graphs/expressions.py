@@ -20,6 +20,7 @@ class Expr:
     """
 
     __slots__ = ("args", "dtype", "number", "operation", "shape", "view")
+    shape: Shape
     view: View
     number: Number
 

@@ -46,7 +46,7 @@ class Graph:
         used = {view.buffer for view in views_in((*tape.ops, *recording.layout))}
         self._read = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in used]
         self.written = [tensor for buffer, tensor in tape.tensors if buffer in tape.before]
-        self._stamped = [tensor for tensor in self.written if not (sealed or tensor.is_inference())]
+        self._stamped = [] if sealed else tape.stamped
         # A call may leave new gradients behind, or add to ones that it finds.
         read = {id(tensor) for _, tensor in tape.tensors}
         self._gradients = [

@@ -69,7 +69,7 @@ def record(call: Call, leaves: Sequence[object], scalars: bool, differentiable: 
         raise NeedsFloats
     if not differentiable:
         results = [result.detach() if isinstance(result, Tensor) else result for result in results]
-    layout = [recorder.view(result) if is_plain(result) else repr(result) for result in results]
+    layout: list[object] = [recorder.view(result) if is_plain(result) else repr(result) for result in results]
     del calls
     tape = recorder.finish()
     for _, tensor in tape.tensors:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from canter.graphs.tracing import is_recording, set_recording
 from canter.graphs.views import GENERATOR, View
 
 aten = torch.ops.aten
+_identity = attrgetter("_cdata")  # Of a generator, which reaches the dispatcher in a new Python object each time.
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -55,6 +57,7 @@ class Tape:
     tensors: list[tuple[int, Tensor]] = field(default_factory=list)  # Others' tensors that it used, and their buffers.
     generators: list[torch.Generator] = field(default_factory=lambda: [torch.default_generator])
     generators_before: list[Tensor] = field(default_factory=list)
+    stamped: list[Tensor] = field(default_factory=list)  # Those of them that autograd was told had changed.
     inputs: int = 0  # They are the buffers that follow the generator's.
     before: dict[int, UntypedStorage] = field(default_factory=dict)  # What the call overwrote.
     refusal: str | None = None  # Why it cannot be replayed.
@@ -87,8 +90,12 @@ class Tape:
             ):
                 name = next((op.name for op in self.ops if f"({buffer}, " in repr(op[1:3])), "its result")
                 return f"{name} reads a tensor that Python makes or replaces at each call"
-        same = [generator._cdata for generator in self.generators] == [each._cdata for each in other.generators]
+        same = list(map(_identity, self.generators)) == list(map(_identity, other.generators))
         return None if same else "it makes a random generator at each call"
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
@@ -138,7 +145,7 @@ class Recorder(TorchDispatchMode):
         self.tape = Tape()
         self._buffers: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
         self._made: dict[int, weakref.ref[UntypedStorage]] = {}
-        self._tensors: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
+        self._tensors: dict[int, tuple[int, weakref.ref[Tensor], int]] = {}
         self.tape.generators_before.append(state := torch.default_generator.get_state())
         assert self.view(state.clone()).buffer == GENERATOR
         for tensor in inputs:
@@ -176,8 +183,8 @@ class Recorder(TorchDispatchMode):
                 self._made[buffer] = reference
             else:
                 tape.storages[buffer] = storage
-        if buffer not in self._made:
-            self._tensors[id(tensor)] = buffer, weakref.ref(tensor)
+        if buffer not in self._made and ((known := self._tensors.get(id(tensor))) is None or known[1]() is not tensor):
+            self._tensors[id(tensor)] = buffer, weakref.ref(tensor), _version(tensor)
         return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def _frozen(self, value: object) -> object:
@@ -186,12 +193,12 @@ class Recorder(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return tuple([self._frozen(item) for item in value])
         if isinstance(value, torch.Generator):
-            known = [generator._cdata for generator in self.tape.generators]
-            if value._cdata not in known:
+            known = list(map(_identity, self.tape.generators))
+            if _identity(value) not in known:
                 self.tape.generators.append(value)
                 self.tape.generators_before.append(value.get_state())
-                known.append(value._cdata)
-            number = known.index(value._cdata)
+                known.append(_identity(value))
+            number = known.index(_identity(value))
             return OwnGenerator(number) if number else None
         return value
 
@@ -304,8 +311,10 @@ class Recorder(TorchDispatchMode):
             if (storage := reference()) is not None:
                 tape.storages[buffer] = storage
                 tape.made.add(buffer)
-        held = [(buffer, reference()) for buffer, reference in self._tensors.values() if buffer > tape.inputs]
-        tape.tensors = [(buffer, tensor) for buffer, tensor in held if tensor is not None]
+        for buffer, held, version in self._tensors.values():
+            if buffer > tape.inputs and (tensor := held()) is not None:
+                tape.tensors.append((buffer, tensor))
+                tape.stamped += [tensor] * (_version(tensor) != version)
         return tape
 
 

@@ -21,7 +21,8 @@ class View(NamedTuple):
     strides: Shape
     dtype: torch.dtype
 
-    __repr__ = tuple.__repr__  # Tapes are compared and cached by their text.
+    def __repr__(self) -> str:
+        return tuple.__repr__(self)  # Short, since tapes are compared and cached by their text.
 
     @property
     def size(self) -> int:

@@ -1,10 +1,11 @@
 """Noticing, in microseconds, that something a graph was recorded with has since been moved, replaced or changed."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import attrgetter, getitem, is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,7 +17,8 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _SIMPLE = int, float, str, type(None), Tensor
 _gradient_state = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _contents = attrgetter("cell_contents")
-Holder = Mapping[object, object] | list[object] | CellType
+Container = dict[Any, object] | list[object]  # Any key at all.
+Holder = Container | CellType
 
 
 class Watch:
@@ -74,7 +76,7 @@ class Watch:
             self._entries[1].append(key)
             self._entries[2].append(value)
 
-    def _add_container(self, container: dict[object, object] | list[object]) -> None:
+    def _add_container(self, container: Container) -> None:
         self._containers.append(container)
         self._copies.append(dict(container) if isinstance(container, dict) else list(container))
         for key, value in container.items() if isinstance(container, dict) else enumerate(container):
@@ -134,8 +136,8 @@ class Watch:
                 ends.append(id(parent))
 
 
-def _value_at(holder: Holder, key: object) -> str:
-    return repr(holder.cell_contents if isinstance(holder, CellType) else holder[key])  # type: ignore[index]
+def _value_at(holder: Holder, key: Any) -> str:
+    return repr(holder.cell_contents if isinstance(holder, CellType) else holder[key])
 
 
 def _settings(optimizer: Optimizer) -> list[object]:

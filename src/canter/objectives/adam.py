@@ -212,13 +212,12 @@ class FlatAdam(Optimizer):
                 and sum(map(Tensor.numel, moving)) <= _MOST_REPLAYED
             )
             norm = self._replayed(grads) if small else self._update(grads)
-            assert isinstance(norm, Tensor)
             if not torch.compiler.is_compiling():  # The kernel does not tell autograd that saved values are stale.
                 torch.autograd.graph.increment_version(moving)
         return float(norm) if norm.is_cpu and norm.dtype is torch.float32 and runs_eagerly() else norm
 
     @functools.cached_property
-    def _replayed(self) -> Replayed:
+    def _replayed(self) -> Replayed[Tensor]:
         return Replayed(functools.partial(FlatAdam._update, weakref.proxy(self)), _WARMUP, quiet=True)
 
     def _prepare(self, grads: Sequence[Tensor | None]) -> list[Tensor]:

@@ -42,7 +42,7 @@ def distance(name: str) -> Callable[..., Tensor]:
 
 
 class _Objects(dict[Key, object]):
-    """A batch's entries that are not tensors. No module that a graph stands in for reads them, so all are alike to it."""
+    """A batch's entries that are not tensors. No module that a graph stands in for reads them, so all are alike."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return 0

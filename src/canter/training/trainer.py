@@ -139,7 +139,7 @@ class Trainer:
         yield
         self.seconds[phase] += time.perf_counter() - start  # type: ignore[assignment]
 
-    def check_finite(self, values: Mapping[Key, Any]) -> None:
+    def check_finite(self, values: Mapping[Key, Any] | Mapping[str, float]) -> None:
         """Stop the run at a NaN or an infinity, before it can reach a checkpoint."""
         for key, value in values.items():
             if isinstance(value, float) and math.isfinite(value):

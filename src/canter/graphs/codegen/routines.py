@@ -1,6 +1,7 @@
 """Functions that are no plain loop: transposing, torch's Mersenne Twister, and the one that runs a graph's steps."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -69,7 +70,10 @@ def _transpose(writer: Writer, source: Value, target: Value, given: View, wanted
         whole = lengths[0] - lengths[0] % size
         for start, end in ((0, whole), (whole, lengths[0])):
             if extent := min(size, end - start):
-                writer.loop(start, end, size, lambda i, _, e=extent: sweep([*indices, i], [*extents, e], lengths[1:]))
+                writer.loop(start, end, size, partial(onward, indices, [*extents, extent], lengths[1:]))
+
+    def onward(indices: list[Value], extents: list[int], lengths: list[int], index: Value, _: list[Value]) -> None:
+        sweep([*indices, index], extents, lengths)
 
     writer.loop(0, batch, 1, lambda entry, _: sweep([entry], [], [rows, columns]))
 

@@ -37,9 +37,11 @@ def operate(writer: Writer, operation: str, dtype: torch.dtype, args: list[Value
         return writer.binary(f"{'f' if real else 'i'}cmp {prefix}{operation}", args[0], args[1], "i1")
     if operation in ("add", "sub", "mul", "div", "rem"):
         prefix = "f" if real else sign if operation in ("div", "rem") else ""
-        return writer.binary("or" if dtype is torch.bool and operation == "add" else prefix + operation, *args[:2])
+        return writer.binary(
+            "or" if dtype is torch.bool and operation == "add" else prefix + operation, args[0], args[1]
+        )
     if operation in ("and", "or", "xor", "shl", "shr", "urem"):
-        return writer.binary(("lshr" if sign == "u" else "ashr") if operation == "shr" else operation, *args[:2])
+        return writer.binary(("lshr" if sign == "u" else "ashr") if operation == "shr" else operation, args[0], args[1])
     if operation == "neg":
         return writer.pure(f"fneg {args[0]}", args[0].element, args[0].lanes, args[0])
     lanes, element = max(arg.lanes for arg in args), args[0].element

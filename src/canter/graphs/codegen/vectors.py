@@ -10,11 +10,11 @@ SHUFFLED = 4  # Up to this stride, elements are loaded in whole vectors and then
 
 
 class Lanes(NamedTuple):
-    """`count` elements along `dim` at a time, or one if that is None. `cost` is about the number of instructions."""
+    """`width` elements along `dim` at a time, or one if that is None. `cost` is about the number of instructions."""
 
     cost: float
     dim: int | None
-    count: int
+    width: int
 
 
 def choose_lanes(loop: Loop, lanes: int) -> Lanes:
@@ -37,7 +37,7 @@ def choose_lanes(loop: Loop, lanes: int) -> Lanes:
         each = weight + sum(_access_cost(view, dim, count) for view in direct)
         for view, others in indirect:
             each += 2 * count if any(other.strides[dim] for other in others) else _access_cost(view, dim, count)
-        cost = loop.size // size * math.ceil(size / count) * each
+        cost: float = loop.size // size * math.ceil(size / count) * each
         if loop.folded[dim]:
             cost += totals * len(folding) * 2 * count.bit_length()
         elif folding:

@@ -80,7 +80,7 @@ def _randn(builder: Builder, _: object, *, generator: object = None, **options: 
 @rule("normal.", "normal.float_float")
 def _normal(builder: Builder, *args: object, generator: object = None, **options: object) -> Expr:
     numbers = [arg for arg in args if isinstance(arg, int | float)]
-    mean, deviation = (*numbers, *(0, 1)[len(numbers) :])
+    mean, deviation = numbers + [0, 1][len(numbers) :]
     return _randn(builder, None, generator=generator) * deviation + mean
 
 
