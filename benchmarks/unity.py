@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.unity_sides import check_isolated
-from tests.unity.player import build
+from tests.envs.libs.unity.player import build
 
 CALLS, ROUNDS, TARGET = 200, 2, 2.0
 NEVER_DECIDED = 999  # The stand-in's id for an end without a decision. Canter drops it, having no transition to end.

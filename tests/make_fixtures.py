@@ -97,7 +97,7 @@ BUFFERS = {
 
 def furnish(folder):
     """Put what the runs name into a working folder. They name it by relative paths, so as to open anywhere."""
-    from tests.unity.player import build
+    from tests.envs.libs.unity.player import build
 
     shutil.copytree(FIXTURES / "inputs", folder / "inputs")
     build(folder / "player", "cues")
@@ -118,8 +118,8 @@ def buffer_rows(numbers):
 
 
 def make_inputs(folder):
+    from tests.envs.libs.unity import wire
     from tests.toy_models import letter_tokenizer, small_model
-    from tests.unity import wire
 
     folder.mkdir()
     for name in ("continuous", "continuous_pixels"):

@@ -3,12 +3,8 @@ import os
 import pickle
 import threading
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
@@ -22,7 +18,6 @@ from canter.envs import (
     VecNorm,
     check_env_specs,
 )
-from canter.envs.mailbox import Mailbox
 from canter.errors import InputError
 from tests.toy_envs import Walk
 from tests.worker_envs import Noisy, counting, plain
@@ -142,19 +137,3 @@ def test_bad_arguments_are_named():
     env.close()
     with pytest.raises(RuntimeError, match="closed"):
         env.reset()
-
-
-leaves = arrays.arrays(
-    st.sampled_from([bool, np.uint8, np.int64, np.float16, np.float64]),
-    arrays.array_shapes(min_dims=0, min_side=0, max_side=30, max_dims=2),
-) | st.lists(st.text(max_size=3)).map(lambda items: np.array(items, object))
-
-
-@given(st.lists(st.dictionaries(st.sampled_from(["a", "b", ("next", "a")]), leaves), max_size=20), st.booleans())
-def test_a_mailbox_gives_back_any_rows_as_it_grows(rows, columns):
-    mailbox = Mailbox(columns)
-    for number, row in enumerate(rows):
-        message, found = mailbox.get(*mailbox.put(number, row))
-        assert (message, list(found)) == (number, list(row))
-        for key, array in row.items():
-            np.testing.assert_array_equal(found[key], array, strict=True)

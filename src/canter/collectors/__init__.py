@@ -3,7 +3,7 @@
 from canter.collectors.collector import Collector
 from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
 from canter.collectors.ray import RayCollector
-from canter.envs.remote import WorkerError
+from canter.processes.remote import WorkerError
 
 SyncDataCollector = Collector
 MultiSyncDataCollector = MultiSyncCollector

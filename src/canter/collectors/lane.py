@@ -7,9 +7,9 @@ import numpy as np
 from canter.collectors.collector import POLICY_VERSION
 from canter.data.columns import Row
 from canter.data.keys import beside, under
-from canter.envs.remote import Remote
 from canter.envs.rollout import join_columns
 from canter.envs.spec_set import Layout
+from canter.processes.remote import Remote
 
 
 class Lane:

@@ -19,11 +19,12 @@ from canter.collectors.weights import check_weights, packed, weights_of
 from canter.data.columns import TRAJ_IDS, Row, blank, to_trajectories
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
-from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process
-from canter.envs.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather, pickled
+from canter.envs.parallel import pickled
 from canter.envs.seeding import as_seed, derive_seeds
 from canter.envs.serial import check_alike, member_states, per_member
 from canter.graphs.cpu import are_enabled
+from canter.processes.process import ABORT_SECONDS, CLOSE_SECONDS, Process
+from canter.processes.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather
 
 
 class MultiCollector(BaseCollector):

@@ -2,21 +2,17 @@
 
 import math
 import os
-import pickle
 import socket
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch
-
 from canter.collectors.multi import MultiCollector
 from canter.data.columns import Row
-from canter.envs.process import usable_cores
-from canter.envs.remote import Remote, Reply, describe_error
-from canter.envs.streams import seed_globals
 from canter.errors import InputError, require
+from canter.processes.process import usable_cores
+from canter.processes.remote import Remote, Reply, describe_error, make_hosted
 
 _CONNECT_SECONDS = 10.0
 _PLACEMENTS = 3  # Tries at starting an actor.
@@ -34,9 +30,7 @@ class _Host:
     def _make(self, make: bytes, folders: list[str]) -> Reply:
         # The user's modules are found wherever the node shares the caller's files.
         sys.path += [folder for folder in folders if folder not in sys.path]
-        seed_globals(None)
-        torch.set_num_threads(1)
-        self.hosted = pickle.loads(make)()
+        self.hosted = make_hosted(make)
         return self.hosted.describe(), None
 
     def close(self) -> None:

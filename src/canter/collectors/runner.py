@@ -9,11 +9,10 @@ from canter.collectors.weights import load_weights, unpacked
 from canter.data.columns import Row
 from canter.data.specs import Device
 from canter.envs import set_exploration_type
-from canter.envs.remote import Reply
 from canter.envs.rollout import Rollout
 from canter.envs.seeding import derive_seeds
-from canter.envs.streams import seed_globals
 from canter.graphs import cpu_graphs
+from canter.processes.remote import Reply, seed_globals
 
 
 @dataclass

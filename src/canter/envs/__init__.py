@@ -6,9 +6,8 @@ from canter.envs.libs.dm_control import DMControlEnv
 from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
 from canter.envs.libs.pettingzoo import PettingZooWrapper
-from canter.envs.libs.unity import UnityMLAgentsEnv
+from canter.envs.libs.unity.env import UnityMLAgentsEnv
 from canter.envs.parallel import EnvCreator, ParallelEnv
-from canter.envs.remote import WorkerError
 from canter.envs.serial import SerialEnv
 from canter.envs.transforms import (
     ActionMask,
@@ -38,6 +37,7 @@ from canter.envs.utils import (
     set_exploration_type,
     step_mdp,
 )
+from canter.processes.remote import WorkerError
 
 __all__ = [
     "ActionMask",

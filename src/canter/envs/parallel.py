@@ -6,16 +6,26 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from canter.data.columns import Row, blank
 from canter.data.specs import Device
 from canter.envs.base import ArrayEnv, EnvBase
-from canter.envs.process import ABORT_SECONDS, CLOSE_SECONDS, Process, usable_cores
-from canter.envs.remote import DEFAULT_TIMEOUT, Reply, WorkerError, gather, pickled
 from canter.envs.seeding import derive_seeds
 from canter.envs.serial import SerialEnv, member_seeds, member_states, per_member, stack_specs
-from canter.envs.streams import seed_globals
+from canter.errors import InputError
+from canter.processes.process import ABORT_SECONDS, CLOSE_SECONDS, Process, usable_cores
+from canter.processes.remote import DEFAULT_TIMEOUT, Reply, WorkerError, gather, seed_globals
+
+
+def pickled(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"The env or the policy cannot be sent to a worker: {error}. Pass a function that makes the env."
+        ) from error
 
 
 class EnvCreator:

@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +17,6 @@ _GENERATORS: list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[Any],
     (np.random.get_state, np.random.set_state, pickle.dumps),
     (random.getstate, random.setstate, lambda state: state),
 ]
-
-
-def seed_globals(seed: int | None) -> None:
-    """Seed torch, NumPy and Python: unrepeatably, without a seed."""
-    seed = secrets.randbits(32) if seed is None else seed
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
 
 
 def seeded_apart(env: EnvBase, seed: int | None) -> "EnvBase | OwnStreams":

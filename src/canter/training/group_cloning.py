@@ -7,7 +7,7 @@ from typing import Any
 from tensordict.nn import TensorDictSequential
 
 from canter.envs import EnvBase
-from canter.envs.libs.unity import codecs_of
+from canter.envs.libs.unity.env import codecs_of
 from canter.errors import InputError
 from canter.modules import RandomPolicy
 from canter.training.agent import Agent

@@ -6,8 +6,8 @@ from typing import Any
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.libs.groups import Group
 from canter.envs.libs.pettingzoo import PettingZooWrapper
-from canter.envs.libs.unity import UnityMLAgentsEnv
-from canter.envs.libs.unity_player import find_executable, is_unity_build
+from canter.envs.libs.unity.env import UnityMLAgentsEnv
+from canter.envs.libs.unity.player import find_executable, is_unity_build
 from canter.errors import InputError, require
 from canter.training.sources import import_function
 from canter.training.task import Task

@@ -5,7 +5,6 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.util
 import os
-import pickle
 import select
 import signal
 import struct
@@ -15,14 +14,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from canter.data.columns import Row
-from canter.envs.mailbox import Mailbox
-from canter.envs.remote import Remote, Reply, describe_error
-from canter.envs.streams import seed_globals
+from canter.processes.mailbox import Mailbox
+from canter.processes.remote import Remote, Reply, describe_error, make_hosted
 
-CLOSE_SECONDS = 10.0  # For closing an env.
+CLOSE_SECONDS = 10.0  # For closing what a worker hosts.
 ABORT_SECONDS = 2.0  # The same after a fault, which must be reported soon.
 _RECEIPT = struct.Struct("?QQQ")  # Whether the message tells of a failure, and the mailbox's receipt.
 _POSIX = sys.platform != "win32"
@@ -122,7 +118,7 @@ class Process(Remote):
         if not _POSIX:
             pipes = multiprocessing.connection.wait([remote._pipe for remote in remotes], seconds)
             return [remote for remote in remotes if remote._pipe in pipes]
-        # The line above would do, but takes longer than a simple env's step.
+        # The line above would do, but takes longer than a short call.
         poll, by_file = select.poll(), {remote._pipe.fileno(): remote for remote in remotes}
         for file in by_file:
             poll.register(file, select.POLLIN)
@@ -165,7 +161,7 @@ def _finish(process: Any, pipe: Any, *mailboxes: Mailbox) -> None:
 
 
 def _kill(process: Any) -> None:
-    """Kill a worker and whatever its env started."""
+    """Kill a worker and whatever it started."""
     if _POSIX:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             # Once the worker has gone, a process with its id is a stranger.
@@ -186,7 +182,7 @@ def _exists(pid: int) -> bool:
 
 
 class _Terminated(BaseException):
-    """Unwinds a call under way, so that the env is closed."""
+    """Unwinds a call under way, so that what is hosted is closed."""
 
 
 def _terminate(number: int, frame: Any) -> None:
@@ -196,7 +192,7 @@ def _terminate(number: int, frame: Any) -> None:
 
 def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox) -> None:
     if _POSIX:
-        os.setpgrp()  # Ctrl-C is for the parent to handle, and the env's own processes can be killed as a group.
+        os.setpgrp()  # Ctrl-C is for the parent to handle, and the worker's own processes can be killed as a group.
         os.set_inheritable(pipe.fileno(), False)  # The parent learns of a death when the pipe's last holder has gone.
         os.register_at_fork(after_in_child=pipe.close)
     else:
@@ -221,7 +217,10 @@ def _serve(pipe: Any, inbox: Mailbox, outbox: Mailbox, cleanup: Any, tether: Cal
         try:
             message, row = inbox.get(*receipt)
             if hosted is None:
-                hosted = _make(*message)
+                make, variables = message
+                os.environ.clear()  # A forked worker starts with the server's.
+                os.environ.update(variables)
+                hosted = make_hosted(make)
                 cleanup.callback(hosted.close)
                 reply = hosted.describe(), None
             else:
@@ -235,19 +234,10 @@ def _serve(pipe: Any, inbox: Mailbox, outbox: Mailbox, cleanup: Any, tether: Cal
         pipe.send_bytes(answer)
 
 
-def _make(make: bytes, variables: dict[str, str]) -> Any:
-    # A forked worker starts with the variables and the random state that the server had.
-    os.environ.clear()
-    os.environ.update(variables)
-    seed_globals(None)
-    torch.set_num_threads(1)
-    return pickle.loads(make)()
-
-
 def _tether(sentinel: int) -> Callable[[bool], Any]:
     """A switch that has the kernel kill this group when the parent dies.
 
-    It is on during calls, since a simulator that hangs may keep any other thread from running.
+    It is on during calls, since native code that hangs may keep any other thread from running.
     """
     if sys.platform != "linux":
         return lambda on: None

@@ -1,15 +1,19 @@
 """An object that lives elsewhere, whose methods are called one at a time and may fail or never return."""
 
 import math
+import pickle
+import random
+import secrets
 import time
 import traceback
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-import cloudpickle
+import numpy as np
+import torch
 
 from canter.data.columns import Row
-from canter.errors import CanterError, InputError
+from canter.errors import CanterError
 
 RemoteT = TypeVar("RemoteT", bound="Remote")
 Reply = tuple[Any, Any]  # A value, and a row or None.
@@ -25,11 +29,15 @@ class WorkerError(CanterError, RuntimeError):
         self.worker = worker
 
 
-class Remote:
-    """The caller's end. The object's methods take and return a value and a row, either of which may be None.
+class Hosted(Protocol):
+    """What a worker holds. Its other methods take and return a value and a row, either of which may be None."""
 
-    A new one is `busy` with making its object, and answers with that object's `describe`.
-    """
+    def describe(self) -> object: ...
+    def close(self) -> None: ...
+
+
+class Remote:
+    """The caller's end. A new one is `busy` with making its `Hosted`, and answers with that object's `describe`."""
 
     def __init__(self, index: int, name: str, timeout: float | None) -> None:
         if timeout is not None and not timeout > 0:
@@ -55,7 +63,7 @@ class Remote:
         raise NotImplementedError
 
     def _expect(self, seconds: float) -> None:
-        self.busy, self._allowed, self.deadline = True, seconds, time.monotonic() + seconds
+        self.busy, self.allowed, self.deadline = True, seconds, time.monotonic() + seconds
 
     def error(self, what: str) -> WorkerError:
         return WorkerError(f"{self.name} {what}", self.index)
@@ -69,7 +77,7 @@ def answered(remotes: Sequence[RemoteT], wait: bool = True) -> list[RemoteT]:
         if (now := time.monotonic()) >= deadline:
             for remote in remotes:
                 if now >= remote.deadline and not remote.ready([remote], 0):
-                    raise remote.error(f"timed out: it did not answer within {remote._allowed:g} seconds.")
+                    raise remote.error(f"timed out: it did not answer within {remote.allowed:g} seconds.")
         if found or not wait:
             return found
 
@@ -89,10 +97,16 @@ def describe_error(error: Exception) -> str:
     return f"raised {type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}"
 
 
-def pickled(value: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise InputError(
-            f"The env or the policy cannot be sent to a worker: {error}. Pass a function that makes the env."
-        ) from error
+def seed_globals(seed: int | None) -> None:
+    """Seed torch, NumPy and Python: unrepeatably, without a `seed`."""
+    seed = secrets.randbits(32) if seed is None else seed
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def make_hosted(make: bytes) -> Hosted:
+    """In a new worker, what the pickled function `make` returns. A forked one has its server's random state."""
+    seed_globals(None)
+    torch.set_num_threads(1)
+    return pickle.loads(make)()

@@ -13,8 +13,8 @@ import torch
 from canter.collectors import Collector
 from canter.data import AgentTransitions, Bounded, Categorical, MultiCategorical
 from canter.envs import UnityMLAgentsEnv, check_env_specs, step_mdp
-from canter.envs.libs import unity_player
-from canter.envs.libs.unity_link import UnityError
+from canter.envs.libs.unity import player as unity_player
+from canter.envs.libs.unity.link import UnityError
 from canter.errors import InputError
 
 RUNNER, SEER, SQUAD = "Runner?team=0", "Seer?team=0", "Squad?team=1"
@@ -234,7 +234,7 @@ def test_python_exits_with_an_env_left_open(stand_in):
     code = (
         "import sys, canter.data, canter.envs, canter.modules\n"
         "assert not {'grpc', 'google.protobuf', 'PIL', 'pettingzoo'} & sys.modules.keys()\n"
-        "from canter.envs.libs.unity import UnityMLAgentsEnv\n"
+        "from canter.envs.libs.unity.env import UnityMLAgentsEnv\n"
         "env = UnityMLAgentsEnv(sys.argv[1], probe_steps=0)"
     )
     subprocess.run([sys.executable, "-c", code, player.path], check=True, timeout=140)

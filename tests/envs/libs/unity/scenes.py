@@ -10,7 +10,7 @@ import itertools
 import random
 from pathlib import Path
 
-from tests.unity import wire
+from tests.envs.libs.unity import wire
 
 
 def vector(values, name=""):

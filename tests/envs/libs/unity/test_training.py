@@ -12,7 +12,7 @@ from canter.errors import DivergedError, InputError
 from canter.training.api import evaluate, resume
 from canter.training.group_sources import check_scene_outside
 from canter.training.multi_agent import team_view
-from tests.unity.player import build
+from tests.envs.libs.unity.player import build
 
 MATCHER, CHOOSER = "Matcher?team=0", "Chooser?team=0"
 

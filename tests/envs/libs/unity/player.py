@@ -16,8 +16,8 @@ import time
 import uuid
 from pathlib import Path
 
-from tests.unity import wire
-from tests.unity.scenes import SCENES
+from tests.envs.libs.unity import wire
+from tests.envs.libs.unity.scenes import SCENES
 
 _OK, _CLOSING = (wire.block(1, wire.number(1, status)) for status in (200, 400))
 
@@ -25,9 +25,9 @@ _OK, _CLOSING = (wire.block(1, wire.number(1, status)) for status in (200, 400))
 def build(folder, *arguments):
     """Lay out a build whose executable runs the stand-in with these arguments. Returns the executable."""
     (folder / "Game_Data").mkdir(parents=True)
-    words = [sys.executable, "-m", "tests.unity.player", *map(str, arguments)]
+    words = [sys.executable, "-m", "tests.envs.libs.unity.player", *map(str, arguments)]
     executable = folder / "Game.x86_64"
-    root = shlex.quote(str(Path(__file__).parents[2]))
+    root = shlex.quote(str(Path(__file__).parents[4]))
     executable.write_text(f'#!/bin/sh\nPYTHONPATH={root} exec {shlex.join(words)} "$@"\n')
     executable.chmod(0o755)
     return executable

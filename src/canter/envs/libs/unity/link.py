@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from canter.data.unity_wire import messages, parse
-from canter.envs.libs.unity_player import Player
+from canter.envs.libs.unity.player import Player
 from canter.errors import CanterError, InputError, require
 
 _VERSION = "1.5.0"

@@ -11,7 +11,7 @@ from canter.data.unity_sensors import Sensor
 from canter.data.unity_wire import parse
 from canter.envs import UnityMLAgentsEnv
 from canter.errors import InputError
-from tests.unity import wire
+from tests.envs.libs.unity import wire
 
 pytest.importorskip("google.protobuf")
 # For each recording: its alignment, and how many transitions that leaves.

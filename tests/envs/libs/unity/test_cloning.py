@@ -12,7 +12,7 @@ from canter.data import LazyTensorStorage, TensorDictReplayBuffer, read_unity_de
 from canter.errors import InputError
 from canter.training.api import evaluate, resume
 from canter.training.collect import collect
-from tests.unity import wire
+from tests.envs.libs.unity import wire
 
 
 class Dials(gymnasium.Env):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from canter.envs.libs.unity_link import Link
-from tests.unity.player import build
+from canter.envs.libs.unity.link import Link
+from tests.envs.libs.unity.player import build
 
 
 class StandIn:

@@ -7,8 +7,8 @@ import numpy as np
 
 from canter.data.columns import Row
 from canter.data.unity_behavior import Behavior
-from canter.envs.libs.unity_channels import Statistics
-from canter.envs.libs.unity_link import Link
+from canter.envs.libs.unity.channels import Statistics
+from canter.envs.libs.unity.link import Link
 from canter.errors import InputError
 
 _STEP, _RESET = 0, 1

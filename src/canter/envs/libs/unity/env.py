@@ -17,10 +17,10 @@ from canter.data.specs import Categorical, Device, Unbounded
 from canter.data.unity_behavior import Behavior
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
-from canter.envs.libs.unity_channels import Statistics, engine_frames, parameter_frames
-from canter.envs.libs.unity_link import Link, UnityError
-from canter.envs.libs.unity_player import find_executable
-from canter.envs.libs.unity_scene import NoSlotLeft, Scene, Slots
+from canter.envs.libs.unity.channels import Statistics, engine_frames, parameter_frames
+from canter.envs.libs.unity.link import Link, UnityError
+from canter.envs.libs.unity.player import find_executable
+from canter.envs.libs.unity.scene import NoSlotLeft, Scene, Slots
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError, suggest
 
