@@ -25,8 +25,8 @@ def stepping(lib: Library) -> Work:
         env.reset()
 
         def step(action: np.ndarray) -> int:
-            done = env._step_row({"action": action})["done"]
-            env._reset_row({}, done[:, 0])
+            done = env._step_arrays({"action": action})["done"]
+            env._reset_arrays({}, done[:, 0])
             return np.count_nonzero(done)
 
     # The sides start from different states, but must agree on the share of steps that end an episode.

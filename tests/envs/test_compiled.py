@@ -69,7 +69,7 @@ def test_cartpoles_state_is_exact_at_any_angle(angle, spin, action):
 @names
 def test_specs_are_gymnasiums(name):
     ours, theirs = make_env(f"compiled:{name}"), GymEnv(name, categorical_action_encoding=True)
-    assert ours._layout.specs == theirs._layout.specs
+    assert ours.row_layout.specs == theirs.row_layout.specs
     check_env_specs(ours)
     check_env_specs(make_batch(f"compiled:{name}", 3))
 

@@ -42,7 +42,7 @@ def seeded_rollout(env, seed=0, policy=None, steps=40):
 def test_it_gives_exactly_what_a_serial_env_gives(make, use_buffers):
     serial = SerialEnv(3, make)
     with ParallelEnv(3, make, num_processes=2, use_buffers=use_buffers) as parallel:
-        assert parallel._layout.specs == serial._layout.specs
+        assert parallel.row_layout.specs == serial.row_layout.specs
         check_env_specs(parallel)
         expected = seeded_rollout(serial)
         assert expected["next", "done"].any()

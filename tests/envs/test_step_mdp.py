@@ -19,7 +19,8 @@ def test_defaults():
     data = transition()
     result = step_mdp(data)
     assert set(result.keys()) == {"observation", "done", "other", "extra", "kept"}
-    assert result["observation"] is data["next", "observation"]
+    assert all(result[key] is data["next", key] for key in ("observation", "done", "extra"))
+    assert all(result[key] is data[key] for key in ("other", ("kept", "inner")))
     result["kept", "new"] = torch.zeros(2)
     assert "new" not in data["kept"]
     target = TensorDict({}, [2])

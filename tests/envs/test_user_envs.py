@@ -195,10 +195,21 @@ def test_transforms_that_were_refused_can_be_used_again():
     assert len(env.append_transform(counter).rollout(5)) == 2
 
 
+@pytest.mark.parametrize("wrong", [StepCounter, torch.nn.Tanh()])
+def test_only_a_transform_can_be_appended(wrong):
+    for env in (Halves(), TransformedEnv(Halves())):
+        with pytest.raises(TypeError, match=f"Expected a Transform, not {type(wrong).__name__}"):
+            env.append_transform(wrong)
+
+
 def test_statistics_can_keep_dimensions():
     env = TransformedEnv(GymEnv("Pendulum-v1"), ObservationNorm())
+    env.set_seed(0)
+    seen = env.base_env.rollout(10)["observation"]
+    env.set_seed(0)
     env.transform.init_stats(10, reduce_dim=(0, -1), keep_dims=(1,))
-    assert env.transform.loc.shape == (1,)
+    assert_close(env.transform.loc, (-seen.mean() / seen.std()).reshape(1))
+    assert_close(env.transform.scale, (1 / seen.std()).reshape(1))
     with pytest.raises(ValueError, match="must be among"):
         env.transform.init_stats(10, keep_dims=(1,))
 

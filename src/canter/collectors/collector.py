@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,15 +11,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from canter.collectors.weights import check_weights, load_weights, weights_of
+from canter.collectors.weights import Weights, check_weights, load_weights, weights_of
 from canter.data.columns import TRAJ_IDS, Row, to_row
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
-from canter.envs.rollout import Rollout
+from canter.envs.base import EnvMaker, Keywords
+from canter.envs.rollout import Policy, Rollout
 from canter.modules.row_policy import device_of
 
 CollectorT = TypeVar("CollectorT", bound="BaseCollector")
 Postproc = Callable[[TensorDictBase], TensorDictBase]
+EnvSource = EnvBase | EnvMaker
 POLICY_VERSION = ("collector", "policy_version")
 
 
@@ -49,7 +51,7 @@ class BaseCollector:
     def _batch(self) -> TensorDictBase:
         raise NotImplementedError
 
-    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+    def update_policy_weights_(self, policy_or_weights: Policy | Weights | None = None) -> None:
         raise NotImplementedError
 
     def shutdown(self) -> None:
@@ -107,22 +109,24 @@ class BaseCollector:
         if not np.count_nonzero(done) and current.min() >= 0:
             return current.repeat(steps).reshape(shape)
         current = current.reshape(-1)
-        ended: Any = done.reshape(len(current), steps, -1).any(-1).T
+        ended = np.logical_or.reduce(done.reshape(len(current), steps, -1), -1).T
         starts = np.concatenate([[current < 0], ended[:-1]])
-        numbers: Any = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, current)
+        numbers = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, current)
         numbers = np.maximum.accumulate(numbers, 0)
         self._episodes += int(starts.sum())
         current[:] = np.where(ended[-1], -1, numbers[-1])
         return np.ascontiguousarray(numbers.T).reshape(shape)
 
-    def _counters(self) -> dict[str, Any]:
+    def counters(self) -> dict[str, int]:
+        """The part of `state_dict` that is not the envs'."""
         return {"frames": self._frames, "episodes": self._episodes, "policy_version": self.policy_version}
 
-    def _load_counters(self, state: dict[str, Any]) -> None:
+    def load_counters(self, state: Mapping[str, int]) -> None:
+        """Carry on counting from `state`, which `counters` gave."""
         self._frames, self._episodes, self.policy_version = state["frames"], state["episodes"], state["policy_version"]
 
 
-def make_env(source: Any, options: Any, max_frames_per_traj: int | None) -> EnvBase:
+def make_env(source: EnvSource, options: Keywords | None, max_frames_per_traj: int | None) -> EnvBase:
     if not (isinstance(source, EnvBase) or callable(source)):
         raise TypeError(f"A collector needs a Canter env or a function that makes one, not {type(source).__name__}.")
     if options and isinstance(source, EnvBase):
@@ -134,7 +138,7 @@ def make_env(source: Any, options: Any, max_frames_per_traj: int | None) -> EnvB
     return TransformedEnv(env, StepCounter(max_frames_per_traj)) if limited else env
 
 
-def placed_on(policy: Any, device: Device) -> Any:
+def placed_on(policy: Policy | None, device: Device) -> Policy | None:
     """The policy, or a copy of it if it lives on another device."""
     elsewhere = device is not None and device_of(policy) != torch.empty(0, device=device).device
     return copy.deepcopy(policy).to(device) if elsewhere and isinstance(policy, nn.Module) else policy
@@ -143,9 +147,11 @@ def placed_on(policy: Any, device: Device) -> Any:
 class Collector(BaseCollector):
     """Iterates over batches of shape [*envs, time]. Episodes carry on from one batch to the next.
 
-    `create_env_fn` is an env or a function that makes one. Without a policy, and for the batches that
-    start within `init_random_frames`, actions are random. `total_frames=-1` never ends.
-    The policy runs on `device`, as a copy if it lives elsewhere, and batches arrive there. `policy_device`
+    `create_env_fn` is an env, or a function that makes one from `create_env_kwargs`. Each batch has `frames_per_batch`
+    frames and goes through `postproc`, until `total_frames`, or with -1 for ever. `max_frames_per_traj` truncates
+    episodes, and `reset_at_each_iter` starts new ones in each batch. `split_trajs` must not be True.
+    `policy` acts under `exploration_type`. Without one, and for the batches that start within `init_random_frames`,
+    actions are random. It runs on `device`, as a copy if it lives elsewhere, and batches arrive there. `policy_device`
     and `storing_device` each change one of the two. ("collector", "traj_ids") numbers the episodes, and
     ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
     `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it.
@@ -153,21 +159,21 @@ class Collector(BaseCollector):
 
     def __init__(
         self,
-        create_env_fn: EnvBase | Callable[..., EnvBase],
-        policy: Any = None,
+        create_env_fn: EnvSource,
+        policy: Policy | None = None,
         *,
         frames_per_batch: int,
         total_frames: int = -1,
         device: Device = None,
         policy_device: Device = None,
         storing_device: Device = None,
-        create_env_kwargs: dict[str, Any] | None = None,
+        create_env_kwargs: Keywords | None = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
         postproc: Postproc | None = None,
         split_trajs: bool | None = None,
-        exploration_type: Any = ExplorationType.RANDOM,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
         cudagraph_policy: bool = False,
     ) -> None:
         super().__init__(
@@ -202,17 +208,23 @@ class Collector(BaseCollector):
         columns[POLICY_VERSION] = np.full(episodes.shape, self.policy_version, np.int64)
         return columns
 
+    @property
+    def current_row(self) -> Row:
+        """The arrays that the policy acts on next, by key. After an error, those that led to it."""
+        return self._loop.row
+
     def reset(self) -> None:
         """Start new episodes at the next batch."""
         self._loop.restart()
         self._current = np.full(self.env.batch_size, -1, np.int64)
 
     def set_seed(self, seed: int) -> int | None:
+        """Start new episodes from `seed`. Returns a seed for something further."""
         self.reset()
         return self.env.set_seed(seed)
 
-    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
-        """Bring the acting policy's parameters and buffers up to date, if it is a copy."""
+    def update_policy_weights_(self, policy_or_weights: Policy | Weights | None = None) -> None:
+        """Give the acting policy the parameters and buffers of `policy_or_weights`, or of the one that it copies."""
         source = self._source if policy_or_weights is None else policy_or_weights
         if source is not self.policy:
             check_weights(weights := weights_of(source), self.policy)
@@ -221,11 +233,12 @@ class Collector(BaseCollector):
 
     def state_dict(self) -> dict[str, Any]:
         """Counters and the env's learnt state. Episodes under way are not saved."""
-        return {**self._counters(), "env": self.env.state_dict()}
+        return {**self.counters(), "env": self.env.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up `state_dict`, and start new episodes."""
         self.env.load_state_dict(state_dict["env"])
-        self._load_counters(state_dict)
+        self.load_counters(state_dict)
         self.reset()
 
     def shutdown(self) -> None:

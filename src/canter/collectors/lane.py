@@ -1,7 +1,5 @@
 """One worker's steps on their way to batches. A lane outlives the workers that feed it."""
 
-from typing import Any
-
 import numpy as np
 
 from canter.collectors.collector import POLICY_VERSION
@@ -23,10 +21,10 @@ class Lane:
         self.worker, self._layout, self._holds_back = worker, layout, holds_back
         self._size = tuple(layout.specs["done"].shape)
         self.version = 0  # Of the worker's policy.
-        self.update: Any = None  # What its policy was last brought up to date with.
+        self.update: object = None  # What its policy was last brought up to date with.
         self.turn = 0  # When it was last given an order.
         self.seed: int | None = None  # To send with the next order.
-        self.env_state: Any = None  # The latest known, which a new worker starts from.
+        self.env_state: dict[str, object] | None = None  # The latest known, which a new worker starts from.
         self.is_new = False  # The worker has just taken another's place.
         self.restart()
 

@@ -5,21 +5,23 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
 
-from canter.collectors.collector import BaseCollector, Postproc, placed_on
+from canter.collectors.collector import BaseCollector, EnvSource, Postproc, placed_on
 from canter.collectors.lane import Lane
 from canter.collectors.runner import Order, Runner
-from canter.collectors.weights import check_weights, packed, weights_of
+from canter.collectors.weights import Weights, check_weights, packed, weights_of
 from canter.data.columns import TRAJ_IDS, Row, blank, to_trajectories
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
+from canter.envs.base import EnvMaker, Keywords
 from canter.envs.parallel import pickled
+from canter.envs.rollout import Policy
 from canter.envs.seeding import as_seed, derive_seeds
 from canter.envs.serial import check_alike, member_states, per_member
 from canter.graphs.cpu import are_enabled
@@ -28,20 +30,23 @@ from canter.processes.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answer
 
 
 class MultiCollector(BaseCollector):
-    """One worker for each entry of `create_env_fn`, or `num_workers` of one. The rest is as for `Collector`.
+    """One worker for each entry of `create_env_fn` and `create_env_kwargs`, or `num_workers` of one.
 
-    Workers act with the weights that the policy had at the last `update_policy_weights_`. One that
-    raises, dies, or takes over `timeout` seconds for a batch gives a `WorkerError`, which shuts the
-    collector down. The first `restarts` such workers are replaced instead, with a warning, and their
+    Workers act with the weights that `policy` had at the last `update_policy_weights_`, which `update_at_each_batch`
+    calls for you. One that raises, dies, or takes over `timeout` seconds for a batch gives a `WorkerError`, which shuts
+    the collector down. The first `restarts` such workers are replaced instead, with a warning, and their
     episodes end as truncated. To allow that, a batch then starts with a step held back from the one before.
+    `cat_results` is for sync collectors, and `use_buffers` and `mp_start_method` are as for `ParallelEnv`. As for
+    `Collector` are `frames_per_batch`, `total_frames`, `device`, `policy_device`, `storing_device`, `postproc`,
+    `max_frames_per_traj`, `init_random_frames`, `reset_at_each_iter`, `split_trajs` and `exploration_type`.
     """
 
     _sync: bool
 
     def __init__(
         self,
-        create_env_fn: Any,
-        policy: Any = None,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: Policy | None = None,
         *,
         frames_per_batch: int,
         total_frames: int = -1,
@@ -49,13 +54,13 @@ class MultiCollector(BaseCollector):
         device: Device = None,
         policy_device: Device = None,
         storing_device: Device = None,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
         postproc: Postproc | None = None,
         split_trajs: bool | None = None,
-        exploration_type: Any = ExplorationType.RANDOM,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
         cat_results: str | int | None = None,
         update_at_each_batch: bool = False,
         use_buffers: bool | None = None,
@@ -85,7 +90,7 @@ class MultiCollector(BaseCollector):
             for member in _members(create_env_fn, create_env_kwargs, num_workers)
         ]
         self.num_workers = len(self._makers)
-        self._update: tuple[Any, Row | None] = None, None  # What brings a worker's policy up to date.
+        self._update: tuple[dict[str, object] | bytes | None, Row | None] = None, None  # For `Order.policy`.
         self._seed: int | None = None
         self._replaced, self._turns = 0, itertools.count()
         self._workers: list[Remote] = []
@@ -176,7 +181,7 @@ class MultiCollector(BaseCollector):
         raise error
 
     def _hand_over(self, lanes: list[Lane]) -> TensorDictBase:
-        parts: list[Any] = [lane.ready for lane in lanes]
+        parts = [lane.ready for lane in lanes if lane.ready is not None]
         for lane, part in zip(lanes, parts, strict=True):
             if self.reset_at_each_iter:
                 lane.episodes[...] = -1
@@ -189,8 +194,8 @@ class MultiCollector(BaseCollector):
             columns[key] = np.array(pieces) if stacks else np.concatenate(pieces, axis)
         return to_trajectories(columns, columns[TRAJ_IDS].shape, self.storing_device, self._layout.groups)
 
-    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
-        """Copy the policy's parameters and buffers, or those given. Workers take them up at their next batch."""
+    def update_policy_weights_(self, policy_or_weights: Policy | Weights | None = None) -> None:
+        """Copy the parameters and buffers of the policy, or of `policy_or_weights`, for each worker's next batch."""
         source = self.policy if policy_or_weights is None else policy_or_weights
         if not isinstance(self.policy, nn.Module) and (source is self.policy or callable(source)):
             # A function has no weights of its own, but may close over a network. It is sent whole.
@@ -208,7 +213,7 @@ class MultiCollector(BaseCollector):
             lane.restart()
 
     def set_seed(self, seed: int) -> int:
-        """Give each worker's env and policy streams of their own. Returns a seed for something further."""
+        """Give each worker's env and policy streams of their own, from `seed`. Returns a seed for something further."""
         seeds = derive_seeds(seed := as_seed(seed), self.num_workers)
         self._check_open()
         self.reset()
@@ -223,18 +228,19 @@ class MultiCollector(BaseCollector):
         states = [lane.env_state for lane in self._lanes]  # Sent with every batch, where workers may be replaced.
         if any(state is None for state in states):
             states = self._ask("state", [None] * self.num_workers)
-        return {**self._counters(), "env": {f"worker{index}": state for index, state in enumerate(states)}}
+        return {**self.counters(), "env": {f"worker{index}": state for index, state in enumerate(states)}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up `state_dict`, from a collector with as many workers, and start new episodes."""
         self._check_open()
         states = member_states(state_dict["env"], self.num_workers)
-        self._load_counters(state_dict)
+        self.load_counters(state_dict)
         self.reset()
         self._ask("load", states)
         for lane, state in zip(self._lanes, states, strict=True):
             lane.env_state = copy.deepcopy(state) if self.restarts else None
 
-    def _ask(self, method: str, values: list[Any]) -> list[Any]:
+    def _ask(self, method: str, values: Sequence[object]) -> list[dict[str, object] | None]:
         with self._stopping_on(BaseException):
             while any(worker.busy for worker in self._workers):
                 self._take_answers(wait=True)
@@ -265,16 +271,17 @@ class MultiCollector(BaseCollector):
             raise RuntimeError(f"This {type(self).__name__} has been shut down.")
 
 
-def _members(sources: Any, options: Any, count: int | None) -> list[tuple[Any, Any]]:
+def _members(
+    sources: EnvSource | Sequence[EnvSource], options: Keywords | Sequence[Keywords] | None, count: int | None
+) -> list[tuple[EnvMaker, Keywords]]:
     """What each worker makes its env from. An env that is given is copied."""
-    several = isinstance(sources, Sequence) and not isinstance(sources, str)
-    if count is None:
-        count = len(sources) if several else 1
 
-    def maker(source: Any) -> Any:
+    def maker(source: EnvSource) -> EnvMaker:
         return (lambda: source) if isinstance(source, EnvBase) else source
 
-    return per_member(count, [maker(source) for source in sources] if several else maker(sources), options)
+    if isinstance(sources, Sequence) and not isinstance(sources, str):
+        return per_member(len(sources) if count is None else count, [maker(source) for source in sources], options)
+    return per_member(1 if count is None else count, maker(sources), options)
 
 
 class MultiSyncCollector(MultiCollector):

@@ -1,5 +1,6 @@
 """Collecting on a Ray cluster. Only the way to reach a worker differs from the other collectors."""
 
+import functools
 import math
 import os
 import socket
@@ -8,20 +9,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from canter.collectors.collector import EnvSource
 from canter.collectors.multi import MultiCollector
 from canter.data.columns import Row
+from canter.envs.base import Keywords
+from canter.envs.rollout import Policy
 from canter.errors import InputError, require
 from canter.processes.process import usable_cores
 from canter.processes.remote import Remote, Reply, describe_error, make_hosted
 
 _CONNECT_SECONDS = 10.0
 _PLACEMENTS = 3  # Tries at starting an actor.
+_ray = functools.partial(require, "ray", "ray")
 
 
 class _Host:
     """The Ray actor. It returns (True, reply), or (False, what went wrong)."""
 
-    def call(self, method: str, value: Any, row: Row | None) -> tuple[bool, Any]:
+    def call(self, method: str, value: Any, row: Row | None) -> tuple[bool, Reply | str]:
         try:
             return True, self._make(*value) if method == "make" else getattr(self.hosted, method)(value, row)
         except Exception as error:
@@ -38,7 +43,7 @@ class _Host:
 
 
 class _Actor(Remote):
-    def __init__(self, make: bytes, index: int, timeout: float | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, make: bytes, index: int, timeout: float | None, options: Keywords) -> None:
         super().__init__(index, f"Worker {index} (on Ray)", timeout)
         self._make, self._options, self._placements = make, {"num_cpus": 1, **options}, _PLACEMENTS
         self._place()
@@ -61,7 +66,7 @@ class _Actor(Remote):
             self._placements = 0
         return False
 
-    def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
+    def send(self, method: str, value: object = None, row: Row | None = None) -> None:
         self._answer = self._actor.call.remote(method, value, row)
         self._expect(self.timeout)
 
@@ -92,10 +97,6 @@ class _Actor(Remote):
                 ray.kill(remote._actor)
 
 
-def _ray() -> Any:
-    return require("ray", "ray")
-
-
 def _check_reachable(address: str) -> None:
     """Ray itself keeps trying for minutes."""
     if address in ("local", "auto"):
@@ -114,7 +115,8 @@ class RayCollector(MultiCollector):
 
     It joins the cluster at `address`. Given none, it uses the Ray that this process is connected to,
     or starts a local one. `ray_init_config` goes to `ray.init`, and `remote_configs`, one for all or one
-    for each, to the actors' `options`. Every node needs Canter and whatever the env imports.
+    for each, to the actors' own options. `num_collectors` is another name for `num_workers`, and `options` are the
+    other collectors' keywords. Every node needs Canter and whatever the env imports.
     """
 
     # The connection that a collector made, if one did. The last of its users closes it.
@@ -123,8 +125,8 @@ class RayCollector(MultiCollector):
 
     def __init__(
         self,
-        create_env_fn: Any,
-        policy: Any = None,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: Policy | None = None,
         *,
         sync: bool = False,
         address: str | None = None,
@@ -150,8 +152,10 @@ class RayCollector(MultiCollector):
         connected = _ray().is_initialized()
         if not connected:
             self._connect()
-        elif (address := self._init_config.get("address", "auto")) not in ("auto", RayCollector._address, _present()):
-            raise InputError(f"This process is connected to the Ray at {_present()}, so it cannot use {address!r}.")
+        elif (address := self._init_config.get("address", "auto")) not in ("auto", RayCollector._address):
+            present = _ray().get_runtime_context().gcs_address
+            if address != present:
+                raise InputError(f"This process is connected to the Ray at {present}, so it cannot use {address!r}.")
         if RayCollector._users or not connected:
             RayCollector._users += 1
             self._holds_ray = True
@@ -184,7 +188,3 @@ class RayCollector(MultiCollector):
                 if not RayCollector._users:
                     RayCollector._address = None
                     _ray().shutdown()
-
-
-def _present() -> str:
-    return _ray().get_runtime_context().gcs_address

@@ -2,15 +2,16 @@
 
 import pickle
 from dataclasses import dataclass
-from typing import Any
 
-from canter.collectors.collector import make_env, placed_on
+from canter.collectors.collector import EnvSource, make_env, placed_on
 from canter.collectors.weights import load_weights, unpacked
 from canter.data.columns import Row
 from canter.data.specs import Device
-from canter.envs import set_exploration_type
+from canter.envs import ExplorationType, set_exploration_type
+from canter.envs.base import Keywords
 from canter.envs.rollout import Rollout
 from canter.envs.seeding import derive_seeds
+from canter.envs.spec_set import Layout
 from canter.graphs import cpu_graphs
 from canter.processes.remote import Reply, seed_globals
 
@@ -23,21 +24,21 @@ class Order:
     random: bool
     reset: bool
     seed: int | None
-    env_state: Any  # To load, if not None.
+    env_state: dict[str, object] | None  # To load, if not None.
     wants_env_state: bool
     # The weights that are not tensors, a pickled policy that is not a module, or None for no change.
-    policy: dict[str, Any] | bytes | None = None
+    policy: dict[str, object] | bytes | None = None
 
 
 class Runner:
     def __init__(
         self,
-        source: Any,
-        options: Any,
+        source: EnvSource,
+        options: Keywords,
         policy: bytes,
         device: Device,
         max_frames_per_traj: int | None,
-        exploration_type: Any,
+        exploration_type: ExplorationType,
         graphs: bool,
     ) -> None:
         self._graphs = graphs
@@ -50,8 +51,8 @@ class Runner:
             self.close()
             raise
 
-    def describe(self) -> Any:
-        return self.env._layout, self.env.device
+    def describe(self) -> tuple[Layout, Device]:
+        return self.env.row_layout, self.env.device
 
     def collect(self, order: Order, arrays: Row) -> Reply:
         if isinstance(order.policy, bytes):
@@ -73,6 +74,6 @@ class Runner:
     def state(self, *_: None) -> Reply:
         return self.env.state_dict(), None
 
-    def load(self, state: Any, _: None) -> Reply:
+    def load(self, state: dict[str, object], _: None) -> Reply:
         self.env.load_state_dict(state)
         return None, None

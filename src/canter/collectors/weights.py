@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from canter.data.columns import Row, to_array
 from canter.errors import suggest
 
+Weights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object]
 
-def weights_of(source: Any) -> dict[str, Any]:
+
+def weights_of(source: Weights) -> dict[str, Any]:
     """By name, from a module, a TensorDict of its parameters, or a state dict."""
     if isinstance(source, TensorDictBase):
         return dict(source.flatten_keys(".").items())
@@ -24,7 +26,7 @@ def weights_of(source: Any) -> dict[str, Any]:
     return dict(source)
 
 
-def check_weights(weights: Mapping[str, Any], policy: Any) -> None:
+def check_weights(weights: Mapping[str, Tensor], policy: object) -> None:
     """Refuse weights that do not fit. Buffers that a state dict would leave out may be left out."""
     if not isinstance(policy, nn.Module):
         raise TypeError(f"Only a module takes weights, and the policy is a {type(policy).__name__}.")
@@ -42,18 +44,19 @@ def check_weights(weights: Mapping[str, Any], policy: Any) -> None:
 
 
 @torch.no_grad()
-def load_weights(policy: nn.Module, weights: Mapping[str, Any]) -> None:
+def load_weights(policy: object, weights: Mapping[str, Tensor]) -> None:
+    assert isinstance(policy, nn.Module), "check_weights refuses any other policy"
     policy.load_state_dict(weights, strict=False)
     for name, buffer in policy.named_buffers():
         if name in weights:
             buffer.copy_(weights[name])
 
 
-def packed(weights: Mapping[str, Any]) -> tuple[dict[str, Any], Row]:
+def packed(weights: Mapping[str, object]) -> tuple[dict[str, object], Row]:
     """A copy that can be sent: what is not a tensor, and a row of what is."""
     others = {name: value for name, value in weights.items() if not isinstance(value, Tensor)}
     return copy.deepcopy(others), {name: to_array(value) for name, value in weights.items() if name not in others}
 
 
-def unpacked(others: dict[str, Any], arrays: Row) -> dict[Any, Any]:
-    return {**others, **{name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}}
+def unpacked(others: dict[str, object], arrays: Row) -> dict[str, Any]:
+    return {**others, **{str(key): torch.from_numpy(np.require(a, requirements="W")) for key, a in arrays.items()}}

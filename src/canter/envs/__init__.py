@@ -1,5 +1,6 @@
 """Envs, batches of envs, transforms and simulators."""
 
+from canter.envs import transforms, utils
 from canter.envs.base import EnvBase
 from canter.envs.compiled import CompiledEnv
 from canter.envs.libs.dm_control import DMControlEnv
@@ -9,71 +10,23 @@ from canter.envs.libs.pettingzoo import PettingZooWrapper
 from canter.envs.libs.unity.env import UnityMLAgentsEnv
 from canter.envs.parallel import EnvCreator, ParallelEnv
 from canter.envs.serial import SerialEnv
-from canter.envs.transforms import (
-    ActionMask,
-    CatFrames,
-    CatTensors,
-    Compose,
-    DoubleToFloat,
-    FrameSkipTransform,
-    GrayScale,
-    InitTracker,
-    ObservationNorm,
-    Resize,
-    RewardClipping,
-    RewardScaling,
-    RewardSum,
-    StepCounter,
-    TensorDictPrimer,
-    ToTensorImage,
-    Transform,
-    TransformedEnv,
-    VecNorm,
-)
-from canter.envs.utils import (
-    ExplorationType,
-    check_env_specs,
-    exploration_type,
-    set_exploration_type,
-    step_mdp,
-)
+from canter.envs.transforms import *  # noqa: F403
+from canter.envs.utils import *  # noqa: F403
 from canter.processes.remote import WorkerError
 
 __all__ = [
-    "ActionMask",
-    "CatFrames",
-    "CatTensors",
     "CompiledEnv",
-    "Compose",
     "DMControlEnv",
-    "DoubleToFloat",
     "EnvBase",
     "EnvCreator",
-    "ExplorationType",
-    "FrameSkipTransform",
-    "GrayScale",
     "GymEnv",
     "GymWrapper",
-    "InitTracker",
     "MultiThreadedEnv",
-    "ObservationNorm",
     "ParallelEnv",
     "PettingZooWrapper",
-    "Resize",
-    "RewardClipping",
-    "RewardScaling",
-    "RewardSum",
     "SerialEnv",
-    "StepCounter",
-    "TensorDictPrimer",
-    "ToTensorImage",
-    "Transform",
-    "TransformedEnv",
     "UnityMLAgentsEnv",
-    "VecNorm",
     "WorkerError",
-    "check_env_specs",
-    "exploration_type",
-    "set_exploration_type",
-    "step_mdp",
 ]
+__all__ += transforms.__all__
+__all__ += utils.__all__

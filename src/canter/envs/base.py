@@ -1,32 +1,37 @@
 """The env interface."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 
-from canter.data.columns import Row, blank, to_array, to_leaf, to_row, to_tensordict, where
-from canter.data.keys import Leaves, inside, leaves_of, nest, under
-from canter.envs.check import check_env_specs
-from canter.envs.flags import fill_flags, settle_done
+from canter.data.columns import Row, blank, to_array, to_leaf, to_row, where
+from canter.data.keys import Key, Leaves, inside, leaves_of, nest, under
+from canter.envs.check import mismatches
 from canter.envs.mdp import step_mdp
-from canter.envs.rollout import Rollout, check_actions, check_choices, join_columns
+from canter.envs.rollout import Policy, Rollout, check_actions, check_choices, join_columns
 from canter.envs.seeding import as_seed, derive_seeds
-from canter.envs.spec_set import Forms, SpecSet
-
-if TYPE_CHECKING:
-    from canter.envs.transforms import Transform, TransformedEnv
+from canter.envs.spec_set import Forms, RowEnv, from_row, leading_dims
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
+EnvMaker = Callable[..., "EnvBase"]
+Keywords = Mapping[str, object]
+_CHECKED_STEPS = 3
 _CHUNK = 1024  # Steps allocated at a time for a rollout that may stop early.
 _OTHER_FLAGS = ("terminated", "truncated")
 
 
-class EnvBase(SpecSet):
+class Wraps(Protocol):
+    """What an env knows of a `Transform`."""
+
+    def wrap_env(self, env: "EnvBase") -> "EnvBase": ...
+
+
+class EnvBase(RowEnv):
     """An env. Subclass it, set the specs, and write `_reset`, `_step` and `_set_seed`.
 
     `_step` returns what goes under "next". Flags that it leaves out follow from the others.
@@ -35,8 +40,8 @@ class EnvBase(SpecSet):
     """
 
     batch_locked = True
-    _wrapped: dict[Any, tuple[Any, Any]] = {}
-    _reset_keywords: dict[str, Any] = {}  # Those of the reset under way.
+    _wrapped: dict[Key, tuple[object, NonTensorData]] = {}
+    _reset_keywords: Keywords = {}  # Those of the reset under way.
 
     def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset.")
@@ -44,13 +49,13 @@ class EnvBase(SpecSet):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _step.")
 
-    def _set_seed(self, seed: int | None) -> Any:
+    def _set_seed(self, seed: int | None) -> object:
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed.")
 
-    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        """Start new episodes: everywhere, or where the TensorDict's "_reset" entry is True.
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
+        """Start new episodes: everywhere, or where the "_reset" entry of `tensordict` is True.
 
-        Keywords go to `_reset`, through any transforms. Gymnasium and PettingZoo envs take `seed` and `options`.
+        `kwargs` go to `_reset`, through any transforms. Gymnasium and PettingZoo envs take `seed` and `options`.
         """
         if tensordict is None:
             return self._nest(self._reset_leaves(None, self.batch_size, kwargs), self.batch_size)
@@ -66,12 +71,13 @@ class EnvBase(SpecSet):
         return self._nest({**leaves, **fresh}, size)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Take the TensorDict's action, and write the outcome into it under "next"."""
+        """Take the action in `tensordict`, and write the outcome into it under "next"."""
         size = self._batch_size_of(tensordict)
-        leaves, layout = leaves_of(tensordict), self._layout
-        check_actions(leaves, layout.actions, self._leading(size))
+        leaves, layout = leaves_of(tensordict), self.row_layout
+        check_actions(leaves, layout.actions, leading_dims(self, size))
         check_choices(leaves, layout.choices)
-        following = self._nest(self._step_leaves(tensordict.exclude("next")), size)
+        output = self._step(tensordict.exclude("next"))
+        following = self._nest(self._completed(output, "_step", size, layout.after_step), size)
         if (written := tensordict.get("next", None)) is not None:
             # The policy has the last word on the state, unless "next" is what an earlier step left.
             state = () if ("next", "done") in leaves else layout.state_keys
@@ -80,13 +86,13 @@ class EnvBase(SpecSet):
         return tensordict.set("next", following)
 
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """`step_mdp` with this env's keys."""
+        """`step_mdp` on `tensordict`, with this env's keys."""
         return step_mdp(
             tensordict, reward_keys=self.reward_keys, done_keys=self.done_keys, action_keys=self.action_keys
         )
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """The transition, and the TensorDict to act on next, in which rows that finished have been reset."""
+        """`tensordict` after a `step`, and the TensorDict to act on next, in which finished rows have been reset."""
         fed_back = inside(leaves_of(tensordict), "next")
         following = self.step_mdp(self.step(tensordict))
         ended = following["done"].reshape(*following.batch_size, -1).any(-1)
@@ -98,28 +104,30 @@ class EnvBase(SpecSet):
         return tensordict, self.reset(following.set("_reset", ended[..., None]))
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write a random action into `tensordict`, or into a new one."""
         data = self._nest({}, self.batch_size) if tensordict is None else tensordict
-        return Rollout(self, batch_size=self._batch_size_of(data))._random(data)
+        return Rollout(self, batch_size=self._batch_size_of(data)).random_policy(data)
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """`step` with a random action, written into `tensordict` or into a new one."""
         return self.step(self.rand_action(tensordict))
 
     def rollout(
         self,
         max_steps: int,
-        policy: Any = None,
-        callback: Callable[[Any, TensorDictBase], Any] | None = None,
+        policy: Policy | None = None,
+        callback: Callable[["EnvBase", TensorDictBase], object] | None = None,
         *,
         auto_reset: bool = True,
         auto_cast_to_device: bool = True,
         break_when_any_done: bool = True,
         tensordict: TensorDictBase | None = None,
     ) -> TensorDict:
-        """Run the policy, or act at random, and return the steps with batch shape [*envs, time].
+        """Run `policy`, or act at random, for up to `max_steps`, and return the steps with batch shape [*envs, time].
 
-        Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`,
-        the rollout carries on from `tensordict`. No gradients are recorded. The policy is always given its inputs on
-        its own device, so `auto_cast_to_device` makes no difference.
+        Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`, the rollout
+        carries on from `tensordict`. `callback` sees the env and where each step led. No gradients are recorded.
+        The policy is always given its inputs on its own device, so `auto_cast_to_device` makes no difference.
         """
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
@@ -133,15 +141,15 @@ class EnvBase(SpecSet):
 
         def stop(row: Row, following: Row) -> bool:
             if callback is not None:
-                callback(self, self._from_row(loop.row, size))
-            return break_when_any_done and loop._finished is not None
+                callback(self, from_row(self, loop.row, size))
+            return break_when_any_done and loop.finished is not None
 
         if not break_when_any_done:
             return loop.as_tensordict(loop.run(max_steps, stop=callback and stop))
         parts = []
         for start in range(0, max_steps, _CHUNK):
             parts.append(loop.run(min(_CHUNK, max_steps - start), stop=stop))
-            if loop._finished is not None:
+            if loop.finished is not None:
                 break
         return loop.as_tensordict(join_columns(parts, len(size)))
 
@@ -155,17 +163,17 @@ class EnvBase(SpecSet):
         return self._nest({**zeros("state", "observation", "action", "done"), **following}, self.batch_size)
 
     def check_env_specs(self, **options: Any) -> None:
-        """`check_env_specs` on this env."""
+        """`check_env_specs` on this env, with `options` as its keywords."""
         check_env_specs(self, **options)
 
-    def append_transform(self, transform: "Transform") -> "TransformedEnv":
-        """A `TransformedEnv` around this env, which stays as it is."""
-        from canter.envs.transforms import TransformedEnv
-
-        return TransformedEnv(self, transform)
+    def append_transform(self, transform: Wraps) -> "EnvBase":
+        """A `TransformedEnv` with `transform` around this env, which stays as it is."""
+        if not hasattr(type(transform), "wrap_env"):
+            raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
+        return transform.wrap_env(self)
 
     def set_seed(self, seed: int | None = None) -> int | None:
-        """Seed the env, and torch, which draws the actions. Returns a seed for a further env."""
+        """Give `seed` to the env, and to torch, which draws the actions. Returns a seed for a further env."""
         if seed is not None:
             torch.manual_seed(seed := as_seed(seed))
         self._set_seed(seed)
@@ -181,7 +189,7 @@ class EnvBase(SpecSet):
         self.close()
 
     def train(self: EnvT, mode: bool = True) -> EnvT:
-        """Let normalisers learn, or with False freeze them."""
+        """Let normalisers learn, or with `mode` False freeze them."""
         return self
 
     def eval(self: EnvT) -> EnvT:
@@ -192,26 +200,25 @@ class EnvBase(SpecSet):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up what `state_dict` holds, which the method of that name gave."""
         if state_dict:
             raise KeyError(f"{type(self).__name__} has no state, but was given {list(state_dict)}.")
 
     # The rollout loop speaks in rows. These three translate for an env that speaks in TensorDicts.
 
-    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        """New episodes' first entries, for the whole batch. Only those under `mask` count."""
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         if np.count_nonzero(mask) < mask.size:
             row = {**row, "_reset": mask[..., None]}
-        data = self._from_row(row, mask.shape) if row or mask.shape != self.batch_size else None
+        data = from_row(self, row, mask.shape) if row or mask.shape != self.batch_size else None
         return {
             key: to_array(value) for key, value in self._reset_leaves(data, mask.shape, self._reset_keywords).items()
         }
 
-    def _step_row(self, row: Row) -> Row:
-        """What follows the row's action."""
+    def step_row(self, row: Row) -> Row:
         size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
         output = self._step(self._step_input(row, size))
         if type(output) is TensorDict and self.batch_locked:
-            following, layout = self._step_output(output), self._layout
+            following, layout = self._step_output(output), self.row_layout
             settled = layout.has_two_flags and "done" in following and following.keys().isdisjoint(_OTHER_FLAGS)
             if settled:
                 following["terminated"] = following["done"].astype(bool)
@@ -220,28 +227,29 @@ class EnvBase(SpecSet):
                 following[key].shape == shape for key, (shape, _) in layout.signals.items()
             ):
                 if not settled:
-                    settle_done(following, layout)
+                    layout.settle_done(following)
                 return following
-        leaves = self._completed(output, "_step", size, self._layout.after_step)
+        leaves = self._completed(output, "_step", size, self.row_layout.after_step)
         return {key: to_array(value) for key, value in leaves.items()}
 
     # Wrapping and unwrapping a Python object costs more than all else in a step. So for one env with flat data,
     # an object that `_step` returned goes back to it in the same wrapper.
 
-    def _step_input(self, row: Row, size: Any) -> TensorDict:
+    def _step_input(self, row: Row, size: Sequence[int]) -> TensorDict:
         if size or self.device is not None:
-            return self._from_row(row, size)
+            return from_row(self, row, size)
         leaves = {}
         for key, array in row.items():
             if type(key) is not str:
-                return self._from_row(row, size)
+                return from_row(self, row, size)
             wrapped = self._wrapped.get(key)
             same = wrapped is not None and array.shape == () and array.item() is wrapped[0]
             leaves[key] = wrapped[1] if wrapped and same else to_leaf(array)
         return TensorDict._new_unsafe(leaves, size, nested=False)  # Any entry fits a batch size of [].
 
     def _step_output(self, output: TensorDict) -> Row:
-        row, wrapped = {}, {}
+        row: Row = {}
+        wrapped: dict[Key, tuple[object, NonTensorData]] = {}
         for key, value in output.items():
             if type(value) is torch.Tensor:
                 row[key] = to_array(value)
@@ -254,32 +262,20 @@ class EnvBase(SpecSet):
         self._wrapped = wrapped
         return row
 
-    def _step_into(self, row: Row, out: Row, index: int) -> None:
+    def step_row_into(self, row: Row, out: Row, index: int) -> None:
         """Step as member `index` of a batch: `row` and `out` have one more dimension, in front."""
-        write_member(self._step_row({key: value[index, ...] for key, value in row.items()}), out, index)
+        write_member(self.step_row({key: value[index, ...] for key, value in row.items()}), out, index)
 
-    @contextlib.contextmanager
-    def _resetting_with(self, keywords: dict[str, Any]) -> Iterator[None]:
-        """Hold the keywords of a reset for the simulator, since rows cannot carry them."""
-        outer, self._reset_keywords = self._reset_keywords, keywords
-        try:
-            yield
-        finally:
-            self._reset_keywords = outer
-
-    def _reset_leaves(self, data: TensorDictBase | None, size: Any, kwargs: dict[str, Any]) -> Leaves:
-        leaves = self._completed(self._reset(data, **kwargs), "_reset", size, self._layout.after_reset)
+    def _reset_leaves(self, data: TensorDictBase | None, size: Sequence[int], kwargs: Keywords) -> Leaves:
+        leaves = self._completed(self._reset(data, **kwargs), "_reset", size, self.row_layout.after_reset)
         leaves.pop("_reset", None)
         return leaves
 
-    def _step_leaves(self, data: TensorDictBase) -> Leaves:
-        return self._completed(self._step(data), "_step", data.batch_size, self._layout.after_step)
-
-    def _completed(self, output: TensorDictBase, method: str, size: Any, required: Forms) -> Leaves:
+    def _completed(self, output: TensorDictBase, method: str, size: Sequence[int], required: Forms) -> Leaves:
         """The output's leaves with every flag, and with rewards and flags in the specs' shapes."""
         if not isinstance(output, TensorDictBase):
             raise TypeError(f"{type(self).__name__}.{method} must return a TensorDict, not {type(output).__name__}.")
-        leaves, layout, leading = leaves_of(output), self._layout, self._leading(size)
+        leaves, layout, leading = leaves_of(output), self.row_layout, leading_dims(self, size)
         for key, (shape, _) in layout.signals.items():
             value = leaves.get(key)
             if value is not None and value.shape != leading + shape:
@@ -289,10 +285,10 @@ class EnvBase(SpecSet):
                     )
                 leaves[key] = value.reshape(leading + shape)
         if not required.keys() <= leaves.keys():
-            fill_flags(leaves, layout, leading, self.device)
+            layout.fill_flags(leaves, leading, self.device)
             if absent := [key for key in required if key not in leaves]:
                 raise KeyError(f"{type(self).__name__}.{method} did not return {absent[0]!r}, which is in the specs.")
-        settle_done(leaves, layout)
+        layout.settle_done(leaves)
         return leaves
 
     def _batch_size_of(self, data: TensorDictBase) -> torch.Size:
@@ -301,14 +297,53 @@ class EnvBase(SpecSet):
             raise ValueError(f"The TensorDict has batch size {list(size)}, but the env has {list(own)}.")
         return size
 
-    def _leading(self, size: Any) -> tuple[int, ...]:
-        return tuple(size[: len(size) - len(self.batch_size)])
+    def _nest(self, leaves: Leaves, size: Sequence[int]) -> TensorDict:
+        return nest(leaves, size, self.device, self.row_layout.groups)
 
-    def _nest(self, leaves: Leaves, size: Any) -> TensorDict:
-        return nest(leaves, size, self.device, self._layout.groups)
 
-    def _from_row(self, row: Row, size: Any) -> TensorDict:
-        return to_tensordict(row, size, self.device, self._layout.groups)
+@contextlib.contextmanager
+def resetting_with(env: EnvBase, keywords: Keywords) -> Iterator[None]:
+    """Hold the keywords of a reset for the simulator, since rows cannot carry them."""
+    outer, env._reset_keywords = env._reset_keywords, keywords
+    try:
+        yield
+    finally:
+        env._reset_keywords = outer
+
+
+def check_env_specs(
+    env: EnvBase, *, check_dtype: bool = True, seed: int | None = None, tensordict: TensorDictBase | None = None
+) -> None:
+    """Take a few random steps in `env`, and raise an AssertionError that lists each key at odds with the specs.
+
+    Dtypes count unless `check_dtype` is False. `seed` goes to the env, and leaves torch's generator as it was.
+    `tensordict` is passed to `reset`, and gives an env that is not batch-locked its batch size.
+    """
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            env.set_seed(seed)
+        try:
+            problems = _spec_problems(env, tensordict, check_dtype)
+        except (KeyError, ValueError) as error:
+            raise AssertionError(f"The env does not match its specs: {error.args[0]}") from error
+    if problems:
+        raise AssertionError("\n  ".join(["The env does not match its specs:", *problems]))
+
+
+def _spec_problems(env: EnvBase, given: TensorDictBase | None, check_dtype: bool) -> list[str]:
+    layout, data = env.row_layout, env.reset(given)
+    leading = leading_dims(env, data.batch_size)
+    from_user = set() if given is None else leaves_of(given).keys() - layout.after_reset.keys()
+    returned = {key: value for key, value in leaves_of(data).items() if key not in from_user}
+    problems = mismatches(returned, layout.leaves("state", "observation", "done"), leading, check_dtype, "reset")
+    specs = layout.leaves("state", "observation", "reward", "done")
+    for _ in range(_CHECKED_STEPS):
+        data = env.rand_step(data)
+        problems += mismatches(inside(leaves_of(data), "next"), specs, leading, check_dtype, "step")
+        if problems or data["next", "done"].any():
+            break
+        data = env.step_mdp(data)
+    return problems
 
 
 def forwarded(env: EnvBase, name: str, holder: str) -> Any:
@@ -338,7 +373,7 @@ def write_member(row: Row, out: Row, index: int) -> None:
 class ArrayEnv(EnvBase):
     """An env that works on rows, and builds TensorDicts only for callers that ask for them.
 
-    Subclasses write `_reset_arrays` and `_step_arrays`, which mean what `_reset_row` and `_step_row`
+    Subclasses write `_reset_arrays` and `_step_arrays`, which mean what `reset_row` and `step_row`
     do. They return new arrays for every key in the specs, and never write to those they are given.
     """
 
@@ -350,34 +385,34 @@ class ArrayEnv(EnvBase):
     def _step_arrays(self, row: Row) -> Row:
         raise NotImplementedError
 
-    def _check_keywords(self, keywords: dict[str, Any]) -> None:
+    def _check_keywords(self, keywords: Keywords) -> None:
         for name in keywords:
             if name not in self._reset_takes:
                 raise TypeError(
                     f"This {type(self).__name__}'s reset takes no {name!r}." + " Use set_seed." * (name == "seed")
                 )
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._check_keywords(kwargs)
         size = self.batch_size if tensordict is None else tensordict.batch_size
         row = {} if tensordict is None else to_row(tensordict)
         mask = row.pop("_reset").reshape(size).astype(bool) if "_reset" in row else np.ones(size, bool)
-        with self._resetting_with(kwargs):
-            return self._from_row(self._reset_arrays(row, mask), size)
+        with resetting_with(self, kwargs):
+            return from_row(self, self._reset_arrays(row, mask), size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         row = to_row(tensordict)
         row.setdefault("done", np.zeros((*tensordict.batch_size, 1), bool))
-        return self._from_row(self._step_arrays(row), tensordict.batch_size)
+        return from_row(self, self._step_arrays(row), tensordict.batch_size)
 
     # A user's subclass may still override `_reset` or `_step`, and is then called through them.
 
-    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         if type(self)._reset is not ArrayEnv._reset:
-            return super()._reset_row(row, mask)
+            return super().reset_row(row, mask)
         if self._reset_keywords:
             self._check_keywords(self._reset_keywords)
         return self._reset_arrays(row, mask)
 
-    def _step_row(self, row: Row) -> Row:
-        return self._step_arrays(row) if type(self)._step is ArrayEnv._step else super()._step_row(row)
+    def step_row(self, row: Row) -> Row:
+        return self._step_arrays(row) if type(self)._step is ArrayEnv._step else super().step_row(row)

@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 
 from canter.data.columns import Row
-from canter.data.composite import Composite
 from canter.data.specs import Bounded, Categorical, Device, TensorSpec
 from canter.envs.base import ArrayEnv
-from canter.envs.spec_set import blank_row, flag_spec
+from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, suggest
 
 
@@ -25,11 +23,12 @@ def _simulate() -> ModuleType:
 
 
 class CompiledEnv(ArrayEnv):
-    """`num_envs` envs, or without it one, from functions that Numba can compile.
+    """`num_envs` envs, or without it one, from the functions `reset` and `step`, which Numba compiles.
 
     `reset(state, observation, rng)` starts an episode, and `step(state, action, observation, rng)` returns
     `(reward, terminated)`. Both fill in `observation` and change `state`, which is `state_size` float64 values that
-    are zero at a reset. `rng` is a NumPy Generator. The specs are one env's. `max_steps` truncates episodes.
+    are zero at a reset. `rng` is a NumPy Generator. `observation_spec` and `action_spec` are one env's.
+    `max_steps` truncates episodes.
     """
 
     def __init__(
@@ -55,24 +54,30 @@ class CompiledEnv(ArrayEnv):
         super().__init__(device=device, batch_size=size)
         self.observation_spec = observation_spec.expand(*size, *observation_spec.shape)
         self.action_spec = action_spec.expand([*size, *action_spec.shape])
-        self.done_spec = Composite({name: flag_spec(size) for name in ("done", "terminated", "truncated")}, shape=size)
+        self.done_spec = flags_spec(size)
         self.state = np.zeros((count, state_size))
         self._functions, self._limit = (reset, step), max_steps or np.iinfo(np.int64).max
         self._age, self._rng = np.zeros(count, np.int64), np.random.default_rng()
-        self._held: Any = None
+        self._held: object = None
         self._choices = action_spec.n if isinstance(action_spec, Categorical) else None
         self._observation_shape, self._action_shape = (count, *observation_spec.shape), (count, *action_spec.shape)
         self._signal_shape = (*size, 1)
 
     @classmethod
     def make(cls, env_name: str, num_envs: int | None = None, *, device: Device = None) -> "CompiledEnv":
-        """The compiled twin of Gymnasium's CartPole-v1 or Pendulum-v1, with the same specs."""
-        shipped = _shipped()
-        if env_name not in shipped:
-            raise InputError(f"There is no compiled {env_name!r}. {suggest(env_name, shipped)}")
-        return cls(**shipped[env_name], num_envs=num_envs, device=device)
+        """The compiled twin of `env_name`, Gymnasium's CartPole-v1 or Pendulum-v1: `num_envs` of it, on `device`."""
+        simulate, build = _simulate(), functools.partial(cls, num_envs=num_envs, device=device)
+        if env_name == "CartPole-v1":
+            functions = simulate.cartpole_reset, simulate.cartpole_step
+            seen = _within(2 * simulate.TRACK_LIMIT, np.inf, 2 * simulate.ANGLE_LIMIT, np.inf)
+            return build(*functions, state_size=4, observation_spec=seen, action_spec=Categorical(2), max_steps=500)
+        if env_name == "Pendulum-v1":
+            functions = simulate.pendulum_reset, simulate.pendulum_step
+            seen, torque = _within(1, 1, simulate.MAX_SPIN), _within(simulate.MAX_TORQUE)
+            return build(*functions, state_size=2, observation_spec=seen, action_spec=torque, max_steps=200)
+        raise InputError(f"There is no compiled {env_name!r}. {suggest(env_name, ['CartPole-v1', 'Pendulum-v1'])}")
 
-    def _run(self, which: int, *arrays: Any) -> None:
+    def _run(self, which: int, *arrays: np.ndarray | int) -> None:
         simulate = _simulate()
         if self._held is None:
             self._held = simulate.hold(self._rng)
@@ -83,12 +88,12 @@ class CompiledEnv(ArrayEnv):
             raise InputError(f"Numba cannot compile {wanted[which]}: {error}") from error
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        out = blank_row(self._layout.after_reset)
+        out = blank_row(self.row_layout.after_reset)
         self._run(0, mask.flatten(), self.state, self._age, out["observation"].reshape(self._observation_shape))
         return out
 
     def _step_arrays(self, row: Row) -> Row:
-        given, layout = row["action"], self._layout
+        given, layout = row["action"], self.row_layout
         action = np.ascontiguousarray(given, layout.actions["action"][1]).reshape(self._action_shape)
         if self._choices is not None and not _simulate().all_below(given.ravel(), self._choices):
             raise ValueError(f"'action' must be from 0 to {self._choices - 1}, not {given.min()} to {given.max()}.")
@@ -108,31 +113,9 @@ class CompiledEnv(ArrayEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._rng, self._held = np.random.default_rng(seed), None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_held": None}
 
 
 def _within(*limits: float) -> Bounded:
     return Bounded([-limit for limit in limits], limits, dtype=torch.float32)
-
-
-def _shipped() -> dict[str, dict[str, Any]]:
-    simulate = _simulate()
-    return {
-        "CartPole-v1": {
-            "reset": simulate.cartpole_reset,
-            "step": simulate.cartpole_step,
-            "state_size": 4,
-            "observation_spec": _within(2 * simulate.TRACK_LIMIT, np.inf, 2 * simulate.ANGLE_LIMIT, np.inf),
-            "action_spec": Categorical(2),
-            "max_steps": 500,
-        },
-        "Pendulum-v1": {
-            "reset": simulate.pendulum_reset,
-            "step": simulate.pendulum_step,
-            "state_size": 2,
-            "observation_spec": _within(1, 1, simulate.MAX_SPIN),
-            "action_spec": _within(simulate.MAX_TORQUE),
-            "max_steps": 200,
-        },
-    }

@@ -1,13 +1,15 @@
 """Moving from one step's TensorDict to the next one's."""
 
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from canter.data.keys import as_key, path_of
+
+_Keys = tuple[NestedKey, ...]
 
 
 class _Plan:
@@ -20,7 +22,7 @@ class _Plan:
         self.below: dict[str, _Plan] = {}
         self.visits_old: set[str] = set()  # The names that are in `keep_old`, or lead to one that is.
 
-    def add(self, action: str, keys: Any) -> None:
+    def add(self, action: str, keys: Iterable[NestedKey]) -> None:
         for key in keys:
             plan = self
             *above, name = path_of(as_key(key))
@@ -37,7 +39,7 @@ _NOTHING = _Plan()
 
 
 @lru_cache(maxsize=256)
-def _plan(no_reward: bool, no_done: bool, no_action: bool, rewards: Any, dones: Any, actions: Any) -> _Plan:
+def _plan(no_reward: bool, no_done: bool, no_action: bool, rewards: _Keys, dones: _Keys, actions: _Keys) -> _Plan:
     plan = _Plan()
     plan.add("drop_old", ["next", *rewards, *dones])
     plan.add("drop_old" if no_action else "keep_old", actions)
@@ -45,7 +47,7 @@ def _plan(no_reward: bool, no_done: bool, no_action: bool, rewards: Any, dones: 
     return plan
 
 
-def _merge(old: Any, new: Any, plan: _Plan, keep_other: bool) -> Any:
+def _merge(old: TensorDictBase, new: TensorDictBase, plan: _Plan, keep_other: bool) -> TensorDict | None:
     """One level of the result, or None if it is empty. Either side may be None."""
     if old is None or not (keep_other or plan.visits_old):
         entries = {}
@@ -75,11 +77,11 @@ def _merge(old: Any, new: Any, plan: _Plan, keep_other: bool) -> Any:
     return TensorDict._new_unsafe(entries, source.batch_size, source.device, nested=False)
 
 
-def _is_branch(value: Any) -> bool:
+def _is_branch(value: object) -> bool:
     return type(value) is TensorDict or (isinstance(value, TensorDictBase) and not is_non_tensor(value))
 
 
-def _merge_branches(entries: dict[str, Any], plan: _Plan, keep_other: bool) -> dict[str, Any]:
+def _merge_branches(entries: dict[str, object], plan: _Plan, keep_other: bool) -> dict[str, object]:
     merged = {}
     for name, value in entries.items():
         if type(value) is tuple or (type(value) is not Tensor and _is_branch(value)):
@@ -97,14 +99,15 @@ def step_mdp(
     exclude_reward: bool = True,
     exclude_done: bool = False,
     exclude_action: bool = True,
-    reward_keys: Any = "reward",
-    done_keys: Any = "done",
-    action_keys: Any = "action",
+    reward_keys: NestedKey | list[NestedKey] = "reward",
+    done_keys: NestedKey | list[NestedKey] = "done",
+    action_keys: NestedKey | list[NestedKey] = "action",
 ) -> TensorDictBase:
-    """A new TensorDict with the entries under "next" at its root. Tensors are shared, not copied.
+    """A new TensorDict with what `tensordict` has under "next" at its root. Tensors are shared, not copied.
 
-    `keep_other` carries over root entries that "next" does not replace. Each `*_keys` is one key or a
-    list of keys. The result is written into `next_tensordict` if one is given.
+    `keep_other` carries over root entries that "next" does not replace. `exclude_reward`, `exclude_done` and
+    `exclude_action` leave out `reward_keys`, `done_keys` and `action_keys`, each of which is one key or a list.
+    The result is written into `next_tensordict` if one is given.
     """
     plan = _plan(
         exclude_reward,

@@ -3,17 +3,19 @@
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import torch
 
 from canter.data.columns import Row, blank
 from canter.data.specs import Device
-from canter.envs.base import ArrayEnv, EnvBase
+from canter.envs.base import ArrayEnv, EnvBase, EnvMaker, Keywords
 from canter.envs.seeding import derive_seeds
-from canter.envs.serial import SerialEnv, member_seeds, member_states, per_member, stack_specs
+from canter.envs.serial import SerialEnv, member_seeds, member_states, per_member, stacked_specs
+from canter.envs.spec_set import Layout
 from canter.errors import InputError
 from canter.processes.process import ABORT_SECONDS, CLOSE_SECONDS, Process, usable_cores
 from canter.processes.remote import DEFAULT_TIMEOUT, Reply, WorkerError, gather, seed_globals
@@ -29,16 +31,15 @@ def pickled(value: object) -> bytes:
 
 
 class EnvCreator:
-    """A function that makes an env, with its keywords. Even around a lambda, any pickler can send it."""
+    """Makes an env by `create_env_fn` with `create_env_kwargs`. Even around a lambda, any pickler can send it."""
 
-    def __init__(
-        self, create_env_fn: Callable[..., EnvBase], create_env_kwargs: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, create_env_fn: EnvMaker, create_env_kwargs: Keywords | None = None) -> None:
         if not callable(create_env_fn):
             raise TypeError(f"EnvCreator needs a function that makes an env, not {type(create_env_fn).__name__}.")
         self.create_env_fn, self.create_env_kwargs = create_env_fn, dict(create_env_kwargs or {})
 
-    def __call__(self, **kwargs: Any) -> EnvBase:
+    def __call__(self, **kwargs: object) -> EnvBase:
+        """A new env. `kwargs` take the place of those in `create_env_kwargs`."""
         return self.create_env_fn(**{**self.create_env_kwargs, **kwargs})
 
     def __getstate__(self) -> bytes:
@@ -51,13 +52,13 @@ class EnvCreator:
 class _Share:
     """One worker's envs."""
 
-    def __init__(self, members: list[tuple[Callable[..., EnvBase], Any]]) -> None:
+    def __init__(self, members: list[tuple[EnvMaker, Keywords]]) -> None:
         makers, options = zip(*members, strict=True)
         self.env = SerialEnv(len(members), makers, create_env_kwargs=options)
         self.close = self.env.close
 
-    def describe(self) -> Any:
-        return [env._layout for env in self.env.envs], self.env.device
+    def describe(self) -> tuple[list[Layout], torch.device | None]:
+        return [env.row_layout for env in self.env.envs], self.env.device
 
     def step(self, _: None, row: Row) -> Reply:
         return None, self.env._step_arrays(row)
@@ -68,17 +69,17 @@ class _Share:
 
     def seed(self, seeds: list[int | None], _: None) -> Reply:
         seed_globals(None if seeds[0] is None else derive_seeds(seeds[0], 1)[0])
-        self.env._seed_members(seeds)
+        self.env.seed_members(seeds)
         return None, None
 
     def train(self, modes: list[bool], _: None) -> Reply:
         self.env.train(modes[0])
         return None, None
 
-    def state(self, *_: Any) -> Reply:
+    def state(self, *_: object) -> Reply:
         return [env.state_dict() for env in self.env.envs], None
 
-    def load(self, states: list[Any], _: None) -> Reply:
+    def load(self, states: list[object], _: None) -> Reply:
         self.env.load_state_dict({f"worker{index}": state for index, state in enumerate(states)})
         return None, None
 
@@ -86,7 +87,8 @@ class _Share:
 class ParallelEnv(ArrayEnv):
     """What `SerialEnv` gives for `num_workers` envs, stepped side by side in `num_processes` processes.
 
-    There is one process for each env or for each core, whichever is fewer. Arrays travel in shared
+    `create_env_fn` and `create_env_kwargs` are as there. By default there is one process for each env or for each
+    core, whichever is fewer, started by `mp_start_method`: "forkserver" on Linux, or "spawn". Arrays travel in shared
     columns, or pickled without `use_buffers`. A process that raises, dies, or does not answer within
     `timeout` seconds gives a `WorkerError`, and closes the env.
     """
@@ -94,9 +96,9 @@ class ParallelEnv(ArrayEnv):
     def __init__(
         self,
         num_workers: int,
-        create_env_fn: Callable[..., EnvBase] | Sequence[Callable[..., EnvBase]],
+        create_env_fn: EnvMaker | Sequence[EnvMaker],
         *,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = None,
         device: Device = None,
         use_buffers: bool | None = None,
         num_processes: int | None = None,
@@ -120,7 +122,7 @@ class ParallelEnv(ArrayEnv):
             layouts = [layout for own, _ in described for layout in own]
             size = layouts[0].specs["done"].shape
             super().__init__(device=device or described[0][1], batch_size=(num_workers, *size))
-            stack_specs(self, layouts)
+            self._set_specs(stacked_specs(layouts))
         except BaseException:
             Process.close_all(self._workers, ABORT_SECONDS)
             raise
@@ -151,7 +153,7 @@ class ParallelEnv(ArrayEnv):
                 joined[key][shares[index]] = value
         return joined
 
-    def _call_with_values(self, method: str, values: list[Any]) -> list[Reply]:
+    def _call_with_values(self, method: str, values: Sequence[object]) -> list[Reply]:
         return self._call(method, {index: (values[share], None) for index, share in enumerate(self._shares)})
 
     def _step_arrays(self, row: Row) -> Row:
@@ -182,5 +184,5 @@ class ParallelEnv(ArrayEnv):
         workers, self._workers = self._workers, []
         Process.close_all(workers, seconds)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str:
         raise TypeError("a ParallelEnv's processes cannot be copied")

@@ -1,24 +1,23 @@
 """The one rollout loop, run by `env.rollout`, by every collector and by evaluation."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from canter.data.columns import Columns, Row, blank, to_trajectories, where
-from canter.data.keys import Key, key_of, missing_key, under
-from canter.envs.spec_set import Forms
+from canter.data.keys import Key, Leaves, key_of, missing_key, under
+from canter.envs.spec_set import Forms, RowEnv, leading_dims
 from canter.modules.program import Batch
 from canter.modules.random_policy import RandomPolicy
 from canter.modules.row_policy import RowPolicy, policy_steps, random_row_policy, row_policy
 
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
+# From a TensorDict to one with actions, or from observations to actions.
+Policy = Callable[..., TensorDictBase | torch.Tensor | tuple[torch.Tensor, ...]]
 
 
-def check_actions(values: Any, actions: Forms, leading: tuple[int, ...] = ()) -> None:
+def check_actions(values: Leaves, actions: Forms, leading: tuple[int, ...] = ()) -> None:
     """Refuse a missing action, or one whose shape would be broadcast or misread."""
     for key, (shape, dtype) in actions.items():
         if key not in values:
@@ -29,7 +28,7 @@ def check_actions(values: Any, actions: Forms, leading: tuple[int, ...] = ()) ->
             raise ValueError(f"{key!r} has shape {list(found)}, but the env expects {list(wanted)}.")
 
 
-def check_choices(values: Any, choices: list[Key]) -> None:
+def check_choices(values: Leaves, choices: list[Key]) -> None:
     """Refuse a fraction where the env takes an index, which a cast would silently cut."""
     for key in choices:
         value = values[key]
@@ -45,46 +44,49 @@ class Rollout:
     whatever the policy writes is cleared.
     """
 
-    def __init__(self, env: "EnvBase", policy: Any = None, given: Row | None = None, batch_size: Any = None) -> None:
+    def __init__(
+        self, env: RowEnv, policy: Policy | None = None, given: Row | None = None, batch_size: torch.Size | None = None
+    ) -> None:
         self.env = env
         self.batch_size = tuple(env.batch_size if batch_size is None else batch_size)
-        self._layout = env._layout
-        self._leading = self.batch_size[: len(self.batch_size) - len(env.batch_size)]
+        self._layout = env.row_layout
+        self._leading = leading_dims(env, self.batch_size)
         self.use(policy)
         self.row: Row = dict(given or {})
         self._given = set(self.row)
-        self._finished: Any = None  # The rows to reset before the next step, if any.
+        self.finished: np.ndarray | None = None  # The rows to reset before the next step, if any.
         self.restart()
 
-    def use(self, policy: Any, graphed: bool = False) -> None:
+    def use(self, policy: Policy | None, graphed: bool = False) -> None:
         """Act with this policy from now on, or at random."""
-        self._random = policy if type(policy) is RandomPolicy else RandomPolicy(self._layout.specs["action"]._fitted())
+        actions = self._layout.specs["action"]
+        self.random_policy = policy if type(policy) is RandomPolicy else RandomPolicy(actions._fitted())
         self._act: RowPolicy | None = None
-        if policy is not None and policy is not self._random:
+        if policy is not None and policy is not self.random_policy:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
             self._act = row_policy(policy, steps, Batch(self.batch_size, self._layout.groups), graphed)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
-        self._finished = np.ones(self.batch_size, bool) if rows is None else rows
+        self.finished = np.ones(self.batch_size, bool) if rows is None else rows
 
     def carry_on(self) -> None:
         """Take the given entries as the state of episodes under way, and skip the first reset."""
         for key, (shape, dtype) in self._layout.forms("done").items():
             self.row.setdefault(key, blank(self._leading + shape, dtype))
         self._given -= self._layout.after_reset.keys()
-        self._finished = self.row["done"][..., 0] if self.row["done"].any() else None
+        self.finished = self.row["done"][..., 0] if self.row["done"].any() else None
 
     def _reset(self, mask: np.ndarray) -> None:
         row, everywhere = self.row, np.count_nonzero(mask) == mask.size
         kept = {key: row[key] for key in self._given if key in row}
-        fresh = self.env._reset_row(kept if everywhere else row, mask)
+        fresh = self.env.reset_row(kept if everywhere else row, mask)
         for key, old in row.items():
             if key not in fresh and key not in kept:
                 fresh[key] = blank(old.shape, old.dtype)
         if not everywhere:
             fresh = {key: where(mask, new, row[key]) if key in row else new for key, new in fresh.items()}
-        self.row, self._finished = {**kept, **fresh}, None
+        self.row, self.finished = {**kept, **fresh}, None
 
     def _random_in_place_of(self, act: RowPolicy, random: RowPolicy) -> RowPolicy:
         """Random actions, with blanks for the policy's other outputs so that batches keep one layout."""
@@ -106,15 +108,15 @@ class Rollout:
         """
         act = self._act
         if act is None or random:
-            draw = random_row_policy(self._random, self._random._lacking(self.batch_size), steps)
+            draw = random_row_policy(self.random_policy, self.random_policy._lacking(self.batch_size), steps)
             act = draw if act is None else self._random_in_place_of(act, draw)
         before, after = Columns(len(self.batch_size), steps), Columns(len(self.batch_size), steps)
-        step_env, actions, leading = self.env._step_row, self._layout.actions, self._leading
+        step_env, actions, leading = self.env.step_row, self._layout.actions, self._leading
         spent, state = self._layout.spent, self._layout.state_keys
         taken = 0
         while taken < steps:
-            if self._finished is not None:
-                self._reset(self._finished)
+            if self.finished is not None:
+                self._reset(self.finished)
             written = act(self.row)
             row = {**self.row, **written}
             fed_back = {key_of(key[1:]): row.pop(key) for key in written if key[0] == "next"}
@@ -131,7 +133,7 @@ class Rollout:
             for key in spent:
                 self.row.pop(key, None)
             if np.count_nonzero(following["done"]):
-                self._finished = following["done"].reshape(*self.batch_size, -1).any(-1)
+                self.finished = np.logical_or.reduce(following["done"].reshape(*self.batch_size, -1), -1)
                 if self._given:
                     self._given.difference_update(fed_back, written.keys() - state)
             if stop is not None and stop(row, following):

@@ -1,12 +1,12 @@
 """Seeds for several envs from one."""
 
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 
 
-def as_seed(seed: Any) -> int:
+def as_seed(seed: SupportsIndex) -> int:
     """A Python int, which is all that some simulators take, from any whole number."""
     if not (hasattr(seed, "__index__") and 0 <= operator.index(seed) < 2**64):
         raise ValueError(f"A seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")

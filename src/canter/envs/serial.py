@@ -1,7 +1,9 @@
 """Several envs as one, in this process."""
 
+import pickle
+import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,13 +12,16 @@ from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Bounded, Device, Unbounded
-from canter.envs.base import ArrayEnv, EnvBase, write_member
+from canter.envs.base import ArrayEnv, EnvBase, EnvMaker, Keywords, write_member
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
-from canter.envs.streams import seeded_apart
+
+StateT = TypeVar("StateT")
 
 
-def per_member(count: int, create_env_fn: Any, create_env_kwargs: Any) -> list[tuple[Callable[..., Any], Any]]:
+def per_member(
+    count: int, create_env_fn: EnvMaker | Sequence[EnvMaker], create_env_kwargs: Keywords | Sequence[Keywords] | None
+) -> list[tuple[EnvMaker, Keywords]]:
     """One (function, keywords) pair for each member, from one of each or a list of each."""
     if count < 1:
         raise ValueError(f"A batch needs at least one env, not {count}.")
@@ -30,11 +35,11 @@ def per_member(count: int, create_env_fn: Any, create_env_kwargs: Any) -> list[t
     return list(zip(makers, options, strict=True))
 
 
-def member_seeds(seed: int | None, count: int) -> list[Any]:
+def member_seeds(seed: int | None, count: int) -> Sequence[int | None]:
     return [None] * count if seed is None else derive_seeds(seed, count)
 
 
-def member_states(state_dict: Mapping[str, Any], count: int) -> list[Any]:
+def member_states(state_dict: Mapping[str, StateT], count: int) -> list[StateT]:
     return [state_dict[f"worker{index}"] for index in range(count)]
 
 
@@ -51,11 +56,10 @@ def check_alike(layouts: Sequence[Layout]) -> None:
                 )
 
 
-def stack_specs(batch: EnvBase, layouts: Sequence[Layout]) -> None:
-    """Give a batch its members' specs. Each member keeps its own bounds."""
+def stacked_specs(layouts: Sequence[Layout]) -> dict[str, Composite]:
+    """A batch's specs, in which each member keeps its own bounds."""
     check_alike(layouts)
-    for kind in KINDS:
-        batch._set_spec(kind, _stacked(layouts, kind))
+    return {kind: _stacked(layouts, kind) for kind in KINDS}
 
 
 def _stacked(layouts: Sequence[Layout], kind: str) -> Composite:
@@ -81,15 +85,16 @@ def _stacked(layouts: Sequence[Layout], kind: str) -> Composite:
 class SerialEnv(ArrayEnv):
     """`num_workers` envs, stepped one after the other and stacked along a new first dimension.
 
+    `create_env_fn` makes each from `create_env_kwargs`. Either may be a list with an entry for each env.
     `use_buffers` is `ParallelEnv`'s, and makes no difference within one process.
     """
 
     def __init__(
         self,
         num_workers: int,
-        create_env_fn: Callable[..., EnvBase] | Sequence[Callable[..., EnvBase]],
+        create_env_fn: EnvMaker | Sequence[EnvMaker],
         *,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: Keywords | Sequence[Keywords] | None = None,
         device: Device = None,
         use_buffers: bool | None = None,
     ) -> None:
@@ -103,34 +108,35 @@ class SerialEnv(ArrayEnv):
                 if any(env is other for other in self.envs):
                     raise ValueError("create_env_fn returned the same env twice. Each call must make a new one.")
                 self.envs.append(env)
-            layouts, first = [env._layout for env in self.envs], self.envs[0]
+            layouts, first = [env.row_layout for env in self.envs], self.envs[0]
             super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
-            stack_specs(self, layouts)
+            self._set_specs(stacked_specs(layouts))
         except BaseException:
             self.close()
             raise
-        self._members: list[Any] = list(self.envs)  # What is stepped: each env, or a stand-in that calls it.
+        self._members: list[EnvBase | OwnStreams] = list(self.envs)  # Each env, or a stand-in that calls it.
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        out = blank_row(self._layout.after_reset)
+        out = blank_row(self.row_layout.after_reset)
         for index in np.flatnonzero(mask if mask.ndim == 1 else mask.reshape(len(mask), -1).any(1)).tolist():
             env, rows = self.envs[index], mask[index, ...]
             # A member that is reset whole sees what it would on its own: no trace of the last episode.
-            stale = env._layout.after_step if "done" in row and np.count_nonzero(rows) == rows.size else {}
+            stale = env.row_layout.after_step if "done" in row and np.count_nonzero(rows) == rows.size else {}
             given = {key: value[index, ...] for key, value in row.items() if key not in stale}
-            write_member(self._members[index]._reset_row(given, rows), out, index)
+            write_member(self._members[index].reset_row(given, rows), out, index)
         return out
 
     def _step_arrays(self, row: Row) -> Row:
-        out = blank_row(self._layout.after_step)
+        out = blank_row(self.row_layout.after_step)
         for index, env in enumerate(self._members):
-            env._step_into(row, out, index)
+            env.step_row_into(row, out, index)
         return out
 
     def _set_seed(self, seed: int | None) -> None:
-        self._seed_members(member_seeds(seed, self.num_workers))
+        self.seed_members(member_seeds(seed, self.num_workers))
 
-    def _seed_members(self, seeds: list[int | None]) -> None:
+    def seed_members(self, seeds: Sequence[int | None]) -> None:
+        """Give each env its entry of `seeds`, where `set_seed` would derive them from one."""
         self._members = [seeded_apart(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
     def close(self) -> None:
@@ -148,3 +154,60 @@ class SerialEnv(ArrayEnv):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for env, state in zip(self.envs, member_states(state_dict, self.num_workers), strict=True):
             env.load_state_dict(state)
+
+
+# Many envs seed the global generators and draw from them as if they were alone.
+# How to read a generator's state, set it, and turn it into something comparable.
+_GENERATORS: list[tuple[Callable[[], object], Callable[..., object], Callable[..., object]]] = [
+    (torch.default_generator.get_state, torch.default_generator.set_state, lambda state: state.numpy().tobytes()),
+    (np.random.get_state, np.random.set_state, pickle.dumps),
+    (random.getstate, random.setstate, lambda state: state),
+]
+
+
+def seeded_apart(env: EnvBase, seed: int | None) -> "EnvBase | OwnStreams":
+    """Seed a member of a batch, and return what to step in its place.
+
+    One that seeds a global generator keeps that stream to itself. What it draws then does not
+    depend on the policy, nor on which other envs share its process.
+    """
+    if seed is None:
+        env._set_seed(None)
+        return env
+    outer = [read() for read, _, _ in _GENERATORS]
+    streams = {}
+    try:
+        env._set_seed(seed)
+    finally:
+        for index, ((read, write, comparable), before) in enumerate(zip(_GENERATORS, outer, strict=True)):
+            if comparable(own := read()) != comparable(before):
+                streams[index] = own
+                write(before)
+    return OwnStreams(env, streams) if streams else env
+
+
+class OwnStreams:
+    """Swaps an env's own generator states in for the length of each step and reset."""
+
+    def __init__(self, env: EnvBase, streams: dict[int, object]) -> None:
+        self._env, self._streams = env, streams
+
+    def _swap(self) -> None:
+        for index, other in self._streams.items():
+            read, write, _ = _GENERATORS[index]
+            self._streams[index] = read()
+            write(other)
+
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        self._swap()
+        try:
+            return self._env.reset_row(row, mask)
+        finally:
+            self._swap()
+
+    def step_row_into(self, row: Row, out: Row, index: int) -> None:
+        self._swap()
+        try:
+            self._env.step_row_into(row, out, index)
+        finally:
+            self._swap()

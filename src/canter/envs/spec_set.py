@@ -1,29 +1,34 @@
-"""The five specs of an env, and the keys that follow from them."""
+"""An env as the rollout loop sees it: five specs, the keys that follow from them, and rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
-from canter.data.columns import Row, blank
+from canter.data.columns import Row, blank, to_tensordict
 from canter.data.composite import Composite
-from canter.data.keys import Key, beside, path_of
+from canter.data.keys import Key, Leaves, beside, path_of
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbounded
 
 KINDS = ("observation", "action", "reward", "done", "state")
+FLAGS = ("done", "terminated", "truncated")
 Forms = dict[Key, tuple[tuple[int, ...], np.dtype]]
 
 
-def flag_spec(batch_size: Sequence[int], device: torch.device | None = None) -> Categorical:
-    return Categorical(2, (*batch_size, 1), device, torch.bool)
+def flag_spec(batch_size: Sequence[int]) -> Categorical:
+    return Categorical(2, (*batch_size, 1), dtype=torch.bool)
 
 
-def blank_row(forms: Forms, leading: tuple[int, ...] = ()) -> Row:
-    return {key: blank(leading + shape, dtype) for key, (shape, dtype) in forms.items()}
+def flags_spec(batch_size: Sequence[int]) -> Composite:
+    return Composite({name: flag_spec(batch_size) for name in FLAGS})
+
+
+def blank_row(forms: Forms) -> Row:
+    return {key: blank(shape, dtype) for key, (shape, dtype) in forms.items()}
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Layout:
 
     specs: dict[str, Composite]
 
-    def leaves(self, *kinds: str) -> dict[Key, Any]:
+    def leaves(self, *kinds: str) -> dict[Key, TensorSpec]:
         return {key: spec for kind in kinds for key, spec in self.specs[kind].items(True, True)}
 
     def forms(self, *kinds: str) -> Forms:
@@ -102,17 +107,48 @@ class Layout:
         }
         return {**found, **{("next", *path): dims for path, dims in found.items()}}
 
+    def fill_flags(self, leaves: Leaves, leading: tuple[int, ...], device: torch.device | None) -> None:
+        """Add the flags that an env left out, from those that it wrote."""
+        signals = self.signals
+        groups: list[torch.Tensor] = []
+        for key in self.done_keys:
+            terminated, truncated = beside(key, "terminated"), beside(key, "truncated")
+            never = torch.zeros(leading + signals[key][0], dtype=torch.bool, device=device)
+            if key not in leaves and terminated not in leaves and groups and key == "done":
+                # With flags in groups alone, an episode ends when all of them have.
+                ended = [done.reshape(*never.shape[:-1], -1).all(-1, keepdim=True) for done in groups]
+                leaves[key] = torch.stack(ended).all(0)
+            cut = leaves.get(truncated, never).bool().reshape(never.shape)
+            if key not in leaves:
+                leaves[key] = leaves.get(terminated, never).bool() | cut
+            if terminated not in leaves:
+                leaves[terminated] = leaves[key].bool() & ~cut
+            if truncated in signals and truncated not in leaves:
+                leaves[truncated] = leaves[key].bool() & ~leaves[terminated].bool()
+            groups.append(leaves[key])
 
-def _full_spec(kind: str) -> Any:
-    def read(env: "SpecSet") -> Composite:
+    def settle_done(self, entries: Leaves) -> None:
+        """Set "done" wherever a flag beside it is set, since only "done" ends an episode. For arrays or tensors."""
+        for done, cause in self.causes:
+            if (flag := entries.get(cause)) is None or done not in entries:
+                continue
+            ended = entries[done]
+            if isinstance(flag, torch.Tensor):  # Looking first would wait for a GPU.
+                entries[done] = ended.masked_fill(flag.bool().reshape(ended.shape), True)
+            elif np.count_nonzero(flag):
+                entries[done] = np.logical_or(ended, flag.reshape(ended.shape))
+
+
+def _full_spec(kind: str) -> property:
+    def read(env: "RowEnv") -> Composite:
         env._layout_cache = None  # The caller may change the spec in place.
         return env._spec(kind)
 
     return property(read, lambda env, spec: env._set_spec(kind, spec), doc=f"All {kind} entries.")
 
 
-def _single_spec(kind: str) -> Any:
-    def read(env: "SpecSet") -> Any:
+def _single_spec(kind: str) -> property:
+    def read(env: "RowEnv") -> TensorSpec | Composite:
         full = getattr(env, f"full_{kind}_spec")
         leaves = full.values(True, True)
         return leaves[0] if len(leaves) == 1 else full
@@ -120,15 +156,18 @@ def _single_spec(kind: str) -> Any:
     return property(read, lambda env, spec: env._set_spec(kind, spec), doc=f"The {kind} leaf, or all if several.")
 
 
-def _unbatched(name: str) -> Any:
-    def read(env: "SpecSet") -> Any:
+def _unbatched(name: str) -> property:
+    def read(env: "RowEnv") -> TensorSpec | Composite:
         return getattr(env, name)._first(len(env.batch_size))
 
     return property(read, doc=f"A copy of `{name}` for the batch's first env.")
 
 
-class SpecSet:
-    """The part of `EnvBase` that holds specs. Every spec's shape starts with `batch_size`."""
+class RowEnv:
+    """What the rollout loop needs of an env: specs, whose shapes start with `batch_size`, and steps on rows.
+
+    Its TensorDicts are on `device`. A row is a flat dict of NumPy arrays, one a leaf, that is never written to.
+    """
 
     def __init__(self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None) -> None:
         self.device = None if device is None else torch.device(device)
@@ -144,6 +183,14 @@ class SpecSet:
     observation_spec_unbatched = full_observation_spec_unbatched = _unbatched("observation_spec")
     full_action_spec_unbatched, action_spec_unbatched = _unbatched("full_action_spec"), _unbatched("action_spec")
     full_reward_spec_unbatched, reward_spec_unbatched = _unbatched("full_reward_spec"), _unbatched("reward_spec")
+
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        """New episodes' first entries for the whole batch, given the last `row`. Only those under `mask` count."""
+        raise NotImplementedError
+
+    def step_row(self, row: Row) -> Row:
+        """What follows the action in `row`."""
+        raise NotImplementedError
 
     def _spec(self, kind: str) -> Composite:
         if kind not in self._specs:
@@ -164,12 +211,13 @@ class SpecSet:
         self._specs[kind] = full
         self._layout_cache = None
 
-    def _copy_specs(self, other: "SpecSet") -> None:
-        for kind in KINDS:
-            self._set_spec(kind, other._spec(kind))
+    def _set_specs(self, specs: dict[str, Composite]) -> None:
+        for kind, spec in specs.items():
+            self._set_spec(kind, spec)
 
     @property
-    def _layout(self) -> Layout:
+    def row_layout(self) -> Layout:
+        """The specs as they stand, flattened into the keys, shapes and dtypes of rows."""
         if self._layout_cache is None:
             self._layout_cache = Layout({kind: self._spec(kind) for kind in KINDS})
         return self._layout_cache
@@ -197,6 +245,15 @@ class SpecSet:
     @property
     def reward_key(self) -> Key:
         return _only(self.reward_keys, "reward")
+
+
+def leading_dims(env: RowEnv, size: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions of a batch size that lie in front of the env's own, if it is not batch-locked."""
+    return tuple(size[: len(size) - len(env.batch_size)])
+
+
+def from_row(env: RowEnv, row: Row, size: Sequence[int]) -> TensorDict:
+    return to_tensordict(row, size, env.device, env.row_layout.groups)
 
 
 def _only(keys: list[Key], kind: str) -> Key:

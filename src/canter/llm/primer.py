@@ -74,7 +74,7 @@ class DataLoadingPrimer(Transform):
         self._groups: dict[int, _Group] = {}  # By block; without blocks, the one being served is 0.
         self._count = 0
 
-    def _attach(self, parent: EnvBase) -> None:
+    def attach_env(self, parent: EnvBase) -> None:
         size = parent.batch_size if parent.batch_size and not self._sized else self.batch_size
         if size.numel() != parent.batch_size.numel():
             raise InputError(
@@ -83,8 +83,8 @@ class DataLoadingPrimer(Transform):
             )
         if self.group_repeats and size.numel() % self.repeats:
             raise InputError(f"The env's {size.numel()} rows do not split into groups of {self.repeats}.")
-        super()._attach(parent)
-        self.batch_size, observations = parent.batch_size, parent._layout.leaves("observation")
+        super().attach_env(parent)
+        self.batch_size, observations = parent.batch_size, parent.row_layout.leaves("observation")
         self._mode = next((mode for mode in MODES if (mode, "prompt") in observations), None)
         example = self._fields(self._example, 0)
         taken = _TAKEN | _POLICY_WRITES | {"turn"} if self._mode else _TAKEN
@@ -152,7 +152,7 @@ class DataLoadingPrimer(Transform):
                 group.item = waiting[group.number - self._count]
         return served, groups, taken
 
-    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         served, groups, taken = self._serve(np.flatnonzero(mask).tolist())
         values = {}
         for index, (group, member) in served.items():
@@ -160,7 +160,7 @@ class DataLoadingPrimer(Transform):
             if different := values[index].keys() ^ self._specs.keys():
                 raise InputError(f"Item {group.number} and the first item differ in the field {different.pop()!r}.")
         filled = {key: self._column(key, values, mask.shape) for key in self._specs}
-        fresh = self.parent._reset_row({**row, **filled}, mask)
+        fresh = self.parent.reset_row({**row, **filled}, mask)
         # Only now that nothing can be refused.
         self._groups, self._count = groups, self._count + taken
         for _ in range(taken):

@@ -16,10 +16,13 @@ import cloudpickle
 import numpy as np
 
 from canter.data.columns import Row
+from canter.data.keys import Key
 
 _ALIGNMENT = 64
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes])
+_OBJECTS = np.empty(0, object)  # Keeps the place of a column that is pickled.
 _PLANS = 16  # Layouts remembered at a time. Rows have two or three, unless their keys keep changing.
+_Layout = tuple[tuple[Key, tuple[int, ...], np.dtype], ...]
 _places = functools.lru_cache(_PLANS)(pickle.loads)
 
 
@@ -38,20 +41,20 @@ class Mailbox:
         else:
             self._file = _anonymous_file() if handle is None else handle.detach()
             self._release = weakref.finalize(self, os.close, self._file)
-        self._memory: Any = b""
-        self._plans: dict[Any, tuple[bytes, int]] = {}
-        self._views: dict[bytes, dict[Any, Any]] = {}
+        self._memory: mmap.mmap | bytearray = bytearray()
+        self._plan = functools.lru_cache(_PLANS)(_plan)
+        self._views: dict[bytes, Row] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if sys.platform == "win32":
             return Mailbox, (self._has_columns, self._name)
         return Mailbox, (self._has_columns, reduction.DupFd(self._file))
 
-    def put(self, message: Any, row: Row | None = None) -> tuple[int, int, int]:
+    def put(self, message: object, row: Row | None = None) -> tuple[int, int, int]:
         plan, start, objects = None, 0, {}
         if row is not None:
             layout = tuple([(key, value.shape, value.dtype) for key, value in row.items()])
-            plan, start = self._plans.get(layout) or self._plan(layout)
+            plan, start = self._plan(layout)
             objects = {key: (shape, row[key].ravel().tolist()) for key, shape, dtype in layout if dtype.hasobject}
         # Only cloudpickle can send what a script or a notebook defines, but it takes longer to start.
         plain = type(message) in _PLAIN and all(_PLAIN.issuperset(map(type, items)) for _, items in objects.values())
@@ -65,7 +68,7 @@ class Mailbox:
         self._memory[start:end] = text
         if row is not None and plan is not None and inline is None:
             for key, column in self._columns(plan).items():
-                if column is not None:
+                if column is not _OBJECTS:
                     column[...] = row[key]
         return len(self._memory), start, end
 
@@ -83,28 +86,16 @@ class Mailbox:
 
     def close(self) -> None:
         """The memory is freed once the last view of it has gone."""
-        self._memory, self._views = b"", {}
+        self._memory, self._views = bytearray(), {}
         if sys.platform != "win32":
             self._release()
 
-    def _plan(self, layout: Any) -> tuple[bytes, int]:
-        """Where each column lies, pickled once, and where the last one ends."""
-        places, end = [], 0
-        for key, shape, dtype in layout:
-            places.append((key, shape, dtype, end))
-            if not dtype.hasobject:
-                end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        if len(self._plans) >= _PLANS:
-            self._plans.clear()
-        self._plans[layout] = pickle.dumps(places), end
-        return self._plans[layout]
-
-    def _columns(self, plan: bytes) -> dict[Any, Any]:
+    def _columns(self, plan: bytes) -> Row:
         if plan not in self._views:
             if len(self._views) >= _PLANS:
                 self._views.clear()
             self._views[plan] = {
-                key: None if dtype.hasobject else np.ndarray(shape, dtype, self._memory, offset)
+                key: _OBJECTS if dtype.hasobject else np.ndarray(shape, dtype, self._memory, offset)
                 for key, shape, dtype, offset in _places(plan)
             }
         return self._views[plan]
@@ -119,10 +110,18 @@ class Mailbox:
             self._memory = mmap.mmap(self._file, size)
 
 
-def _from_bytes(plan: bytes, inline: dict[Any, bytes]) -> dict[Any, Any]:
-    return {
-        key: np.ndarray(shape, dtype, inline[key]) if key in inline else None for key, shape, dtype, _ in _places(plan)
-    }
+def _plan(layout: _Layout) -> tuple[bytes, int]:
+    """Where each column lies, pickled once, and where the last one ends."""
+    places, end = [], 0
+    for key, shape, dtype in layout:
+        places.append((key, shape, dtype, end))
+        if not dtype.hasobject:
+            end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return pickle.dumps(places), end
+
+
+def _from_bytes(plan: bytes, data: dict[Key, bytes]) -> Row:
+    return {key: np.ndarray(size, kind, data[key]) if key in data else _OBJECTS for key, size, kind, _ in _places(plan)}
 
 
 def _anonymous_file() -> int:

@@ -11,8 +11,9 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 from canter.data.columns import Row
 from canter.processes.mailbox import Mailbox
@@ -21,6 +22,7 @@ from canter.processes.remote import Remote, Reply, describe_error, make_hosted
 CLOSE_SECONDS = 10.0  # For closing what a worker hosts.
 ABORT_SECONDS = 2.0  # The same after a fault, which must be reported soon.
 _RECEIPT = struct.Struct("?QQQ")  # Whether the message tells of a failure, and the mailbox's receipt.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Set for the fork server, it keeps CUDA usable after a fork.
 _POSIX = sys.platform != "win32"
 
 
@@ -28,31 +30,26 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _context(method: str | None) -> Any:
+def _context(method: str | None) -> "multiprocessing.context.SpawnContext | multiprocessing.context.ForkServerContext":
     if method not in (None, "spawn", "forkserver"):
         raise ValueError(f"mp_start_method must be 'forkserver' or 'spawn', not {method!r}: torch is not safe to fork.")
     # macOS has a fork server, but its system libraries crash in a forked process.
-    context = multiprocessing.get_context(method or ("forkserver" if sys.platform == "linux" else "spawn"))
-    if context.get_start_method() == "forkserver":
-        from multiprocessing import forkserver
+    if method == "spawn" or (method is None and sys.platform != "linux"):
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    from multiprocessing import forkserver
 
-        # The server imports torch once, and each worker then starts in milliseconds.
-        others = getattr(forkserver._forkserver, "_preload_modules", [])
-        context.set_forkserver_preload(list(dict.fromkeys([*others, "canter.collectors"])))
-        with _default_variable("PYTORCH_NVML_BASED_CUDA_CHECK", "1"):  # Keeps CUDA usable after the fork.
-            forkserver.ensure_running()
-    return context
-
-
-@contextlib.contextmanager
-def _default_variable(name: str, value: str) -> Iterator[None]:
-    absent = name not in os.environ
-    os.environ.setdefault(name, value)
+    # The server imports torch and Canter once, and each worker then starts in milliseconds.
+    others = getattr(forkserver._forkserver, "_preload_modules", [])
+    context.set_forkserver_preload(list(dict.fromkeys([*others, "canter.collectors"])))
+    absent = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
     try:
-        yield
+        forkserver.ensure_running()
     finally:
         if absent:
-            del os.environ[name]
+            del os.environ[_NVML_CHECK]
+    return context
 
 
 class Process(Remote):
@@ -76,17 +73,17 @@ class Process(Remote):
         self._process = context.Process(target=_work, args=(theirs, self._outbox, self._inbox), name=name)
         with theirs:
             self._process.start()
-        self.pid: int = self._process.pid
+        self.pid = self._process.pid
         # Runs when the worker is forgotten, and at exit before multiprocessing would wait for it.
         parts = self._process, self._pipe, self._outbox, self._inbox
         self._finish = multiprocessing.util.Finalize(self, _finish, parts, exitpriority=10)
         self._post((make, dict(os.environ)), None)
 
-    def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
+    def send(self, method: str, value: object = None, row: Row | None = None) -> None:
         self._post(method if value is None else (method, value), row)
         self._expect(self.timeout)
 
-    def _post(self, message: Any, row: Row | None) -> None:
+    def _post(self, message: object, row: Row | None) -> None:
         receipt = _RECEIPT.pack(False, *self._outbox.put(message, row))
         try:  # noqa: SIM105
             self._pipe.send_bytes(receipt)
@@ -143,26 +140,27 @@ class Process(Remote):
                 remote._finish()
 
 
-def _dismiss(pipe: Any) -> None:
+def _dismiss(pipe: Connection) -> None:
     # Closing the pipe would go unseen if a process forked from this one holds a copy of it.
     with contextlib.suppress(OSError):
         pipe.send_bytes(b"")
 
 
-def _finish(process: Any, pipe: Any, *mailboxes: Mailbox) -> None:
+def _finish(process: BaseProcess, pipe: Connection, *mailboxes: Mailbox) -> None:
     _dismiss(pipe)
     process.join(ABORT_SECONDS)
     _kill(process)
     process.join(ABORT_SECONDS)
-    for part in (pipe, *mailboxes):
-        part.close()
+    pipe.close()
+    for mailbox in mailboxes:
+        mailbox.close()
     if process.exitcode is not None:
         process.close()
 
 
-def _kill(process: Any) -> None:
+def _kill(process: BaseProcess) -> None:
     """Kill a worker and whatever it started."""
-    if _POSIX:
+    if _POSIX and process.pid:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             # Once the worker has gone, a process with its id is a stranger.
             if process.is_alive() or not _exists(process.pid):
@@ -185,19 +183,20 @@ class _Terminated(BaseException):
     """Unwinds a call under way, so that what is hosted is closed."""
 
 
-def _terminate(number: int, frame: Any) -> None:
+def _terminate(number: int, frame: object) -> None:
     signal.signal(number, signal.SIG_DFL)
     raise _Terminated
 
 
-def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox) -> None:
+def _work(pipe: Connection, inbox: Mailbox, outbox: Mailbox) -> None:
     if _POSIX:
         os.setpgrp()  # Ctrl-C is for the parent to handle, and the worker's own processes can be killed as a group.
         os.set_inheritable(pipe.fileno(), False)  # The parent learns of a death when the pipe's last holder has gone.
         os.register_at_fork(after_in_child=pipe.close)
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent: Any = multiprocessing.parent_process()
+    parent = multiprocessing.parent_process()
+    assert parent is not None
     threading.Thread(target=_outlive_briefly, args=(parent,), daemon=True).start()
     try:
         signal.signal(signal.SIGTERM, _terminate)
@@ -209,7 +208,9 @@ def _work(pipe: Any, inbox: Mailbox, outbox: Mailbox) -> None:
         _die()
 
 
-def _serve(pipe: Any, inbox: Mailbox, outbox: Mailbox, cleanup: Any, tether: Callable[[bool], Any]) -> None:
+def _serve(
+    pipe: Connection, inbox: Mailbox, outbox: Mailbox, cleanup: contextlib.ExitStack, tether: Callable[[bool], object]
+) -> None:
     hosted = None
     while request := pipe.recv_bytes():
         _, *receipt = _RECEIPT.unpack(request)
@@ -234,7 +235,7 @@ def _serve(pipe: Any, inbox: Mailbox, outbox: Mailbox, cleanup: Any, tether: Cal
         pipe.send_bytes(answer)
 
 
-def _tether(sentinel: int) -> Callable[[bool], Any]:
+def _tether(sentinel: int) -> Callable[[bool], object]:
     """A switch that has the kernel kill this group when the parent dies.
 
     It is on during calls, since native code that hangs may keep any other thread from running.
@@ -248,7 +249,7 @@ def _tether(sentinel: int) -> Callable[[bool], Any]:
     return lambda on: fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC if on else 0)
 
 
-def _outlive_briefly(parent: Any) -> None:
+def _outlive_briefly(parent: BaseProcess) -> None:
     parent.join()
     time.sleep(ABORT_SECONDS)
     _die()

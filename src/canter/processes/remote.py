@@ -16,13 +16,13 @@ from canter.data.columns import Row
 from canter.errors import CanterError
 
 RemoteT = TypeVar("RemoteT", bound="Remote")
-Reply = tuple[Any, Any]  # A value, and a row or None.
+Reply = tuple[Any, Any]  # Whatever the method returns, and a row or None.
 DEFAULT_TIMEOUT = 600.0
 START_SECONDS = 120.0  # The least time allowed for starting, which may import torch and a simulator.
 
 
 class WorkerError(CanterError, RuntimeError):
-    """A worker raised, died or stopped answering. `worker` is its number."""
+    """A worker raised, died or stopped answering, as `message` tells. `worker` is its number."""
 
     def __init__(self, message: str, worker: int | None = None) -> None:
         super().__init__(message)
@@ -45,7 +45,7 @@ class Remote:
         self.index, self.name, self.timeout = index, name, timeout or math.inf
         self._expect(max(self.timeout, START_SECONDS))
 
-    def send(self, method: str, value: Any = None, row: Row | None = None) -> None:
+    def send(self, method: str, value: object = None, row: Row | None = None) -> None:
         raise NotImplementedError
 
     def receive(self) -> Reply:

@@ -122,7 +122,7 @@ class _Counters:
     """A collector's state without its env's, which is saved once, in a form that any number of workers can load."""
 
     def __init__(self, collector: BaseCollector) -> None:
-        self.state_dict, self.load_state_dict = collector._counters, collector._load_counters
+        self.state_dict, self.load_state_dict = collector.counters, collector.load_counters
 
 
 def _restore(part: Any, state: dict[str, Any], name: str) -> None:

@@ -67,7 +67,7 @@ def member_of(env: Any) -> Any:
 
 
 def groups_in(env: EnvBase) -> dict[str, Group]:
-    return member_of(env)._groups
+    return member_of(env).group_layouts
 
 
 def tasks_in(env: EnvBase) -> dict[str, Task]:

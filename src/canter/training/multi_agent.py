@@ -140,7 +140,7 @@ class GroupTrainer(Trainer):
             try:
                 batch: Any = self.collector.next()
             except ValueError:  # Unity is never sent a NaN action. Name the observation that led to it.
-                self.check_finite(self.collector._loop.row)
+                self.check_finite(self.collector.current_row)
                 raise
             values = leaves_of(batch)
             self.steps += max(1, sum(int(values[name, "mask"].sum()) for name in self.learners))

@@ -38,9 +38,9 @@ class Task:
         member = env.envs[0] if isinstance(env, SerialEnv) else env
         if isinstance(member, GymWrapper):
             return cls(member._observations, member._actions)
-        seen = {key: spec for key, spec in env._layout.leaves("observation").items() if key not in _BOOKKEEPING}
+        seen = {key: spec for key, spec in env.row_layout.leaves("observation").items() if key not in _BOOKKEEPING}
         dims = len(env.batch_size)
-        return cls(_codec(seen, dims, "observation"), _codec(env._layout.leaves("action"), dims, "action"))
+        return cls(_codec(seen, dims, "observation"), _codec(env.row_layout.leaves("action"), dims, "action"))
 
     @property
     def observation_specs(self) -> dict[Key, Any]:

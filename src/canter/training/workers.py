@@ -35,7 +35,7 @@ class WorkerEnvs(EnvBase):
             self.task = Task.of(share)
             self._members = share.num_workers if isinstance(share, SerialEnv) else 0
             for kind in KINDS:
-                self._set_spec(kind, _resized(share._spec(kind), self.batch_size[0]))
+                self._set_spec(kind, _resized(share.row_layout.specs[kind], self.batch_size[0]))
 
     def start(self, policy: Any, **options: Any) -> MultiCollector:
         """The collector, whose batches are [envs, time] like those of a `Collector`."""
@@ -82,7 +82,7 @@ class WorkerEnvs(EnvBase):
             ]
         collector = self._started()
         by_worker = {f"worker{index}": share for index, share in enumerate(shares)}
-        collector.load_state_dict({**collector._counters(), "env": by_worker})
+        collector.load_state_dict({**collector.counters(), "env": by_worker})
 
     def close(self) -> None:
         if self._collector is not None:

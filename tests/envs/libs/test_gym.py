@@ -60,7 +60,8 @@ def test_any_space_round_trips(space, categorical):
 @pytest.mark.parametrize("categorical", [False, True])
 def test_discrete_start(categorical):
     simulator = Counting(60, action_space=spaces.Discrete(3, start=-1))
-    GymWrapper(simulator, categorical).rollout(60)
+    chosen = GymWrapper(simulator, categorical).rollout(60)["action"]
+    assert simulator.actions == ((chosen if categorical else chosen.argmax(-1)) - 1).tolist()
     assert set(simulator.actions) == {-1, 0, 1}
 
 

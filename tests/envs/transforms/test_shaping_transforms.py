@@ -199,6 +199,8 @@ def test_primer_defaults():
     )
     assert data["c"].shape == (2, 4, 1)
     assert data["c"].unique().numel() == 4
+    assert ((data["c"] >= 4) & (data["c"] <= 5)).all()
+    assert (data["c"].diff(dim=1) != 0).tolist() == data["next", "done"][:, :-1].tolist()  # Drawn at resets alone.
     check_env_specs(env)
 
 

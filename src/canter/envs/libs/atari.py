@@ -1,7 +1,6 @@
 """Atari games, and the preprocessing that agents are trained with."""
 
 import importlib.util
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -48,7 +47,9 @@ class AtariFrames(gymnasium.Wrapper):
     def _shrunk(self, screen: np.ndarray) -> np.ndarray:
         return np.rint(self._rows @ screen.astype(np.float32) @ self._columns).astype(np.uint8)[None]
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         screen, info = self.env.reset(seed=seed, options=options)
         for _ in range(self.np_random.integers(1, _MAX_NOOPS + 1)):
             screen, _, terminated, truncated, info = self.env.step(0)
@@ -57,7 +58,7 @@ class AtariFrames(gymnasium.Wrapper):
         self._stack = self._shrunk(screen).repeat(_STACK, 0)
         return self._stack, info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         screens, total = [], 0.0
         for _ in range(_SKIP):
             screen, reward, terminated, truncated, info = self.env.step(action)

@@ -4,26 +4,31 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.specs import Bounded, Device, Unbounded
-from canter.envs.base import ArrayEnv
-from canter.envs.spec_set import blank_row, flag_spec
+from canter.envs.base import ArrayEnv, Keywords
+from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, require, suggest
+
+if TYPE_CHECKING:
+    from dm_control.mujoco import Physics
+    from dm_control.rl.control import Environment, Task
 
 _NO = np.zeros(1, bool)
 
 
 class DMControlEnv(ArrayEnv):
-    """A task of the suite, such as `DMControlEnv("cheetah", "run")`. Values are float64, as the simulator's are.
+    """The task `task_name` of the domain `env_name`, such as `DMControlEnv("cheetah", "run")`. Values are float64.
 
     `from_pixels` adds "pixels", uint8 [height, width, 3], and `pixels_only` then leaves out the rest.
-    `render_kwargs` go to `physics.render`. `time_limit`, in seconds, replaces the task's own.
+    `camera_id` and `render_kwargs` go to `physics.render`. `time_limit`, in seconds, replaces the task's own.
     Each step repeats the action `frame_skip` times and adds up the rewards.
     """
 
@@ -36,7 +41,7 @@ class DMControlEnv(ArrayEnv):
         pixels_only: bool = True,
         frame_skip: int = 1,
         camera_id: int | str = 0,
-        render_kwargs: Mapping[str, Any] | None = None,
+        render_kwargs: Keywords | None = None,
         time_limit: float | None = None,
         device: Device = None,
     ) -> None:
@@ -58,10 +63,10 @@ class DMControlEnv(ArrayEnv):
         action = self._env.action_spec()
         self.action_spec = Bounded(action.minimum.copy(), action.maximum.copy(), action.shape, dtype=torch.float64)
         self.reward_spec = Unbounded((1,), dtype=torch.float64)
-        self.done_spec = Composite({name: flag_spec(()) for name in ("done", "terminated", "truncated")})
+        self.done_spec = flags_spec(())
 
     @property
-    def physics(self) -> Any:
+    def physics(self) -> "Physics":
         return self._env.physics
 
     def render(self) -> np.ndarray:
@@ -77,7 +82,7 @@ class DMControlEnv(ArrayEnv):
                 "Without a display, install libosmesa6 and set MUJOCO_GL=osmesa, or MUJOCO_GL=egl on a GPU."
             ) from error
 
-    def _observed(self, observation: Any) -> Row:
+    def _observed(self, observation: Mapping[str, ArrayLike]) -> Row:
         row: Row = {}
         for key in self._state_keys:
             value = np.array(observation[key], np.float64)  # A copy: some tasks return views of the simulator's memory.
@@ -87,7 +92,7 @@ class DMControlEnv(ArrayEnv):
         return row
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        out = blank_row(self._layout.after_reset)
+        out = blank_row(self.row_layout.after_reset)
         if mask:
             out.update(self._observed(self._env.reset().observation))
             self._age = 0
@@ -117,12 +122,12 @@ class DMControlEnv(ArrayEnv):
         return out
 
     @functools.cached_property
-    def _parts(self) -> tuple[Any, Any, Callable[[], None], float]:
+    def _parts(self) -> tuple["Task", "Physics", Callable[[], None], float]:
         env = self._env
         substeps = round(env.control_timestep() / env.physics.timestep())
         return env.task, env.physics, _stepper(env.physics, substeps), env._step_limit
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_parts"}
 
     def _set_seed(self, seed: int | None) -> None:
@@ -132,7 +137,7 @@ class DMControlEnv(ArrayEnv):
         self._env.close()
 
 
-def _stepper(physics: Any, substeps: int) -> Callable[[], None]:
+def _stepper(physics: "Physics", substeps: int) -> Callable[[], None]:
     """`physics.step(substeps)`, with what it looks up on every call looked up once."""
     mujoco = require("mujoco", "dmc")
     model, data = physics.model.ptr, physics.data.ptr
@@ -157,7 +162,7 @@ def _stepper(physics: Any, substeps: int) -> Callable[[], None]:
     return advance
 
 
-def _load(domain: str, task: str, options: dict[str, Any]) -> Any:
+def _load(domain: str, task: str, options: Keywords) -> "Environment":
     with warnings.catch_warnings():  # It looks for a display, which only rendering needs.
         warnings.filterwarnings("ignore", module="glfw")
         suite = require("dm_control.suite", "dmc")

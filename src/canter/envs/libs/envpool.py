@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 from canter.data.specs import Device
 from canter.envs.libs.gym import GymWrapper
 from canter.envs.seeding import derive_seeds
@@ -29,7 +31,7 @@ class MultiThreadedEnv(GymWrapper):
         self.num_workers, self.env_name, self._options = num_workers, env_name, dict(create_env_kwargs or {})
         super().__init__(self._pool(self._options.pop("seed", None)), categorical_action_encoding, device=device)
 
-    def _pool(self, seed: Any) -> Any:
+    def _pool(self, seed: Any) -> VectorEnv:
         # A pool gives row i `seed + i`, as a 32-bit number, and has a fixed seed by default.
         first = derive_seeds(seed, 1)[0] >> 1
         make = require("envpool", "envpool").make_gymnasium

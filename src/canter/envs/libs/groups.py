@@ -1,19 +1,18 @@
 """The layout that multi-agent envs share: agents of one kind form a group, with an agent dimension and a mask."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from tensordict import NestedKey
 
 from canter.data.composite import Composite
 from canter.data.specs import Categorical, TensorSpec, Unbounded
 from canter.envs.base import ArrayEnv
 from canter.envs.libs.spaces import Codec
-from canter.envs.spec_set import flag_spec
+from canter.envs.spec_set import FLAGS, flags_spec
 from canter.errors import InputError
 
-FLAGS = ("done", "terminated", "truncated")
 _RESERVED = {*FLAGS, "next", "collector", "state"}
 
 
@@ -34,25 +33,13 @@ class GroupEnv(ArrayEnv):
     def _set_groups(self, groups: dict[str, Group]) -> None:
         if taken := sorted(_RESERVED & groups.keys()):
             raise InputError(f"A group of agents cannot be called {taken[0]!r}, which is a key of every env.")
-        self._groups, size = groups, self.batch_size
+        self.group_layouts, size, mask = groups, self.batch_size, Categorical(2, dtype=torch.bool)
 
-        def grouped(group: Group, specs: Any) -> Composite:
-            return Composite(specs).expand(*size, group.size)
+        def grouped(specs_of: Callable[[Group], Composite | Mapping[NestedKey, TensorSpec]]) -> Composite:
+            specs = {name: Composite(specs_of(group)).expand(*size, group.size) for name, group in groups.items()}
+            return Composite(specs, shape=size)
 
-        mask, flags = Categorical(2, dtype=torch.bool), {name: flag_spec(()) for name in FLAGS}
-        self.observation_spec = Composite(
-            {
-                name: grouped(g, {**dict(g.observations.spec.items()), "mask": mask, **g.extras})
-                for name, g in groups.items()
-            },
-            shape=size,
-        )
-        self.action_spec = Composite({name: grouped(g, g.actions.spec) for name, g in groups.items()}, shape=size)
-        self.reward_spec = Composite(
-            {name: grouped(g, dict.fromkeys(g.rewards, Unbounded(dtype=torch.float32))) for name, g in groups.items()},
-            shape=size,
-        )
-        self.done_spec = Composite(
-            {**{name: grouped(g, flags) for name, g in groups.items()}, **{name: flag_spec(size) for name in FLAGS}},
-            shape=size,
-        )
+        self.observation_spec = grouped(lambda group: group.observations.spec.update({"mask": mask, **group.extras}))
+        self.action_spec = grouped(lambda group: group.actions.spec)
+        self.reward_spec = grouped(lambda group: dict.fromkeys(group.rewards, Unbounded(dtype=torch.float32)))
+        self.done_spec = grouped(lambda _: flags_spec(())).update(flags_spec(size))

@@ -7,19 +7,18 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.data.columns import Row
-from canter.data.composite import Composite
 from canter.data.keys import path_of
 from canter.data.specs import Device
 from canter.envs.base import ArrayEnv, forwarded
 from canter.envs.libs.atari import is_atari
-from canter.envs.libs.spaces import Codec
+from canter.envs.libs.spaces import Codec, Index
 from canter.envs.libs.vector import VectorStepper
-from canter.envs.spec_set import blank_row, flag_spec
+from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, MissingExtraError, suggest
 
 
 class GymWrapper(ArrayEnv):
-    """A Gymnasium env, or a vector env in any autoreset mode.
+    """`env` is a Gymnasium env, or a vector env in any autoreset mode.
 
     Discrete spaces are one-hot, or indices with `categorical_action_encoding`. An observation that is an RGB image
     is called "pixels". For other envs `from_pixels` renders one, and `pixels_only` then leaves out the rest.
@@ -54,11 +53,11 @@ class GymWrapper(ArrayEnv):
         self._actions = Codec.of_space(acted, "action", categorical_action_encoding, taken)
         self.observation_spec = self._observations.spec.expand(size)
         self.action_spec = self._actions.spec.expand(size)
-        self.done_spec = Composite({name: flag_spec(size) for name in ("done", "terminated", "truncated")})
+        self.done_spec = flags_spec(size)
         self._use(env)
 
     def _use(self, env: Any) -> None:
-        self._env, forms = env, self._layout.forms("observation")
+        self._env, forms = env, self.row_layout.forms("observation")
         self._vector = VectorStepper(env, self._observations, self._actions, forms) if self.batch_size else None
 
     def __getattr__(self, name: str) -> Any:
@@ -66,7 +65,7 @@ class GymWrapper(ArrayEnv):
         return forwarded(self, name, "_env")
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        out = blank_row(self._layout.after_reset)
+        out = blank_row(self.row_layout.after_reset)
         if self._vector is not None:
             mask = mask | (not self._vector.started)  # Every row needs an episode before any can step.
             seed, self._seed = (self._seed, None) if mask.all() else (None, self._seed)
@@ -78,29 +77,25 @@ class GymWrapper(ArrayEnv):
         return out
 
     def _step_arrays(self, row: Row) -> Row:
-        out = blank_row(self._layout.after_step)
+        out = blank_row(self.row_layout.after_step)
         if self._vector is None:
             self._simulate(row, out, ...)
         else:
             self._vector.step(row, out)
         return out
 
-    def _step_into(self, row: Row, out: Row, index: int) -> None:
+    def step_row_into(self, row: Row, out: Row, index: int) -> None:
         if self._vector is None and type(self)._step is ArrayEnv._step:
             self._simulate(row, out, index)
         else:
-            super()._step_into(row, out, index)
+            super().step_row_into(row, out, index)
 
-    def _simulate(self, row: Row, out: Row, index: Any) -> None:
+    def _simulate(self, row: Row, out: Row, index: Index) -> None:
         observation, reward, terminated, truncated, _ = self._env.step(self._actions.read(row, index))
         self._observations.write(observation, out, index)
         out["reward"][index] = reward
         if terminated or truncated:  # The flags start out False.
-            out["done"][index], out["terminated"][index], out["truncated"][index] = (
-                True,
-                terminated,
-                truncated,
-            )
+            out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
@@ -110,7 +105,7 @@ class GymWrapper(ArrayEnv):
 
 
 class GymEnv(GymWrapper):
-    """A Gymnasium env by its id, or `num_envs` of them. Other keywords go to `gymnasium.make`.
+    """The Gymnasium env with the id `env_name`, or `num_envs` of them. `kwargs` go to `gymnasium.make`.
 
     For an Atari game, `frame_skip` takes the place of the one that its id implies.
     """
@@ -148,7 +143,7 @@ class _Repeated(gymnasium.Wrapper):
         super().__init__(env)
         self._times = times
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
         total = 0.0
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(action)

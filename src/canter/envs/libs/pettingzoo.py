@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,26 +13,32 @@ from canter.data.columns import Row
 from canter.data.keys import inside, key_of, path_of, under
 from canter.data.specs import Binary, Device
 from canter.envs.base import forwarded
-from canter.envs.libs.groups import FLAGS, Group, GroupEnv
+from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
-from canter.envs.spec_set import blank_row
+from canter.envs.spec_set import FLAGS, blank_row
 from canter.errors import InputError, require
+
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
+
+_Infos = Mapping[Hashable, Mapping[str, object]]
 
 
 class PettingZooWrapper(GroupEnv):
-    """A PettingZoo `ParallelEnv`. Agents named `NAME_0`, `NAME_1`, ... form the group NAME, unless `group_map` says.
+    """`env` is a PettingZoo `ParallelEnv`. Agents `NAME_0`, `NAME_1`, ... form the group NAME, unless `group_map` says.
 
     The env is done when no agent is left, or with `done_on_any` when one finishes. `return_state` adds its
-    global "state". Every group has a "mask", so `use_mask` changes nothing.
+    global "state". Every group has a "mask", so `use_mask` changes nothing. Discrete actions are indices, or one-hot
+    without `categorical_actions`. `seed` is for the first episode.
     """
 
     _reset_takes = ("seed", "options")
 
     def __init__(
         self,
-        env: Any,
+        env: "ParallelEnv",
         return_state: bool = False,
-        group_map: Mapping[str, Sequence[Any]] | None = None,
+        group_map: Mapping[str, Sequence[Hashable]] | None = None,
         use_mask: bool = True,
         categorical_actions: bool = True,
         seed: int | None = None,
@@ -60,11 +66,11 @@ class PettingZooWrapper(GroupEnv):
         if self._state is not None:
             self.observation_spec.update(self._state.spec)
         self._keys = {
-            name: [(key, key_of(key[1:])) for key in self._layout.after_step if key[0] == name and key != name]
+            name: [(key, key_of(key[1:])) for key in self.row_layout.after_step if key[0] == name and key != name]
             for name in self.group_map
         }
 
-    def _group(self, name: str, infos: Mapping[Any, Any], categorical: bool) -> Group:
+    def _group(self, name: str, infos: _Infos, categorical: bool) -> Group:
         members = self.group_map[name]
         seen, done = _spaces(self._env, members[0])
         if odd := [agent for agent in members if _spaces(self._env, agent) != (seen, done)]:
@@ -90,7 +96,7 @@ class PettingZooWrapper(GroupEnv):
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
         return forwarded(self, name, "_env")
 
-    def _observe(self, out: Row, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Row]:
+    def _observe(self, out: Row, observations: Mapping[Hashable, object], infos: _Infos) -> dict[str, Row]:
         """Fill in observations and masks. Returns each group's part of `out`."""
         parts = {name: {own: out[key] for key, own in keys if key in out} for name, keys in self._keys.items()}
         for part in parts.values():
@@ -102,7 +108,7 @@ class PettingZooWrapper(GroupEnv):
                 if name in self._masks_in_info:
                     mask = infos.get(agent, {}).get("action_mask", parts[name]["action_mask"][index])
                     observation = {"observation": observation, "action_mask": mask}
-                self._groups[name].observations.write(observation, parts[name], index)
+                self.group_layouts[name].observations.write(observation, parts[name], index)
         for agent in self._env.agents:
             if agent not in self._places:
                 raise InputError(f"The env has an agent, {agent!r}, that is not among its possible_agents.")
@@ -113,18 +119,18 @@ class PettingZooWrapper(GroupEnv):
         return parts
 
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        out = blank_row(self._layout.after_reset)
+        out = blank_row(self.row_layout.after_reset)
         if mask:
             seed, self._seed = self._seed, None
             self._observe(out, *self._env.reset(**{"seed": seed, **self._reset_keywords}))
         return out
 
     def _step_arrays(self, row: Row) -> Row:
-        chosen = {name: inside({key: row[key] for key in self._layout.actions}, name) for name in self._groups}
+        chosen = {name: inside({key: row[key] for key in self.row_layout.actions}, name) for name in self.group_layouts}
         places = {agent: self._places[agent] for agent in self._env.agents}
-        actions = {agent: self._groups[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
+        actions = {agent: self.group_layouts[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
         observations, rewards, terminations, truncations, infos = self._env.step(actions)
-        out = blank_row(self._layout.after_step)
+        out = blank_row(self.row_layout.after_step)
         parts = self._observe(out, observations, infos)
         ends = []
         for agent, (name, index) in places.items():
@@ -153,13 +159,13 @@ class PettingZooWrapper(GroupEnv):
         self._env.close()
 
 
-def _spaces(env: Any, agent: Any) -> tuple[Any, Any]:
+def _spaces(env: "ParallelEnv", agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
     return env.observation_space(agent), env.action_space(agent)
 
 
-def _by_name(env: Any, agents: list[Any]) -> dict[str, list[Any]]:
+def _by_name(env: "ParallelEnv", agents: list[Hashable]) -> dict[str, list[Hashable]]:
     """Agents that share a name but not their spaces each get a group of their own."""
-    kinds: dict[str, list[Any]] = {}
+    kinds: dict[str, list[Hashable]] = {}
     for agent in agents:
         kinds.setdefault(re.sub(r"(?<=.)_\d+$", "", str(agent)), []).append(agent)
     groups = {}

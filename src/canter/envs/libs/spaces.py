@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,18 @@ from canter.data.keys import Key, key_of
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
 from canter.errors import InputError
 
+Index = int | EllipsisType
+_Path = tuple[str | int, ...]  # An int indexes a tuple, and a string a dict.
+
 
 @dataclass(frozen=True)
 class Part:
     """One leaf of a space: its key in a row, and its path in the simulator's own value."""
 
     key: Key
-    path: tuple[Any, ...]  # An int indexes a tuple, and anything else a dict.
+    path: _Path
     spec: TensorSpec
-    start: Any = None  # What the simulator calls choice 0.
+    start: int | np.ndarray | None = None  # What the simulator calls choice 0.
     dtype: str | None = None  # Of the simulator's array. None for a Python int.
 
 
@@ -47,7 +51,7 @@ class Codec:
     def spec(self) -> Composite:
         return Composite({part.key: part.spec for part in self.parts})
 
-    def write(self, value: Any, out: Row, index: Any) -> None:
+    def write(self, value: Any, out: Row, index: Index) -> None:
         if self._bare_array and type(value) is np.ndarray and value.shape == self._bare_array[1]:
             out[self._bare_array[0]][index] = value
             return
@@ -65,7 +69,7 @@ class Codec:
                 raise InputError(f"{part.key!r} has shape {list(np.shape(leaf))}, but its space has {list(expected)}.")
             column[index] = leaf
 
-    def read(self, row: Row, index: Any) -> Any:
+    def read(self, row: Row, index: Index) -> Any:
         if self._bare_index is not None and type(index) is int:
             return np.int64(row[self._bare_index].item(index))  # As a space samples, and checks soonest.
         if len(self.parts) == 1 and not self.parts[0].path:
@@ -73,7 +77,7 @@ class Codec:
         return _assemble([(part.path, _native(part, row, index)) for part in self.parts])
 
 
-def _native(part: Part, row: Row, index: Any) -> Any:
+def _native(part: Part, row: Row, index: Index) -> int | np.ndarray:
     value = row[part.key][index]
     if type(part.spec) is OneHot:
         value = value.argmax(-1)
@@ -82,17 +86,17 @@ def _native(part: Part, row: Row, index: Any) -> Any:
     return int(value) if part.dtype is None and not value.ndim else np.array(value, part.dtype)
 
 
-def _assemble(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
+def _assemble(leaves: list[tuple[_Path, object]]) -> object:
     if not leaves[0][0]:
         return leaves[0][1]
-    branches: dict[Any, list[Any]] = {}
+    branches: dict[str | int, list[tuple[_Path, object]]] = {}
     for (head, *rest), value in leaves:
         branches.setdefault(head, []).append((tuple(rest), value))
     built = {head: _assemble(branch) for head, branch in branches.items()}
     return tuple(built.values()) if isinstance(leaves[0][0][0], int) else built
 
 
-def _parts(space: Any, key: tuple[str, ...], path: tuple[Any, ...], categorical: bool) -> Iterator[Part]:
+def _parts(space: spaces.Space, key: tuple[str, ...], path: _Path, categorical: bool) -> Iterator[Part]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             if isinstance(space, spaces.Dict) and not isinstance(name, str):
@@ -115,7 +119,7 @@ def _parts(space: Any, key: tuple[str, ...], path: tuple[Any, ...], categorical:
         )
 
 
-def _box_spec(space: Any) -> TensorSpec:
+def _box_spec(space: spaces.Box) -> TensorSpec:
     # torch can do little with unsigned integers wider than a byte.
     dtype = np.int64 if space.dtype.kind == "u" and space.dtype.itemsize > 1 else space.dtype
     low, high = (torch.from_numpy(np.array(bound, dtype)) for bound in (space.low, space.high))

@@ -24,7 +24,7 @@ class VectorStepper:
 
     def __init__(self, env: VectorEnv, observations: Codec, actions: Codec, forms: Forms) -> None:
         self.env, self._observations, self._actions, self._forms = env, observations, actions, forms
-        inner: Any = env.unwrapped
+        inner = env.unwrapped
         declared = getattr(inner, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mode = AutoresetMode(declared)
         if isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and self._mode is AutoresetMode.NEXT_STEP:
@@ -62,7 +62,7 @@ class VectorStepper:
         return seeds if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) else seeds[0] >> 1
 
     def _reset_some(self, mask: np.ndarray) -> None:
-        info: dict[str, Any] = {}
+        info: dict[str, np.ndarray] = {}
         if type(self.env) is CartPoleVectorEnv:
             observation = _reset_cartpoles(self.env, mask)
         else:
@@ -93,10 +93,10 @@ class VectorStepper:
                 self._observations.write(info["final_obs"][index], out, index)
 
 
-def _reset_cartpoles(env: Any, mask: np.ndarray) -> np.ndarray:
+def _reset_cartpoles(env: CartPoleVectorEnv, mask: np.ndarray) -> np.ndarray:
     """What `make_vec("CartPole-v1")` returns takes no reset mask, so the other rows are put back."""
     before = {name: getattr(env, name) for name in ("state", "steps", "prev_done")}
     env.reset(options={"low": env.low, "high": env.high})
     for name, old in before.items():
         setattr(env, name, np.where(mask, getattr(env, name), old))
-    return env.state.T.astype(np.float32)
+    return np.asarray(env.state).T.astype(np.float32)

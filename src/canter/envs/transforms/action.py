@@ -1,9 +1,8 @@
 """Transforms of how actions are taken."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from tensordict import NestedKey
 
 from canter.data.columns import Row, where
 from canter.data.composite import Composite
@@ -28,8 +27,8 @@ class FrameSkipTransform(Transform):
             raise ValueError(f"frame_skip must be at least 1, not {frame_skip}.")
         self.frame_skip = frame_skip
 
-    def _attach(self, parent: EnvBase) -> None:
-        super()._attach(parent)
+    def attach_env(self, parent: EnvBase) -> None:
+        super().attach_env(parent)
         self._rewards = parent.reward_keys
 
     def transform_reward_spec(self, spec: Composite) -> Composite:
@@ -37,8 +36,8 @@ class FrameSkipTransform(Transform):
             spec[key] = Unbounded(leaf.shape, dtype=leaf.dtype)
         return spec
 
-    def _step_row(self, row: Row) -> Row:
-        result = following = self.parent._step_row(row)
+    def step_row(self, row: Row) -> Row:
+        result = following = self.parent.step_row(row)
         size = row["done"].shape[:-1]
         for _ in range(self.frame_skip - 1):
             over = np.asarray(result["done"].reshape(*size, -1).any(-1))
@@ -46,9 +45,9 @@ class FrameSkipTransform(Transform):
                 break
             row = {**row, **{key: value for key, value in following.items() if key not in self._rewards}}
             if (ended := following["done"].reshape(*size, -1).any(-1)).any():
-                fresh = self.parent._reset_row(row, ended)
+                fresh = self.parent.reset_row(row, ended)
                 row.update({key: where(ended, new, row.get(key, new)) for key, new in fresh.items()})
-            following = self.parent._step_row(row)
+            following = self.parent.step_row(row)
             summed = {**following, **{key: result[key] + following[key] for key in self._rewards}}
             result = {key: where(over, result.get(key, v), v) for key, v in summed.items()} if over.any() else summed
         return result
@@ -61,13 +60,13 @@ class ActionMask(Transform):
     The options of a MultiCategorical's choices lie end to end in it.
     """
 
-    def __init__(self, action_key: Any = "action", mask_key: Any = "action_mask") -> None:
+    def __init__(self, action_key: NestedKey = "action", mask_key: NestedKey = "action_mask") -> None:
         self.action_key = as_key(action_key)
         super().__init__([as_key(mask_key)], [beside(self.action_key, "action_mask")])
 
-    def _attach(self, parent: EnvBase) -> None:
-        super()._attach(parent)
-        actions, masks = parent._layout.leaves("action"), parent._layout.leaves("observation", "state")
+    def attach_env(self, parent: EnvBase) -> None:
+        super().attach_env(parent)
+        actions, masks = parent.row_layout.leaves("action"), parent.row_layout.leaves("observation", "state")
         for key, known in ((self.action_key, actions), (self.in_keys[0], masks)):
             if key not in known:
                 raise missing_key(key, known, "ActionMask")

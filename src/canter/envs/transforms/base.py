@@ -1,22 +1,24 @@
-"""What a transform is."""
+"""What a transform is, and an env seen through transforms."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from canter.data.columns import Row, to_array, to_leaf, to_row
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import TensorSpec, Unbounded
-from canter.envs.base import EnvBase
-from canter.envs.flags import settle_done
+from canter.envs.base import ArrayEnv, EnvBase, Keywords, Wraps, forwarded, resetting_with
+from canter.envs.spec_set import from_row
 
 TransformT = TypeVar("TransformT", bound="Transform")
+Keys = Sequence[NestedKey] | None
+_SIDES = {"output": ("observation", "reward", "done"), "input": ("action", "state")}
 _TENSORDICT_HOOKS = ("_call", "_inv_call", "_step", "_reset")
 
 
@@ -32,7 +34,7 @@ class Transform(nn.Module):
     _needs_env = False  # Whether it means nothing on stored data.
 
     def __init__(
-        self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
+        self, in_keys: Keys = None, out_keys: Keys = None, in_keys_inv: Keys = None, out_keys_inv: Keys = None
     ) -> None:
         super().__init__()
         self.in_keys, self.out_keys = _paired(in_keys, out_keys)
@@ -61,13 +63,20 @@ class Transform(nn.Module):
         return self._call(tensordict_reset)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Apply the transform to stored data, outside an env."""
+        """Apply the transform to `tensordict`, which is stored data, outside an env."""
         if self._needs_env:
             raise RuntimeError(f"{type(self).__name__} acts as an env steps, and cannot be applied to stored data.")
-        for key in self.in_keys:
+        self._require(tensordict, self.in_keys)
+        return self._call(tensordict)
+
+    def _require(self, tensordict: TensorDictBase, keys: Iterable[Key]) -> None:
+        for key in keys:
             if tensordict.get(key, None) is None:
                 raise missing_key(key, tensordict.keys(True, True), type(self).__name__)
-        return self._call(tensordict)
+
+    def wrap_env(self, env: EnvBase) -> "TransformedEnv":
+        """`env` seen through this transform."""
+        return TransformedEnv(env, self)
 
     def clone(self: TransformT) -> TransformT:
         """A copy, with any statistics, that is part of no env."""
@@ -87,18 +96,23 @@ class Transform(nn.Module):
         return spec
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
+        """The observations' specs after the transform, from `spec`, a copy of those before it."""
         return self._map_specs(spec)
 
     def transform_reward_spec(self, spec: Composite) -> Composite:
+        """The rewards' specs after the transform, from `spec`, a copy of those before it."""
         return self._map_specs(spec)
 
     def transform_done_spec(self, spec: Composite) -> Composite:
+        """The flags' specs after the transform, from `spec`, a copy of those before it."""
         return spec
 
     def transform_state_spec(self, spec: Composite) -> Composite:
+        """The state's specs as the policy sees them, from `spec`, a copy of the env's."""
         return spec
 
     def transform_action_spec(self, spec: Composite) -> Composite:
+        """The actions' specs as the policy sees them, from `spec`, a copy of the env's."""
         for inner, outer in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
             if inner in spec:
                 leaf = self._inv_leaf_spec(spec[inner])
@@ -113,52 +127,52 @@ class Transform(nn.Module):
                     spec[target] = self._leaf_spec(spec[source])
         return spec
 
-    def _leaf_spec(self, spec: Any) -> TensorSpec:
+    def _leaf_spec(self, spec: TensorSpec) -> TensorSpec:
         """The spec of `_apply_transform`'s result."""
         with torch.no_grad():
             result = self._apply_transform(spec.zero())
         return Unbounded(result.shape, result.device, result.dtype)
 
-    def _inv_leaf_spec(self, spec: Any) -> TensorSpec:
+    def _inv_leaf_spec(self, spec: TensorSpec) -> TensorSpec:
         """The spec that the policy sees, given the env's."""
         return spec
 
-    def _attach(self, parent: EnvBase) -> None:
-        """Called once, before the specs are asked for. Settles defaults that depend on the env."""
+    def attach_env(self, parent: EnvBase) -> None:
+        """Called once, before the specs are asked for. Settles defaults that depend on `parent`, the env below."""
         self.parent = parent
-        known = parent._layout.leaves("observation", "reward", "done", "state", "action")
+        known = parent.row_layout.leaves("observation", "reward", "done", "state", "action")
         for key in (*self.in_keys, *self.in_keys_inv):
-            if key not in known and not any(key in spec for spec in parent._layout.specs.values()):
+            if key not in known and not any(key in spec for spec in parent.row_layout.specs.values()):
                 raise missing_key(key, known, type(self).__name__)
 
     # The rollout loop calls the next two. Built-in transforms override them, or the two after them,
     # to work on rows. They may rebind a returned row's entries, but never write to an array.
 
-    def _step_row(self, row: Row) -> Row:
-        """Step the parent, and transform what goes in and what comes out."""
+    def step_row(self, row: Row) -> Row:
+        """Step the parent with `row`, and transform what goes in and what comes out."""
         parent = self.parent
         if self._by_tensordict:
             size = row["done"].shape[:-1]
-            data = parent._from_row(row, size)
+            data = from_row(parent, row, size)
             inverts = self.in_keys_inv or type(self)._inv_call is not Transform._inv_call
-            following = parent._step_row(to_row(self._inv_call(data.clone())) if inverts else row)
-            following = to_row(self._step(data, parent._from_row(following, size).clone()))
-            settle_done(following, parent._layout)
+            following = parent.step_row(to_row(self._inv_call(data.clone())) if inverts else row)
+            following = to_row(self._step(data, from_row(parent, following, size).clone()))
+            parent.row_layout.settle_done(following)
             return following
         inner = row
         if self.in_keys_inv:
             inner = dict(row)
             for target, source in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
                 inner[target] = to_array(self._inv_apply_transform(self._as_tensor(row[source])))
-        return self._after_step(row, parent._step_row(inner))
+        return self._after_step(row, parent.step_row(inner))
 
-    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        """Reset the parent where `mask` is True, and transform what it returns."""
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        """Reset the parent from `row` where `mask` is True, and transform what it returns."""
         parent = self.parent
-        fresh = parent._reset_row(row, mask)
+        fresh = parent.reset_row(row, mask)
         if self._by_tensordict:
-            data = parent._from_row({**row, "_reset": mask[..., None]}, mask.shape)
-            return to_row(self._reset(data, parent._from_row(fresh, mask.shape)))
+            data = from_row(parent, {**row, "_reset": mask[..., None]}, mask.shape)
+            return to_row(self._reset(data, from_row(parent, fresh, mask.shape)))
         return self._after_reset(fresh, mask)
 
     def _after_step(self, row: Row, following: Row) -> Row:
@@ -177,12 +191,22 @@ class Transform(nn.Module):
         """`_apply_transform` on an array. Override it only to give the same result sooner."""
         return to_array(self._apply_transform(self._as_tensor(array)))
 
+    def _carried(self, row: Row, key: Key) -> np.ndarray:
+        try:
+            return row[key]
+        except KeyError:
+            raise missing_key(key, (), f"{type(self).__name__}, which writes it at a reset,") from None
+
     def _as_tensor(self, array: np.ndarray) -> Tensor:
         # A copy, since the user's function may work in place.
         return to_leaf(array.copy()).to(self.parent.device or "cpu")
 
 
-def _paired(sources: Any, targets: Any) -> tuple[list[Key], list[Key]]:
+def floating(value: Tensor) -> Tensor:
+    return value if value.is_floating_point() else value.to(torch.get_default_dtype())
+
+
+def _paired(sources: Keys, targets: Keys) -> tuple[list[Key], list[Key]]:
     first, second = as_keys(sources), as_keys(sources if targets is None else targets)
     if first and len(first) != len(second):
         raise ValueError(f"The keys {first} and {second} must pair up.")
@@ -199,7 +223,7 @@ def _map_entries(
 
 
 class Compose(Transform):
-    """Transforms in order: the first is nearest to the simulator."""
+    """Applies `transforms` in order: the first is nearest to the simulator."""
 
     def __init__(self, *transforms: Transform) -> None:
         super().__init__()
@@ -214,10 +238,112 @@ class Compose(Transform):
     def __len__(self) -> int:
         return len(self.transforms)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return Compose(*list(self)[index]) if isinstance(index, slice) else self.transforms[index]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for transform in self:
             tensordict = transform(tensordict)
         return tensordict
+
+
+class _Stage(ArrayEnv):
+    """An env with one more transform."""
+
+    def __init__(self, parent: EnvBase, transform: Transform) -> None:
+        if transform.parent is not None:
+            raise ValueError(f"This {type(transform).__name__} is already part of an env. Make a new one, or clone it.")
+        super().__init__(device=parent.device, batch_size=parent.batch_size)
+        self.batch_locked, self._transform = parent.batch_locked, transform
+        transform.attach_env(parent)
+        for side, kinds in _SIDES.items():
+            given = Composite(
+                {f"full_{kind}_spec": parent.row_layout.specs[kind].clone() for kind in kinds}, shape=self.batch_size
+            )
+            specs = getattr(transform, f"transform_{side}_spec")(given)
+            self._set_specs({kind: specs[f"full_{kind}_spec"] for kind in kinds})
+
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
+        return self._transform.reset_row(row, mask)
+
+    def _step_arrays(self, row: Row) -> Row:
+        return self._transform.step_row(row)
+
+    step_row = _step_arrays  # Saves a call on every step.
+
+
+def _staged(env: EnvBase, transform: Transform) -> EnvBase:
+    if not isinstance(transform, Compose):
+        return _Stage(env, transform)
+    for inner in transform:
+        env = _staged(env, inner)
+    return env
+
+
+class TransformedEnv(ArrayEnv):
+    """`base_env` with `transform` applied to every step and reset, and to the specs."""
+
+    def __init__(self, base_env: EnvBase, transform: Transform | None = None) -> None:
+        if not isinstance(base_env, EnvBase):
+            raise TypeError(f"TransformedEnv needs a Canter env, not {type(base_env).__name__}.")
+        super().__init__(device=base_env.device, batch_size=base_env.batch_size)
+        self.base_env, self.batch_locked = base_env, base_env.batch_locked
+        self._transform: Transform = Compose()
+        self._last = base_env
+        self.append_transform(Compose() if transform is None else transform)
+        if transform is not None:
+            self._transform = transform
+
+    @property
+    def transform(self) -> Any:
+        """What the env was made with, or after `append_transform` a `Compose` of all."""
+        return self._transform
+
+    def append_transform(self, transform: Wraps) -> "TransformedEnv":
+        """Add `transform` to this env, furthest from the simulator."""
+        if not isinstance(transform, Transform):
+            raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
+        free = [part for part in transform.modules() if isinstance(part, Transform) and part.parent is None]
+        try:
+            self._last = _staged(self._last, transform)
+        except BaseException:
+            for part in free:
+                part.parent = None
+            raise
+        self._set_specs(self._last.row_layout.specs)
+        members = [t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])]
+        self._transform = Compose(*members)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return forwarded(self, name, "base_env")
+
+    def _check_keywords(self, keywords: Keywords) -> None:
+        """That is for the simulator to do."""
+
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
+        if not self._reset_keywords:
+            return self._last.reset_row(row, mask)
+        with resetting_with(self.base_env, self._reset_keywords):
+            return self._last.reset_row(row, mask)
+
+    def _step_arrays(self, row: Row) -> Row:
+        return self._last.step_row(row)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.base_env._set_seed(seed)
+
+    def close(self) -> None:
+        self.base_env.close()
+
+    def train(self, mode: bool = True) -> "TransformedEnv":
+        self.transform.train(mode)
+        self.base_env.train(mode)
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"transform": self.transform.state_dict(), "base_env": self.base_env.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.transform.load_state_dict(state_dict["transform"])
+        self.base_env.load_state_dict(state_dict["base_env"])

@@ -3,11 +3,12 @@
 What these keep between steps is in the transform, not the data, where a later transform could change it.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from canter.data.columns import TRAJ_IDS, Row, where
@@ -15,7 +16,9 @@ from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, missing_key, path_of, under
 from canter.data.specs import Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import Transform
+from canter.envs.transforms.base import Keys, Transform
+
+ArrayT = TypeVar("ArrayT", np.ndarray, Tensor)
 
 
 def _check_dim(name: str, dim: int) -> int:
@@ -25,10 +28,10 @@ def _check_dim(name: str, dim: int) -> int:
 
 
 def _observation(parent: EnvBase, key: Key, transform: Transform) -> TensorSpec:
-    known = parent._layout.leaves("observation")
+    known = parent.row_layout.leaves("observation")
     if key not in known:
         raise missing_key(key, known, f"{type(transform).__name__}, which reads observations,")
-    if parent._layout.after_reset[key][1].hasobject:
+    if parent.row_layout.after_reset[key][1].hasobject:
         raise TypeError(f"{type(transform).__name__} joins tensors, and {key!r} is not one.")
     return known[key]
 
@@ -41,9 +44,9 @@ def _after_partial_reset(kept: Row, fresh: Row, mask: np.ndarray) -> Row:
 
 
 class CatFrames(Transform):
-    """The last `N` values, oldest first, joined along `dim`.
+    """The last `N` values of `in_keys`, or of "pixels", oldest first, joined along `dim` into `out_keys`.
 
-    Before an episode's start stand copies of its first value, or `padding_value` with `padding="constant"`.
+    Before an episode's start stand copies of its first value, or `padding_value` if `padding` is "constant".
     Called on stored data, whose last batch dimension is time, it stacks the root and "next" alike.
     """
 
@@ -51,8 +54,8 @@ class CatFrames(Transform):
         self,
         N: int,
         dim: int,
-        in_keys: Any = None,
-        out_keys: Any = None,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
         padding: str = "same",
         padding_value: float = 0,
     ) -> None:
@@ -97,9 +100,7 @@ class CatFrames(Transform):
         return {**following, **{key: stack.copy() for key, stack in self._stacks.items()}}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for key in (*self.in_keys, ("next", "done")):
-            if tensordict.get(key, None) is None:
-                raise missing_key(key, tensordict.keys(True, True), "CatFrames")
+        self._require(tensordict, [*self.in_keys, ("next", "done")])
         if not tensordict.ndim:
             raise ValueError("CatFrames needs stored data with a time dimension, but its batch size is [].")
         starts = tensordict["next", "done"].reshape(*tensordict.shape, -1).any(-1).roll(1, -1)
@@ -129,15 +130,15 @@ class CatFrames(Transform):
 
 
 class CatTensors(Transform):
-    """Joins observations along `dim` into `out_key`: by default all of them, in the order of their names.
+    """Joins the observations `in_keys`, or all, along `dim` into `out_key`: with `sort`, in the order of their names.
 
     `del_keys` takes them out of the data, and `unsqueeze_if_oor` adds a dimension to those that lack `dim`.
     """
 
     def __init__(
         self,
-        in_keys: Any = None,
-        out_key: Any = "observation_vector",
+        in_keys: Keys = None,
+        out_key: NestedKey = "observation_vector",
         dim: int = -1,
         *,
         del_keys: bool = True,
@@ -149,11 +150,11 @@ class CatTensors(Transform):
         self.del_keys, self.unsqueeze_if_oor, self.sort = del_keys, unsqueeze_if_oor, sort
         self._hidden: Row = {}  # What was taken out, for an env or transform that reads it back at the next step.
 
-    def _attach(self, parent: EnvBase) -> None:
+    def attach_env(self, parent: EnvBase) -> None:
         self.in_keys = self.in_keys or parent.observation_keys
-        super()._attach(parent)
+        super().attach_env(parent)
 
-    def _parts(self, values: Any, batch_dims: int) -> list[Any]:
+    def _parts(self, values: Mapping[Key, ArrayT], batch_dims: int) -> list[ArrayT]:
         """The arrays or tensors to join."""
         parts = []
         for key in sorted(self.in_keys, key=path_of) if self.sort else self.in_keys:
@@ -167,7 +168,7 @@ class CatTensors(Transform):
             parts.append(value[(slice(None),) * batch_dims + (None,)] if lacking == 1 else value)
         return parts
 
-    def _joined(self, values: Any, batch_dims: int) -> Tensor:
+    def _joined(self, values: Mapping[Key, Tensor], batch_dims: int) -> Tensor:
         parts = self._parts(values, batch_dims)
         try:
             return torch.cat(parts, self.dim)
@@ -176,7 +177,7 @@ class CatTensors(Transform):
             raise ValueError(f"CatTensors cannot join {shapes} along dim {self.dim}.") from error
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
-        leaves: dict[Key, Any] = {key: _observation(self.parent, key, self) for key in self.in_keys}
+        leaves = {key: _observation(self.parent, key, self) for key in self.in_keys}
         joined = self._joined({key: leaf.zero() for key, leaf in leaves.items()}, spec.ndim)
         self._dtype = joined.numpy(force=True).dtype
         result: TensorSpec = Unbounded(joined.shape, dtype=joined.dtype)
@@ -201,22 +202,20 @@ class CatTensors(Transform):
     def _taken_from(self, row: Row) -> Row:
         return {key: row[key] for key in self.in_keys} if self.del_keys else {}
 
-    def _reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        fresh = self.parent._reset_row(row if mask.all() else {**row, **self._hidden}, mask)
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        fresh = self.parent.reset_row(row if mask.all() else {**row, **self._hidden}, mask)
         self._hidden = _after_partial_reset(self._hidden, self._taken_from(fresh), mask)
         return self._map_row(fresh)
 
-    def _step_row(self, row: Row) -> Row:
-        following = self.parent._step_row({**row, **self._hidden})
+    def step_row(self, row: Row) -> Row:
+        following = self.parent.step_row({**row, **self._hidden})
         self._hidden = self._taken_from(following)
         return self._map_row(following)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self.in_keys:
             raise ValueError("Outside an env, CatTensors needs in_keys.")
-        for key in self.in_keys:
-            if tensordict.get(key, None) is None:
-                raise missing_key(key, tensordict.keys(True, True), "CatTensors")
+        self._require(tensordict, self.in_keys)
         joined = self._joined(tensordict, tensordict.ndim)
         if self.del_keys:
             tensordict.exclude(*self.in_keys, inplace=True)

@@ -1,42 +1,34 @@
 """Transforms that keep track of an episode. Their state travels in the data, so partial resets are free."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from tensordict import NestedKey
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
-from canter.data.keys import Key, as_key, beside, missing_key, path_of
+from canter.data.keys import as_key, beside, path_of
 from canter.data.specs import Bounded, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.spec_set import flag_spec
-from canter.envs.transforms.base import Transform
-
-
-def _carried(row: Row, key: Key, transform: Transform) -> np.ndarray:
-    try:
-        return row[key]
-    except KeyError:
-        raise missing_key(key, (), f"{type(transform).__name__}, which writes it at a reset,") from None
+from canter.envs.spec_set import flag_spec, leading_dims
+from canter.envs.transforms.base import Keys, Transform
 
 
 class StepCounter(Transform):
-    """Counts an episode's steps, and truncates it at `max_steps`."""
+    """Counts an episode's steps in `step_count_key`, and truncates it at `max_steps`."""
 
     _needs_env = True
 
-    def __init__(self, max_steps: int | None = None, *, step_count_key: Any = "step_count") -> None:
+    def __init__(self, max_steps: int | None = None, *, step_count_key: NestedKey = "step_count") -> None:
         super().__init__()
         if max_steps is not None and max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
         self.max_steps, self.step_count_key = max_steps, as_key(step_count_key)
 
-    def _attach(self, parent: EnvBase) -> None:
-        super()._attach(parent)
-        self._flags = [(done, beside(done, "truncated")) for done in parent._layout.done_keys]
+    def attach_env(self, parent: EnvBase) -> None:
+        super().attach_env(parent)
+        self._flags = [(done, beside(done, "truncated")) for done in parent.row_layout.done_keys]
         # A counter further in has already advanced the shared count.
-        self._counted = self.step_count_key in parent._layout.after_step
+        self._counted = self.step_count_key in parent.row_layout.after_step
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         limit = self.max_steps or torch.iinfo(torch.int64).max
@@ -62,7 +54,7 @@ class StepCounter(Transform):
     def _after_step(self, row: Row, following: Row) -> Row:
         key = self.step_count_key
         if not self._counted:
-            following[key] = _carried(row, key, self) + 1
+            following[key] = self._carried(row, key) + 1
         count = following[key]
         self._with_flags(following)
         if self.max_steps is not None and (count.item() if count.size == 1 else count.max()) >= self.max_steps:
@@ -73,45 +65,44 @@ class StepCounter(Transform):
 
 
 class RewardSum(Transform):
-    """The episode's reward so far. "reward" is summed into "episode_reward" by default."""
+    """Sums `in_keys` over the episode so far into `out_keys`: by default, "reward" into "episode_reward"."""
 
     _needs_env = True
 
-    def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
+    def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
         super().__init__(in_keys, out_keys)
 
-    def _attach(self, parent: EnvBase) -> None:
+    def attach_env(self, parent: EnvBase) -> None:
         named = self.out_keys != self.in_keys
         self.in_keys = self.in_keys or parent.reward_keys
         if not named:
             self.out_keys = [beside(key, f"episode_{path_of(key)[-1]}") for key in self.in_keys]
-        super()._attach(parent)
-        self._forms = parent._layout.after_step
+        super().attach_env(parent)
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
-        rewards = self.parent._layout.leaves("observation", "reward")
+        rewards = self.parent.row_layout.leaves("observation", "reward")
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             spec[target] = Unbounded(rewards[source].shape, dtype=rewards[source].dtype)
         return spec
 
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
-            shape, dtype = self._forms[source]
-            fresh[target] = np.zeros(self.parent._leading(mask.shape) + shape, dtype)
+            shape, dtype = self.parent.row_layout.after_step[source]
+            fresh[target] = np.zeros(leading_dims(self.parent, mask.shape) + shape, dtype)
         return fresh
 
     def _after_step(self, row: Row, following: Row) -> Row:
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
-            following[target] = _carried(row, target, self) + following[source]
+            following[target] = self._carried(row, target) + following[source]
         return following
 
 
 class InitTracker(Transform):
-    """Writes a flag that is True on an episode's first step."""
+    """Writes a flag, `init_key`, that is True on an episode's first step."""
 
     _needs_env = True
 
-    def __init__(self, init_key: Any = "is_init") -> None:
+    def __init__(self, init_key: NestedKey = "is_init") -> None:
         super().__init__()
         self.init_key = as_key(init_key)
 

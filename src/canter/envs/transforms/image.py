@@ -1,28 +1,26 @@
 """Transforms of images. All but `ToTensorImage` expect [..., channels, height, width], and keep uint8 as it is."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from canter.data.specs import Bounded, TensorSpec, Unbounded
-from canter.envs.transforms.base import Transform
+from canter.envs.transforms.base import Keys, Transform
 
 _LUMA = (0.2989, 0.587, 0.114)  # ITU-R BT.601.
 _INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic", "area")
 
 
 class _ImageTransform(Transform):
-    """Each value that it gives is a blend of those it was given, or of those and black."""
+    """Takes `in_keys`, or "pixels", to `out_keys`. Each value that it gives blends those it was given, and black."""
 
-    def __init__(self, in_keys: Any, out_keys: Any) -> None:
+    def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
         super().__init__(in_keys or ["pixels"], out_keys)
 
-    def _limits(self, spec: Bounded) -> tuple[Any, Any]:
+    def _limits(self, spec: Bounded) -> tuple[Tensor, Tensor]:
         return spec.low.min().clamp(max=0), spec.high.max().clamp(min=0)
 
-    def _leaf_spec(self, spec: Any) -> TensorSpec:
+    def _leaf_spec(self, spec: TensorSpec) -> TensorSpec:
         result = self._apply_transform(spec.zero())
         if spec.dtype is torch.uint8 and not isinstance(spec, Bounded):
             spec = Bounded(0, 255, dtype=torch.uint8)
@@ -30,14 +28,14 @@ class _ImageTransform(Transform):
             return Unbounded(result.shape, result.device, result.dtype)
         return Bounded(*self._limits(spec), result.shape, result.device, result.dtype)
 
-    def _refuse(self, value: Tensor, wanted: str) -> ValueError:
+    def _refuse(self, value: Tensor | TensorSpec, wanted: str) -> ValueError:
         return ValueError(f"{type(self).__name__} needs {self.in_keys} as {wanted}, not {list(value.shape)}.")
 
 
 class ToTensorImage(_ImageTransform):
     """[..., height, width, channels] to [..., channels, height, width], with integers divided by 255.
 
-    `dtype=torch.uint8` only moves the channels, and so keeps batches a quarter of the size. `from_int` says whether
+    A `dtype` of uint8 only moves the channels, and so keeps batches a quarter of the size. `from_int` says whether
     to divide, whatever the input's dtype. `shape_tolerant` passes images whose channels are already in front.
     """
 
@@ -46,8 +44,8 @@ class ToTensorImage(_ImageTransform):
         from_int: bool | None = None,
         *,
         dtype: torch.dtype | None = None,
-        in_keys: Any = None,
-        out_keys: Any = None,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
         shape_tolerant: bool = False,
     ) -> None:
         super().__init__(in_keys, out_keys)
@@ -68,15 +66,12 @@ class ToTensorImage(_ImageTransform):
         in_front = self.shape_tolerant and value.shape[-1] > value.shape[-3]
         return self._scaled(value if in_front else value.movedim(-1, -3))
 
-    def _limits(self, spec: Bounded) -> tuple[Any, Any]:
+    def _limits(self, spec: Bounded) -> tuple[Tensor, Tensor]:
         return self._scaled(spec.low.min()), self._scaled(spec.high.max())
 
 
 class GrayScale(_ImageTransform):
     """Red, green and blue to one channel of brightness."""
-
-    def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
-        super().__init__(in_keys, out_keys)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         if value.shape[-3:-2] != (3,):
@@ -87,10 +82,18 @@ class GrayScale(_ImageTransform):
 
 
 class Resize(_ImageTransform):
-    """Gives the last two dimensions the sizes `w` and `h`, in that order. Shrinking is antialiased."""
+    """Gives the last two dimensions the sizes `w` and `h`, in that order, by torch's `interpolation` mode.
+
+    `w` alone is both sizes, or a pair of them. Shrinking is antialiased.
+    """
 
     def __init__(
-        self, w: Any, h: int | None = None, interpolation: str = "bilinear", in_keys: Any = None, out_keys: Any = None
+        self,
+        w: int | list[int] | tuple[int, int],
+        h: int | None = None,
+        interpolation: str = "bilinear",
+        in_keys: Keys = None,
+        out_keys: Keys = None,
     ) -> None:
         super().__init__(in_keys, out_keys)
         self.w, self.h = w if isinstance(w, list | tuple) else (w, w if h is None else h)
@@ -100,7 +103,7 @@ class Resize(_ImageTransform):
             raise ValueError(f"interpolation must be one of {', '.join(_INTERPOLATIONS)}, not {interpolation!r}.")
         self.interpolation = interpolation
 
-    def _leaf_spec(self, spec: Any) -> TensorSpec:
+    def _leaf_spec(self, spec: TensorSpec) -> TensorSpec:
         if spec.ndim > len(self.parent.batch_size) + 2 and spec.shape[-1] <= 4 < min(spec.shape[-3:-1]):
             raise self._refuse(spec, "[..., channels, height, width], which ToTensorImage gives")
         return super()._leaf_spec(spec)

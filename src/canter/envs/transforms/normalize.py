@@ -1,10 +1,13 @@
 """Normalising observations, with fixed or running statistics."""
 
+from collections.abc import Iterable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from numpy.typing import ArrayLike
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from canter.data.columns import Row, to_array, to_leaf
@@ -12,7 +15,7 @@ from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, under
 from canter.data.specs import TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import Compose, Transform
+from canter.envs.transforms.base import Compose, Keys, Transform, floating
 from canter.modules.moments import RunningMoments
 
 
@@ -20,26 +23,22 @@ def _float_spec(spec: TensorSpec) -> Unbounded:
     return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
 
 
-def _floating(value: Tensor) -> Tensor:
-    return value if value.is_floating_point() else value.to(torch.get_default_dtype())
-
-
-def _dims(dims: Any, ndim: int) -> set[int]:
+def _dims(dims: int | Iterable[int], ndim: int) -> set[int]:
     return {dim + ndim * (dim < 0) for dim in ([dims] if isinstance(dims, int) else dims)}
 
 
 class ObservationNorm(Transform):
-    """x * scale + loc, or (x - loc) / scale with `standard_normal`. `init_stats` measures both."""
+    """x * `scale` + `loc`, or with `standard_normal` (x - loc) / max(scale, `eps`). `init_stats` measures both."""
 
     loc: Tensor
     scale: Tensor
 
     def __init__(
         self,
-        loc: Any = None,
-        scale: Any = None,
-        in_keys: Any = None,
-        out_keys: Any = None,
+        loc: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
         *,
         standard_normal: bool = False,
         eps: float = 1e-6,
@@ -49,16 +48,21 @@ class ObservationNorm(Transform):
             raise ValueError("Give both loc and scale, or neither and call init_stats.")
         self.standard_normal, self.eps = standard_normal, eps
         for name, value in (("loc", loc), ("scale", scale)):
-            self.register_buffer(name, torch.empty(0) if value is None else _floating(torch.as_tensor(value)).clone())
+            self.register_buffer(name, torch.empty(0) if value is None else floating(torch.as_tensor(value)).clone())
 
     def init_stats(
-        self, num_iter: int, reduce_dim: Any = None, cat_dim: int | None = None, key: Any = None, keep_dims: Any = None
+        self,
+        num_iter: int,
+        reduce_dim: int | Sequence[int] | None = None,
+        cat_dim: int | None = None,
+        key: NestedKey | None = None,
+        keep_dims: Sequence[int] | None = None,
     ) -> None:
         """Measure `num_iter` random frames, so that the output has mean 0 and deviation 1.
 
         `reduce_dim` names the dimensions of a rollout to average over: by default, envs and time.
         Those in `keep_dims` stay, with size 1, as an image's height and width must.
-        `cat_dim`, if given, must be the time dimension.
+        `cat_dim`, if given, must be the time dimension. `key` says which of several `in_keys` to measure.
         """
         if self.parent is None:
             raise RuntimeError("init_stats needs an env: put the ObservationNorm in a TransformedEnv first.")
@@ -68,7 +72,7 @@ class ObservationNorm(Transform):
         if cat_dim not in (None, len(batch)):
             raise ValueError(f"cat_dim must be the time dimension, {len(batch)}, not {cat_dim}.")
         data = self.parent.rollout(-(-num_iter // batch.numel()), break_when_any_done=False)
-        values = _floating(data[self.in_keys[0] if key is None else as_key(key)])
+        values = floating(data[self.in_keys[0] if key is None else as_key(key)])
         reduced = _dims(range(data.ndim) if reduce_dim is None else reduce_dim, values.ndim)
         kept = _dims(() if keep_dims is None else keep_dims, values.ndim)
         if not kept <= reduced:
@@ -82,14 +86,14 @@ class ObservationNorm(Transform):
     def _apply_transform(self, value: Tensor) -> Tensor:
         if not self.loc.numel():
             raise RuntimeError("ObservationNorm has no statistics: give loc and scale, or call init_stats.")
-        value = _floating(value)
+        value = floating(value)
         loc, scale = self.loc.to(value), self.scale.to(value)
         return (value - loc) / scale.clamp_min(self.eps) if self.standard_normal else value * scale + loc
 
-    def _leaf_spec(self, spec: Any) -> TensorSpec:
+    def _leaf_spec(self, spec: TensorSpec) -> TensorSpec:
         return _float_spec(spec)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         # The saved statistics decide the shape, so that they load before init_stats has run.
         for name in ("loc", "scale"):
             if prefix + name in state_dict:
@@ -100,18 +104,21 @@ class ObservationNorm(Transform):
 class VecNorm(Transform):
     """Standardises entries by their running mean and deviation, shared by all rows of the env.
 
-    It learns at every step until `freeze()` or `env.eval()`. Its statistics are in `state_dict()`.
+    It takes `in_keys`, or "observation" and "reward", and learns at every step until `freeze()` or `env.eval()`. Its
+    statistics are in `state_dict()`, and fade by `decay` at each step. The deviation is at least `eps`.
     """
 
-    def __init__(self, in_keys: Any = None, out_keys: Any = None, *, decay: float = 0.9999, eps: float = 1e-4) -> None:
+    def __init__(
+        self, in_keys: Keys = None, out_keys: Keys = None, *, decay: float = 0.9999, eps: float = 1e-4
+    ) -> None:
         super().__init__(in_keys or ["observation", "reward"], out_keys)
         self.decay, self.eps, self.frozen = decay, eps, False
         self.moments: Any = nn.ModuleList()
 
-    def _attach(self, parent: EnvBase) -> None:
-        super()._attach(parent)
+    def attach_env(self, parent: EnvBase) -> None:
+        super().attach_env(parent)
         if not self.moments:
-            specs, dims = parent._layout.leaves("observation", "reward"), len(parent.batch_size)
+            specs, dims = parent.row_layout.leaves("observation", "reward"), len(parent.batch_size)
             self.moments.extend(RunningMoments(specs[key].shape[dims:], self.decay) for key in self.in_keys)
 
     def freeze(self) -> "VecNorm":
@@ -143,10 +150,10 @@ class VecNorm(Transform):
 
     def _standardised(self, value: Tensor, moments: RunningMoments) -> Tensor:
         result = (value - moments.mean.to(value.device)) / moments.var.sqrt().clamp_min(self.eps).to(value.device)
-        return result.to(_floating(value).dtype)
+        return result.to(floating(value).dtype)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Standardise stored data, at the root and under "next", without learning from it."""
+        """Standardise the stored `tensordict`, at the root and under "next", without learning from it."""
         for source, target, moments in self._entries():
             for read, write in ((source, target), (under("next", source), under("next", target))):
                 if (value := tensordict.get(read, None)) is not None:
@@ -158,7 +165,7 @@ class VecNorm(Transform):
             {target: _float_spec(spec[source]) for source, target, _ in self._entries() if source in spec}
         )
 
-    def _normalise(self, row: Row, counted: Any) -> Row:
+    def _normalise(self, row: Row, counted: np.ndarray | EllipsisType) -> Row:
         for source, target, moments in self._entries():
             if source in row:
                 if self.training and not self.frozen:

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from canter.data.columns import Row, blank, to_array, to_leaf
 from canter.data.composite import Composite
-from canter.data.keys import Key, as_key, leaves_of, missing_key
+from canter.data.keys import Key, Leaves, as_key, leaves_of, missing_key
+from canter.data.specs import TensorSpec
 from canter.envs.base import EnvBase
-from canter.envs.spec_set import Layout
+from canter.envs.spec_set import Layout, leading_dims
 from canter.envs.transforms.base import Transform
-from canter.envs.transforms.episode import _carried
 
 
 class TensorDictPrimer(Transform):
     """Adds entries at every reset. They keep their values until the policy writes new ones under "next".
 
-    `primers`, or keywords, give their specs, with or without the env's batch size: `expand_specs` says which, if
-    the shapes do not. Values are zero, `random`, or from `default_value`: a value or a function without arguments,
+    `primers`, or the keywords `specs`, describe them, with or without the env's batch size: `expand_specs` says which,
+    if the shapes do not. Values are zero, `random`, or from `default_value`: a value or a function without arguments,
     alone or in a dict by key. With `single_default_value`, it is one function for all keys. That is given the reset
     mask, [*batch], and returns entries either for the whole batch or for the rows under the mask.
     """
@@ -30,13 +30,13 @@ class TensorDictPrimer(Transform):
 
     def __init__(
         self,
-        primers: Mapping[Any, Any] | Composite | None = None,
+        primers: Mapping[NestedKey, TensorSpec | Composite] | Composite | None = None,
         random: bool | None = None,
         default_value: Any = None,
         *,
         expand_specs: bool | None = None,
         single_default_value: bool = False,
-        **specs: Any,
+        **specs: TensorSpec | Composite,
     ) -> None:
         super().__init__()
         if primers is not None and specs:
@@ -54,8 +54,8 @@ class TensorDictPrimer(Transform):
                 raise ValueError(f"default_value has the keys {list(default_value)}, but the primers have {keys}.")
         self.default_value = default_value
 
-    def _attach(self, parent: EnvBase) -> None:
-        super()._attach(parent)
+    def attach_env(self, parent: EnvBase) -> None:
+        super().attach_env(parent)
         primers, size = self.primers, parent.batch_size
         fits = all(spec.shape[: len(size)] == size for spec in primers.values())
         # A spec of shape [4] in a batch of 4 is more likely one row's: batched ones nearly always have more.
@@ -63,7 +63,7 @@ class TensorDictPrimer(Transform):
         if not batched if self.expand_specs is None else self.expand_specs:
             primers = primers.expand(*size, *primers.shape)
         self._specs = Composite(primers, shape=size)
-        specs = {**parent._layout.specs, "state": self._specs}
+        specs = {**parent.row_layout.specs, "state": self._specs}
         self._leaves, self._forms = Layout(specs).leaves("state"), Layout(specs).forms("state")
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
@@ -72,7 +72,7 @@ class TensorDictPrimer(Transform):
     transform_state_spec = transform_observation_spec
 
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
-        leading = self.parent._leading(mask.shape)
+        leading = leading_dims(self.parent, mask.shape)
         given = self._from_one_function(mask) if self.single_default_value else {}
         for key, (shape, dtype) in self._forms.items():
             value = given[key] if self.single_default_value else self._default(key, leading)
@@ -89,13 +89,13 @@ class TensorDictPrimer(Transform):
                 ) from None
         return fresh
 
-    def _default(self, key: Key, leading: tuple[int, ...]) -> Any:
+    def _default(self, key: Key, leading: tuple[int, ...]) -> object:
         if self.random:
             return self._leaves[key].rand(leading)
         value = self.default_value[key] if isinstance(self.default_value, dict) else self.default_value
         return value() if callable(value) else value
 
-    def _from_one_function(self, mask: np.ndarray) -> dict[Key, Any]:
+    def _from_one_function(self, mask: np.ndarray) -> Leaves:
         function, reset = self.default_value, to_leaf(mask.copy()).to(self.parent.device or "cpu")
         result = function(reset=reset) if "reset" in inspect.signature(function).parameters else function(reset)
         given = leaves_of(result) if isinstance(result, TensorDictBase) else {as_key(k): v for k, v in result.items()}
@@ -106,11 +106,11 @@ class TensorDictPrimer(Transform):
     def _after_step(self, row: Row, following: Row) -> Row:
         for key in self._forms:
             if key not in following:
-                following[key] = _carried(row, key, self)
+                following[key] = self._carried(row, key)
         return following
 
 
-def _as_array(value: Any, dtype: np.dtype) -> np.ndarray:
+def _as_array(value: object, dtype: np.dtype) -> np.ndarray:
     if isinstance(value, torch.Tensor) or hasattr(value, "batch_size"):
         return to_array(value)
     if dtype.hasobject and not isinstance(value, list | np.ndarray):

@@ -261,8 +261,13 @@ def test_refusals_before_anything_starts(stand_in, tmp_path):
         UnityMLAgentsEnv(player.path, base_port=taken.getsockname()[1])
     with pytest.raises(InputError, match="no Unity player at"):
         UnityMLAgentsEnv(tmp_path / "absent")
-    for options in ({"time_scale": 0}, {"num_workers": 0}, {"environment_parameters": {"é": 1}}, {"base_port": 70000}):
-        with pytest.raises(InputError):
+    for options, message in [
+        ({"time_scale": 0}, "time_scale must be a positive"),
+        ({"num_workers": 0}, "Cannot run 0 workers"),
+        ({"environment_parameters": {"é": 1}}, "must be ASCII"),
+        ({"base_port": 70000}, "base_port must be from 1"),
+    ]:
+        with pytest.raises(InputError, match=message):
             UnityMLAgentsEnv(player.path, **options)
     player.path.write_bytes(b"MZ built for another system")
     with pytest.raises(InputError, match="Cannot start"):

@@ -4,7 +4,7 @@ import math
 import numbers
 import struct
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from canter.envs.seeding import derive_seeds
@@ -15,13 +15,14 @@ _PARAMETERS = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le
 _STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 _SAMPLERS = ("uniform", "gaussian", "multirange")
 _LATEST, _SUM = 1, 2
+Parameter = float | Sequence[str | float]  # A number, or a sampler's name and numbers.
 
 
 def _frame(channel: bytes, payload: bytes) -> bytes:
     return channel + struct.pack("<i", len(payload)) + payload
 
 
-def _is_float32(value: Any) -> bool:
+def _is_float32(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value) and abs(float(value)) < 3.4e38
 
 
@@ -35,7 +36,7 @@ def engine_frames(time_scale: float | None) -> bytes:
     return b"".join(_frame(_ENGINE, payload) for payload in settings)
 
 
-def parameter_frames(parameters: Mapping[str, Any], seed: int) -> bytes:
+def parameter_frames(parameters: Mapping[str, Parameter], seed: int) -> bytes:
     frames = []
     for name, value in parameters.items():
         if not (isinstance(name, str) and name.isascii()):

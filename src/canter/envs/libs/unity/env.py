@@ -6,22 +6,22 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from canter.data.columns import Row
-from canter.data.keys import inside, path_of, under
-from canter.data.specs import Categorical, Device, Unbounded
+from canter.data.keys import Key, inside, path_of, under
+from canter.data.specs import Categorical, Device, TensorSpec, Unbounded
 from canter.data.unity_behavior import Behavior
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
-from canter.envs.libs.unity.channels import Statistics, engine_frames, parameter_frames
+from canter.envs.libs.unity.channels import Parameter, Statistics, engine_frames, parameter_frames
 from canter.envs.libs.unity.link import Link, UnityError
 from canter.envs.libs.unity.player import find_executable
 from canter.envs.libs.unity.scene import NoSlotLeft, Scene, Slots
 from canter.envs.seeding import derive_seeds
+from canter.envs.spec_set import Forms
 from canter.errors import InputError, suggest
 
 EDITOR_PORT = 5004
@@ -34,6 +34,8 @@ class UnityMLAgentsEnv(GroupEnv):
     A step answers the agents whose "mask" is True. The scene runs `probe_steps` steps at the start to find
     its behaviours, and gives each as many slots as it had agents at once, or `max_agents`. With `num_workers`,
     that many players run side by side along a batch dimension. They listen on free ports, or from `base_port` up.
+    `seed`, `num_areas`, `time_scale` and `environment_parameters` go to Unity, which has `timeout_wait` seconds for
+    each message. A player starts with `additional_args`, headless with `no_graphics`, and logs into `log_folder`.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class UnityMLAgentsEnv(GroupEnv):
         seed: int = 0,
         no_graphics: bool = False,
         time_scale: float | None = None,
-        environment_parameters: Mapping[str, Any] | None = None,
+        environment_parameters: Mapping[str, Parameter] | None = None,
         num_workers: int | None = None,
         num_areas: int = 1,
         max_agents: int | Mapping[str, int] | None = None,
@@ -121,8 +123,8 @@ class UnityMLAgentsEnv(GroupEnv):
                 return behaviors, dict(sorted(peaks.items()))
         self._links[0].fail("has no agent that asks for decisions")
 
-    def set_environment_parameters(self, parameters: Mapping[str, Any]) -> None:
-        """Unity receives them with the next step or reset. A value is a number, or a sampler: ("uniform", 0, 1)."""
+    def set_environment_parameters(self, parameters: Mapping[str, Parameter]) -> None:
+        """`parameters` go with the next step or reset. A value is a number, or a sampler: ("uniform", 0, 1)."""
         for scene, seed in zip(self._scenes, self._seeds, strict=True):
             scene.frames += parameter_frames(parameters, seed)
         self._parameters.update(parameters)
@@ -138,27 +140,30 @@ class UnityMLAgentsEnv(GroupEnv):
             self._slots[index] = {name: Slots(self._behaviors[name], size) for name, size in self._sizes.items()}
             self._halfway.discard(index)
         rows = {index: self._receive(index) for index in chosen}
-        return self._stacked(rows, self._layout.after_reset)
+        return self._stacked(rows, self.row_layout.after_reset)
 
     def _step_arrays(self, row: Row) -> Row:
         if len(self._slots) < len(self._scenes):
             raise UnityError("Reset the Unity env before its first step.")
-        actions = {key: row[key] if self.batch_size else row[key][None] for key in self._layout.actions}
+        actions = {key: row[key] if self.batch_size else row[key][None] for key in self.row_layout.actions}
         # Every reply is built before any is sent, so that a refused action changes nothing.
-        replies = {i: self._reply(i, actions) for i in range(len(self._scenes)) if i not in self._halfway}
+        replies = {
+            i: scene.step_message(self._actions_of(i, actions))
+            for i, scene in enumerate(self._scenes)
+            if i not in self._halfway
+        }
         for index, reply in replies.items():
             self._scenes[index].send(reply)
         rows = {index: self._show(index, False, True) for index in self._halfway}
         self._halfway.clear()
         rows.update({index: self._receive(index) for index in replies})
-        return self._stacked(rows, self._layout.after_step)
+        return self._stacked(rows, self.row_layout.after_step)
 
-    def _reply(self, index: int, actions: Row) -> Any:
-        chosen = {
+    def _actions_of(self, index: int, actions: Row) -> dict[str, tuple[Row, int]]:
+        return {
             name: ({key: value[index, slots.acting] for key, value in inside(actions, name).items()}, len(slots.acting))
             for name, slots in self._slots[index].items()
         }
-        return self._scenes[index].step_message(chosen)
 
     def _receive(self, index: int) -> Row:
         scene, restarts = self._scenes[index], False
@@ -190,7 +195,7 @@ class UnityMLAgentsEnv(GroupEnv):
             self._scenes[index].link.reject(error)
         return {under(name, key): column for name, row in shown.items() for key, column in row.items()}
 
-    def _stacked(self, rows: dict[int, Row], forms: Any) -> Row:
+    def _stacked(self, rows: dict[int, Row], forms: Forms) -> Row:
         """The root's flags stay False: a scene goes on for ever."""
         out = {}
         for key, (shape, dtype) in forms.items():
@@ -243,7 +248,7 @@ def codecs_of(behavior: Behavior) -> tuple[Codec, Codec]:
     if not (behavior.sensors and actions):
         raise InputError(f"The behaviour {behavior.name} has no {'actions' if behavior.sensors else 'sensors'}.")
 
-    def codec(specs: dict[Any, Any]) -> Codec:
+    def codec(specs: Mapping[Key, TensorSpec]) -> Codec:
         paths = {key: path_of(key) if len(specs) > 1 else () for key in specs}
         return Codec([Part(key, paths[key], s, None, str(s.dtype).removeprefix("torch.")) for key, s in specs.items()])
 

@@ -8,15 +8,24 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from canter.data.unity_wire import messages, parse
 from canter.envs.libs.unity.player import Player
 from canter.errors import CanterError, InputError, require
 
+if TYPE_CHECKING:
+    from grpc import Server
+
 _VERSION = "1.5.0"
 _CARRY_ON, _CLOSING = 200, 400
 _POLL_SECONDS = 0.05
+
+
+class Message(Protocol):
+    """A protobuf message. Its class, and so its fields, exist only at run time."""
+
+    def __getattr__(self, field: str) -> Any: ...
 
 
 class UnityError(CanterError, RuntimeError):
@@ -26,8 +35,8 @@ class UnityError(CanterError, RuntimeError):
 class _DaemonThreads:
     """An executor for gRPC. Python would wait at exit for a thread pool's, which holds Unity's call open."""
 
-    def submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, function: Callable[..., object], *args: object, **kwargs: object) -> Future[object]:
+        future: Future[object] = Future()
         threading.Thread(target=lambda: future.set_result(function(*args, **kwargs)), daemon=True).start()
         return future
 
@@ -40,7 +49,7 @@ def _bind(host: str, port: int) -> int:
         return probe.getsockname()[1]
 
 
-def _serve(handle: Callable[..., bytes], port: int | None) -> tuple[Any, int]:
+def _serve(handle: Callable[..., bytes], port: int | None) -> tuple["Server", int]:
     """A server on each address that "localhost" may stand for, and on no other."""
     grpc = require("grpc", "unity")
     hosts = ["127.0.0.1"]
@@ -94,7 +103,7 @@ class Link:
             self.close()
             raise
 
-    def _handle(self, request: bytes, context: Any) -> bytes:
+    def _handle(self, request: bytes, context: object) -> bytes:
         reply: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with self._lock:
             if self.closed:
@@ -119,7 +128,7 @@ class Link:
         self.receive()
         self._connected = True
 
-    def message(self) -> Any:
+    def message(self) -> Message:
         return self._messages.UnityMessage(header={"status": _CARRY_ON})
 
     @property
@@ -127,13 +136,13 @@ class Link:
         """Whether Unity is waiting for a reply."""
         return self._reply is not None
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Message) -> None:
         if self._reply is None:
             raise UnityError("The Unity env is closed." if self.closed else "A step was cut short. Reset the env.")
         reply, self._reply = self._reply, None
         reply.put(message.SerializeToString())
 
-    def receive(self) -> Any:
+    def receive(self) -> Message:
         """The output in Unity's next call."""
         if self.closed:
             raise UnityError("The Unity env is closed.")

@@ -1,14 +1,13 @@
 """One running Unity scene: its agents in fixed slots, and its messages as steps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from canter.data.columns import Row
 from canter.data.unity_behavior import Behavior
 from canter.envs.libs.unity.channels import Statistics
-from canter.envs.libs.unity.link import Link
+from canter.envs.libs.unity.link import Link, Message
 from canter.errors import InputError
 
 _STEP, _RESET = 0, 1
@@ -22,9 +21,9 @@ class Scene:
         self.link, self._statistics = link, statistics
         self.frames = frames  # Side-channel data for the next reply.
         self.behaviors: dict[str, Behavior] = {}
-        self.records: dict[str, list[Any]] = {}
+        self.records: dict[str, list[Message]] = {}
         self.calls = 0  # Since the last reset.
-        self._parameters: dict[str, Any] = {}
+        self._parameters: dict[str, Message] = {}
 
     def send_reset(self) -> None:
         if not self.link.waiting:  # The wait for the last step was interrupted.
@@ -32,7 +31,7 @@ class Scene:
         self.calls = 0
         self.send(self.link.message(), _RESET)
 
-    def step_message(self, actions: dict[str, tuple[Row, int]]) -> Any:
+    def step_message(self, actions: dict[str, tuple[Row, int]]) -> Message:
         """`actions` has a row for each behaviour, and the number of agents in it."""
         message = self.link.message()
         for name, (row, count) in actions.items():
@@ -44,7 +43,7 @@ class Scene:
                     raise InputError(f"The step was not taken: {error}.") from None
         return message
 
-    def send(self, message: Any, command: int = _STEP) -> None:
+    def send(self, message: Message, command: int = _STEP) -> None:
         order = message.unity_input.rl_input
         order.SetInParent()  # Unity needs it even when it is empty.
         order.command, order.side_channel = command, self.frames
@@ -68,7 +67,7 @@ class Scene:
         except ValueError as error:
             self.link.reject(error)
 
-    def idle_message(self) -> Any:
+    def idle_message(self) -> Message:
         asking = {name: [record for record in records if not record.done] for name, records in self.records.items()}
         try:
             actions = {name: (self.behaviors[name].idle_actions(some), len(some)) for name, some in asking.items()}
@@ -88,7 +87,7 @@ class Slots:
         self.behavior, self._count = behavior, count
         self._slot_of: dict[int, int] = {}
         self._playing: set[int] = set()
-        self._late: list[Any] = []
+        self._late: list[Message] = []
         self._latest: Row = {
             **{key: spec.zero([count]).numpy() for key, spec in behavior.observation_specs().items()},
             **{key: np.zeros(count, np.int64) for key in ("agent_id", "group_id")},
@@ -96,11 +95,11 @@ class Slots:
         if behavior.branches:
             self._latest["action_mask"][:] = True
         self._present = np.zeros(count, bool)
-        self._ended: tuple[list[Any], list[int]] = [], []
-        self._asking: tuple[list[Any], list[int]] = [], []
+        self._ended: tuple[list[Message], list[int]] = [], []
+        self._asking: tuple[list[Message], list[int]] = [], []
         self.acting = np.empty(0, np.intp)  # The slots whose actions Unity waits for, in its order.
 
-    def take(self, records: Sequence[Any]) -> bool:
+    def take(self, records: Sequence[Message]) -> bool:
         """Seat a message's agents. Returns whether some slot has both an end and a new decision to show."""
         asking = [record for record in records if not record.done]
         ids = [record.id for record in asking]
@@ -118,7 +117,7 @@ class Slots:
         self._ended, self._asking, self.acting = (ended, freed), (asking, slots), np.array(slots, np.intp)
         return bool(freed) and not set(freed).isdisjoint(slots)
 
-    def _ends(self, records: Sequence[Any]) -> list[Any]:
+    def _ends(self, records: Sequence[Message]) -> list[Message]:
         """Terminal records. One that follows its agent's request for a decision is kept until that is answered."""
         ends, self._late, asked = self._late, [], set()
         for record in records:
