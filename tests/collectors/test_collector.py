@@ -46,7 +46,8 @@ def test_random_frames_come_first_and_have_the_same_layout():
     first, second = Collector(Walk(), policy, frames_per_batch=10, total_frames=20, init_random_frames=10)
     assert first["action"].all()
     assert not second["action"].any()
-    assert leaves_of(first).keys() == leaves_of(second).keys()
+    forms = [{key: (leaf.shape, leaf.dtype) for key, leaf in leaves_of(batch).items()} for batch in (first, second)]
+    assert forms[0] == forms[1]
 
 
 def test_it_explores_with_the_live_weights_and_records_no_gradients():
@@ -63,7 +64,7 @@ def test_it_explores_with_the_live_weights_and_records_no_gradients():
 def test_options():
     options = {"frames_per_batch": 3, "total_frames": 6}
     limited = torch.cat(list(Collector(GymWrapper(Counting(9)), max_frames_per_traj=2, **options)))
-    assert limited["next", "truncated"].sum() == 3
+    assert limited["next", "truncated"].flatten().tolist() == [False, True] * 3
     restarted = torch.cat(list(Collector(GymWrapper(Counting(9)), reset_at_each_iter=True, **options)))
     assert restarted["collector", "traj_ids"].tolist() == [0, 0, 0, 1, 1, 1]
     assert list(Collector(Walk, postproc=len, **options)) == [3, 3]

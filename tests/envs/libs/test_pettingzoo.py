@@ -102,7 +102,7 @@ def test_batches_reset_and_repeat():
         runs.append(env.rollout(7, break_when_any_done=False))
     assert runs[0]["agent"].batch_size == (2, 7, 3)
     assert runs[0]["agent", "mask"].all()
-    assert runs[0]["next", "agent", "truncated"].sum() == 2 * 2 * 3
+    assert runs[0]["next", "agent", "truncated"][..., 0].tolist() == [[[step in (2, 5)] * 3 for step in range(7)]] * 2
     assert (runs[0] == runs[1]).all()
 
 
