@@ -3,10 +3,11 @@ import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 
+from canter import graphs
 from canter.collectors import Collector
 from canter.data.keys import leaves_of
 from canter.envs import ExplorationType, GymEnv, GymWrapper, SerialEnv
-from canter.modules import MLP, Actor, OneHotCategorical, ProbabilisticActor, graphs
+from canter.modules import MLP, Actor, OneHotCategorical, ProbabilisticActor
 from tests.graph_emulator import Emulator
 from tests.toy_envs import Counting, Walk
 

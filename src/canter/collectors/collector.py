@@ -55,6 +55,7 @@ class BaseCollector:
         raise NotImplementedError
 
     def shutdown(self) -> None:
+        """Close the envs and end any workers. Shutting down twice is harmless."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[TensorDictBase]:

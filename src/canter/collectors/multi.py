@@ -250,7 +250,6 @@ class MultiCollector(BaseCollector):
             return [value for value, _ in gather(self._workers)]
 
     def shutdown(self) -> None:
-        """Close the envs and end the workers. Shutting down twice is harmless."""
         self._stop(CLOSE_SECONDS)
 
     def _stop(self, seconds: float) -> None:

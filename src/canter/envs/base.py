@@ -193,6 +193,7 @@ class EnvBase(RowEnv):
         return self
 
     def eval(self: EnvT) -> EnvT:
+        """Freeze normalisers."""
         return self.train(False)
 
     def state_dict(self) -> dict[str, Any]:
@@ -210,9 +211,8 @@ class EnvBase(RowEnv):
         if np.count_nonzero(mask) < mask.size:
             row = {**row, "_reset": mask[..., None]}
         data = from_row(self, row, mask.shape) if row or mask.shape != self.batch_size else None
-        return {
-            key: to_array(value) for key, value in self._reset_leaves(data, mask.shape, self._reset_keywords).items()
-        }
+        leaves = self._reset_leaves(data, mask.shape, self._reset_keywords)
+        return {key: to_array(value) for key, value in leaves.items()}
 
     def step_row(self, row: Row) -> Row:
         size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
@@ -388,9 +388,8 @@ class ArrayEnv(EnvBase):
     def _check_keywords(self, keywords: Keywords) -> None:
         for name in keywords:
             if name not in self._reset_takes:
-                raise TypeError(
-                    f"This {type(self).__name__}'s reset takes no {name!r}." + " Use set_seed." * (name == "seed")
-                )
+                hint = " Use set_seed." * (name == "seed")
+                raise TypeError(f"This {type(self).__name__}'s reset takes no {name!r}.{hint}")
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._check_keywords(kwargs)

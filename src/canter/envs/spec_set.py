@@ -166,7 +166,8 @@ def _unbatched(name: str) -> property:
 class RowEnv:
     """What the rollout loop needs of an env: specs, whose shapes start with `batch_size`, and steps on rows.
 
-    Its TensorDicts are on `device`. A row is a flat dict of NumPy arrays, one a leaf, that is never written to.
+    Its TensorDicts are on `device`. `observation_keys`, `action_keys`, `reward_keys` and `done_keys` list the leaves
+    of the specs, and `action_key` and `reward_key` name an only one. A row is a flat dict of NumPy arrays, one a leaf.
     """
 
     def __init__(self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None) -> None:

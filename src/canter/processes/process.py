@@ -201,17 +201,15 @@ def _work(pipe: Connection, inbox: Mailbox, outbox: Mailbox) -> None:
     try:
         signal.signal(signal.SIGTERM, _terminate)
         with contextlib.ExitStack() as cleanup:
-            _serve(pipe, inbox, outbox, cleanup, _tether(parent.sentinel))
+            _serve(pipe, inbox, outbox, cleanup, parent.sentinel)
     except _Terminated:
         signal.raise_signal(signal.SIGTERM)
     except (EOFError, ConnectionError):  # The parent has died.
         _die()
 
 
-def _serve(
-    pipe: Connection, inbox: Mailbox, outbox: Mailbox, cleanup: contextlib.ExitStack, tether: Callable[[bool], object]
-) -> None:
-    hosted = None
+def _serve(pipe: Connection, inbox: Mailbox, outbox: Mailbox, cleanup: contextlib.ExitStack, sentinel: int) -> None:
+    hosted, tether = None, _tether(sentinel)
     while request := pipe.recv_bytes():
         _, *receipt = _RECEIPT.unpack(request)
         tether(True)

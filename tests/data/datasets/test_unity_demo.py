@@ -12,6 +12,7 @@ from canter.data.unity_wire import parse
 from canter.envs import UnityMLAgentsEnv
 from canter.errors import InputError
 from tests.envs.libs.unity import wire
+from tests.envs.libs.unity.conftest import stand_in  # noqa: F401
 
 pytest.importorskip("google.protobuf")
 # For each recording: its alignment, and how many transitions that leaves.
@@ -62,7 +63,7 @@ def test_recordings_decode_to_their_expected_values(recording):
     assert (demo.alignment(), len(read_unity_demo(path))) == RECORDINGS[path.name]
 
 
-def test_recordings_replay_over_grpc(recording, stand_in):
+def test_recordings_replay_over_grpc(recording, stand_in):  # noqa: F811
     path, expected = recording
     with UnityMLAgentsEnv(stand_in("replay", path, journal=False).path, probe_steps=0) as env:
         steps = env.rollout(expected["records"] - 1)

@@ -85,9 +85,6 @@ class ActionMask(Transform):
             raise ValueError(f"{self.in_keys[0]!r} has shape {list(shape)}, but {spec} needs {list(fitting[-1])}.")
         self._spec = Binary(shape=shape, dtype=torch.bool)
 
-    def _map_specs(self, spec: Composite) -> Composite:
-        return spec
-
     def transform_observation_spec(self, spec: Composite) -> Composite:
         return spec.update({self.out_keys[0]: self._spec})
 

@@ -104,8 +104,8 @@ class ObservationNorm(Transform):
 class VecNorm(Transform):
     """Standardises entries by their running mean and deviation, shared by all rows of the env.
 
-    It takes `in_keys`, or "observation" and "reward", and learns at every step until `freeze()` or `env.eval()`. Its
-    statistics are in `state_dict()`, and fade by `decay` at each step. The deviation is at least `eps`.
+    It takes `in_keys`, or "observation" and "reward". It learns at each step, except between `freeze` and `unfreeze`
+    or after `env.eval()`. Its statistics fade by `decay` and are in `state_dict()`. The deviation is at least `eps`.
     """
 
     def __init__(
