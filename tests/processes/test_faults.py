@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector, WorkerError
-from canter.envs import CompiledEnv, ParallelEnv, TransformedEnv, VecNorm, process, remote
+from canter.envs import CompiledEnv, ParallelEnv, TransformedEnv, VecNorm
+from canter.processes import process, remote
 from tests.toy_envs import Walk
 from tests.worker_envs import (
     FAULTS,
