@@ -4,7 +4,7 @@ BIN := .venv/bin
 BASE ?= main
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint format bench bench-compare bench-gpu bench-graphs bench-races bench-startup learning dist matrix
+.PHONY: demo test lint format api bench bench-compare bench-gpu bench-graphs bench-races bench-startup learning dist matrix
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -21,6 +21,9 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+api: .venv/.dev
+	$(BIN)/python scripts/api_reference.py $(ARGS)
 
 bench: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks $(ARGS)
