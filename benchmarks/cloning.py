@@ -12,7 +12,7 @@ import numpy as np
 import canter
 from benchmarks import report
 from benchmarks.episodes import play
-from canter.data.unity_demo import read_demo, read_unity_demo
+from canter.data.datasets.unity.demo import read_demo, read_unity_demo
 from canter.training.collect import collect
 
 RECOVERED = 0.95  # Of the teacher's return.

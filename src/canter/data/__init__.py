@@ -2,9 +2,10 @@
 
 from canter.data.agent_transitions import AgentTransitions
 from canter.data.composite import Composite
+from canter.data.datasets.minari import read_minari
+from canter.data.datasets.unity.demo import read_unity_demo
 from canter.data.densify import DensifyReward
 from canter.data.encoding import from_bytes, to_bytes
-from canter.data.minari import read_minari
 from canter.data.multi_step import MultiStep
 from canter.data.non_tensor import NonTensor
 from canter.data.replay.buffer import ReplayBuffer
@@ -16,7 +17,6 @@ from canter.data.replay.slices import SliceSampler
 from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
 from canter.data.replay.tensordict_buffer import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer, load_buffer
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
-from canter.data.unity_demo import read_unity_demo
 
 __all__ = [
     "AgentTransitions",

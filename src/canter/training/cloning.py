@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter.data.datasets.unity.demo import Demo, read_demo
 from canter.data.keys import Leaves
 from canter.data.specs import OneHot
-from canter.data.unity_demo import Demo, read_demo
 from canter.errors import InputError
 from canter.modules.program import Batch, flatten
 from canter.objectives import FlatAdam

@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter.data import Bounded, Categorical, OneHot, Unbounded, load_buffer, read_minari
+from canter.data.datasets.unity.demo import read_unity_demo
 from canter.data.keys import Key, Leaves, leaves_of, nest, under
-from canter.data.unity_demo import read_unity_demo
 from canter.errors import InputError, suggest
 from canter.training.memory import STEPS
 from canter.training.task import Task

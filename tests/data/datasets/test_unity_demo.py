@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canter.data.unity_demo import read_demo, read_unity_demo
-from canter.data.unity_sensors import Sensor
-from canter.data.unity_wire import parse
+from canter.data.datasets.unity.demo import read_demo, read_unity_demo
+from canter.data.datasets.unity.sensors import Sensor
+from canter.data.datasets.unity.wire import parse
 from canter.envs import UnityMLAgentsEnv
 from canter.errors import InputError
 from tests.envs.libs.unity import wire

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from canter.data.columns import Row
+from canter.data.datasets.unity.behavior import Behavior
 from canter.data.keys import Key, inside, path_of, under
 from canter.data.specs import Categorical, Device, TensorSpec, Unbounded
-from canter.data.unity_behavior import Behavior
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.libs.unity.channels import Parameter, Statistics, engine_frames, parameter_frames

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from canter.data.unity_wire import messages, parse
+from canter.data.datasets.unity.wire import messages, parse
 from canter.envs.libs.unity.player import Player
 from canter.errors import CanterError, InputError, require
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from canter.data.columns import Row
-from canter.data.unity_behavior import Behavior
+from canter.data.datasets.unity.behavior import Behavior
 from canter.envs.libs.unity.channels import Statistics
 from canter.envs.libs.unity.link import Link, Message
 from canter.errors import InputError

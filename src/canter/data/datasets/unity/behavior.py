@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from canter.data.columns import Row
+from canter.data.datasets.unity.sensors import Sensor
 from canter.data.keys import Key
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
-from canter.data.unity_sensors import Sensor
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 from tensordict import TensorDict
 
 from canter.data.columns import TRAJ_IDS, Row, to_tensordict
+from canter.data.datasets.unity.behavior import Behavior
+from canter.data.datasets.unity.wire import parse
 from canter.data.keys import under
-from canter.data.unity_behavior import Behavior
-from canter.data.unity_wire import parse
 from canter.errors import InputError, suggest
 
 ALIGNMENTS = ("auto", "before", "after")

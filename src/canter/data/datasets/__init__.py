@@ -1,0 +1,1 @@
+"""Transitions that others recorded: Minari's datasets, and Unity's demonstrations."""

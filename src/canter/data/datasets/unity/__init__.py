@@ -1,0 +1,1 @@
+"""Unity ML-Agents' recordings, and the messages that they share with a running scene."""
