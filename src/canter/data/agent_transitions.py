@@ -28,11 +28,11 @@ class AgentTransitions:
         groups = [path[0] for path in groups_of(batch) if len(path) == 1 and (*path, "mask") in values]
         if not (groups and batch.ndim):
             raise ValueError('AgentTransitions needs a [*envs, time] batch with a group of agents that has a "mask".')
-        paired = self._pair(values, groups, tuple(batch.batch_size))
+        paired = self.pair(values, groups, tuple(batch.batch_size))
         return TensorDict({name: nest(leaves, leaves[TRAJ_IDS].shape) for name, leaves in paired.items()}, [])
 
-    def _pair(self, values: Leaves, groups: list[str], size: tuple[int, ...]) -> dict[str, Leaves]:
-        """The same, on the leaves of a batch of shape `size`."""
+    def pair(self, values: Leaves, groups: list[str], size: tuple[int, ...]) -> dict[str, Leaves]:
+        """A call without TensorDicts: from a batch of shape `size` as flat `values`, the leaves of each of `groups`."""
         shape = math.prod(size[:-1]), size[-1]
         # A reset of the scene abandons the decisions that were waiting.
         if TRAJ_IDS in values:

@@ -4,14 +4,13 @@ A row maps each leaf's key to an array that starts with the batch's shape. Its a
 once a row is handed on, nobody writes to them. Python objects sit in arrays of dtype object.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
-from canter.data.keys import Groups, Key, leaves_of, nest
+from canter.data.keys import Groups, Key, Leaves, leaves_of, nest
 
 Row = dict[Key, np.ndarray]
 _Column = tuple[np.ndarray, tuple[int, ...], np.dtype]  # A view with time in front, and one step's shape and dtype.
@@ -25,7 +24,12 @@ def root_of(name: str, entries: Iterable[str], taken: Iterable[str] = ()) -> tup
     return () if (_TAKEN - {name}).union(taken).isdisjoint(entries) else (name,)
 
 
-def to_array(value: Any) -> np.ndarray:
+def objects(items: Sequence[object], shape: Sequence[int] = (-1,)) -> np.ndarray:
+    """An array that holds each item whole, where `np.array` would look inside those that are lists or arrays."""
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def to_array(value: torch.Tensor | NonTensorData | NonTensorStack) -> np.ndarray:
     """A TensorDict's leaf as a new array. NumPy has no bfloat16, which becomes float32."""
     if isinstance(value, torch.Tensor):
         if value.is_cpu and value.dtype is not torch.bfloat16 and not value.requires_grad:
@@ -38,11 +42,10 @@ def to_array(value: Any) -> np.ndarray:
         items = value.tolist()
         for _ in size[1:]:
             items = [item for inner in items for item in inner]
-    # Unlike `np.array`, this never looks inside an item that is a list or an array itself.
-    return np.fromiter(items, object, len(items)).reshape(size)
+    return objects(items, size)
 
 
-def to_leaf(array: np.ndarray, time_dim: int = -1) -> Any:
+def to_leaf(array: np.ndarray, time_dim: int = -1) -> torch.Tensor | NonTensorData | NonTensorStack:
     """An array as a TensorDict's leaf, sharing its memory. Objects have their `time_dim` named, if they have one."""
     array = np.asarray(array)  # Arithmetic on a 0-d array gives a NumPy scalar.
     if not array.dtype.hasobject:
@@ -64,23 +67,29 @@ def to_row(data: TensorDictBase) -> Row:
     return {key: to_array(value) for key, value in leaves_of(data).items()}
 
 
+def indexable_leaves(data: TensorDictBase) -> Leaves:
+    """`to_row`, but tensors stay as they are."""
+    return {
+        key: value if isinstance(value, torch.Tensor) else to_array(value) for key, value in leaves_of(data).items()
+    }
+
+
 def to_tensordict(
-    row: Mapping[Key, np.ndarray],
-    batch_size: Sequence[int],
-    device: torch.device | None = None,
-    groups: Groups | None = None,
+    row: Leaves, batch_size: Sequence[int], device: torch.device | None = None, groups: Groups | None = None
 ) -> TensorDict:
-    return nest({key: to_leaf(array) for key, array in row.items()}, batch_size, device, groups)
+    """The inverse of `to_row`, and of `indexable_leaves`."""
+    leaves = {key: value if isinstance(value, torch.Tensor) else to_leaf(value) for key, value in row.items()}
+    return nest(leaves, batch_size, device, groups)
 
 
 def to_trajectories(columns: Row, batch_size: Sequence[int], device: torch.device | None, groups: Groups) -> TensorDict:
     """`to_tensordict`, with the last batch dimension named "time"."""
     # Objects go in afterwards, since renaming their stack visits each of them several times.
-    objects = {key: column for key, column in columns.items() if column.dtype.hasobject}
-    places = {key: np.empty(column.shape, bool) for key, column in objects.items()}
+    boxed = {key: column for key, column in columns.items() if column.dtype.hasobject}
+    places = {key: np.empty(column.shape, bool) for key, column in boxed.items()}
     data = to_tensordict({**columns, **places}, batch_size, device, groups)
     data.names = [None] * (len(batch_size) - 1) + ["time"]
-    for key, column in objects.items():
+    for key, column in boxed.items():
         data.set(key, to_leaf(column, len(batch_size) - 1))
     return data
 

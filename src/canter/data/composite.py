@@ -6,45 +6,51 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
 
 from canter.data.keys import Key, as_key, key_of, missing_key, path_of
 from canter.data.non_tensor import NonTensor
-from canter.data.specs import Device, Shape, TensorSpec, as_size, expanded
+from canter.data.specs import Device, Shape, TensorSpec, as_size, expanded, first_element
 
 
 class Composite:
-    """Specs by key. `shape` is the batch size, which every entry's shape starts with."""
+    """Specs by key, from the mapping `specs` and the keywords `named`. They are moved to `device`, if it is given.
+
+    `shape` is the batch size, of `ndim` dimensions, which every entry's shape starts with. `keys`, `values` and
+    `items` go below the root with `include_nested`, and leave out nested Composites with `leaves_only`. `rand`, `zero`,
+    `project` and `clone` do as each entry's do, with a `shape` in front or on a TensorDict `value`.
+    """
 
     def __init__(
         self,
-        specs: "Mapping[Any, Any] | Composite | None" = None,
+        specs: "Mapping[NestedKey, object] | Composite | None" = None,
         /,
         *,
         shape: Shape | None = None,
         device: Device = None,
-        **named: Any,
+        **named: object,
     ) -> None:
         self.shape: torch.Size = specs.shape if shape is None and isinstance(specs, Composite) else as_size(shape)
         self.device = None if device is None else torch.device(device)
-        self._specs: dict[str, Any] = {}
+        self._specs: dict[str, TensorSpec | Composite] = {}
         self.update(specs or {}).update(named)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, key: Any) -> Any:
-        spec: Any = self
+    def __getitem__(self, key: NestedKey) -> Any:
+        spec: TensorSpec | Composite = self
         for name in path_of(as_key(key)):
             if not isinstance(spec, Composite) or name not in spec._specs:
                 raise missing_key(key, self.keys(True), "The spec lookup")
             spec = spec._specs[name]
         return spec
 
-    def __setitem__(self, key: Any, spec: Any) -> None:
+    def __setitem__(self, key: NestedKey, spec: object) -> None:
         name, *rest = path_of(as_key(key))
         if rest:
-            branch = self._specs.get(name, Composite(shape=self.shape, device=self.device))
+            branch = self[name] if name in self._specs else Composite(shape=self.shape, device=self.device)
             branch[key_of(rest)] = spec
             spec = branch
         elif isinstance(spec, Mapping):
@@ -54,18 +60,21 @@ class Composite:
         if isinstance(spec, Composite) and spec.ndim < self.ndim:
             spec = Composite(spec, shape=self.shape, device=spec.device)
         if isinstance(spec, NonTensor) and spec.shape in ((), (1,)) and spec.shape[: self.ndim] != self.shape:
-            spec = spec._for_batch(self.shape)  # The default shape suits any batch.
+            spec = _fit(spec, self.shape)  # The default shape suits any batch.
         if spec.shape[: self.ndim] != self.shape:
             raise ValueError(
                 f"The shape of {key!r}, {list(spec.shape)}, must start with the batch size, {list(self.shape)}."
             )
         self._specs[name] = spec if self.device in (None, spec.device) else spec.to(self.device)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: NestedKey) -> None:
         *above, name = path_of(as_key(key))
-        del (self[key_of(above)] if above else self)._specs[name]
+        if above:
+            del self[key_of(above)][name]
+        else:
+            del self._specs[name]
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: NestedKey) -> bool:
         return as_key(key) in self.keys(True)
 
     def __iter__(self) -> Iterator[str]:
@@ -75,12 +84,11 @@ class Composite:
         return len(self._specs)
 
     def items(self, include_nested: bool = False, leaves_only: bool = False) -> list[tuple[Key, Any]]:
-        found: list[tuple[Key, Any]] = []
+        found: list[tuple[Key, TensorSpec | Composite]] = []
         for name, spec in self._specs.items():
-            nested = isinstance(spec, Composite)
-            if not (nested and leaves_only):
+            if not (leaves_only and isinstance(spec, Composite)):
                 found.append((name, spec))
-            if nested and include_nested:
+            if include_nested and isinstance(spec, Composite):
                 found += [((name, *path_of(key)), leaf) for key, leaf in spec.items(True, leaves_only)]
         return found
 
@@ -90,28 +98,16 @@ class Composite:
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
         return [spec for _, spec in self.items(include_nested, leaves_only)]
 
-    def update(self, specs: "Mapping[Any, Any] | Composite") -> "Composite":
-        """Add or replace entries. Nested Composites are merged."""
+    def update(self, specs: "Mapping[NestedKey, object] | Composite") -> "Composite":
+        """Add or replace the entries in `specs`. Nested Composites are merged."""
         for key, spec in specs.items():
             if isinstance(spec, Composite) and key in self and isinstance(self[key], Composite):
                 spec = self[key].clone().update(spec)
             self[key] = spec
         return self
 
-    def _fitted(self) -> "Composite":
-        """The same specs, where a `NonTensor` has the shape that its entry has: the batch's."""
-        fitted = Composite(shape=self.shape, device=self.device)
-        for name, spec in self._specs.items():
-            spec = spec._fitted() if isinstance(spec, Composite) else spec
-            fitted._specs[name] = spec._for_batch(self.shape) if isinstance(spec, NonTensor) else spec
-        return fitted
-
-    def _first(self, dims: int) -> "Composite":
-        specs = {name: spec._first(dims) for name, spec in self._specs.items()}
-        return Composite(specs, shape=self.shape[dims:], device=self.device)
-
     def _build(self, method: str, shape: Shape) -> TensorDict:
-        leaves = {name: getattr(spec, method)(shape) for name, spec in self._fitted()._specs.items()}
+        leaves = {name: getattr(_fit(spec, self.shape), method)(shape) for name, spec in self._specs.items()}
         return TensorDict(leaves, as_size(shape) + self.shape, self.device)
 
     def rand(self, shape: Shape = ()) -> TensorDict:
@@ -121,7 +117,7 @@ class Composite:
         return self._build("zero", shape)
 
     def is_in(self, value: TensorDictBase) -> bool:
-        """Whether every entry is there and is a member. Other entries are ignored."""
+        """Whether every entry is in `value` and is a member. Other entries are ignored."""
         return all(
             (entry := value.get(key, None)) is not None and spec.is_in(entry) for key, spec in self.items(True, True)
         )
@@ -132,8 +128,8 @@ class Composite:
             result.set(key, spec.project(value[key]))
         return result
 
-    def expand(self, *shape: Any) -> "Composite":
-        """A copy with a larger batch size."""
+    def expand(self, *shape: Shape) -> "Composite":
+        """A copy with the larger batch size `shape`."""
         size = expanded(self.shape, shape)
         specs = {name: spec.expand(size + spec.shape[self.ndim :]) for name, spec in self._specs.items()}
         return Composite(specs, shape=size, device=self.device)
@@ -142,6 +138,7 @@ class Composite:
         return copy.deepcopy(self)
 
     def to(self, dest: torch.device | str) -> "Composite":
+        """A copy on the device `dest`."""
         if isinstance(dest, torch.dtype):
             raise TypeError("A Composite has no dtype of its own: convert its entries.")
         return Composite(self.clone(), device=dest)
@@ -152,3 +149,25 @@ class Composite:
     def __repr__(self) -> str:
         entries = "".join(f"{name}={spec!r}, " for name, spec in self._specs.items())
         return f"Composite({entries}shape={list(self.shape)})"
+
+
+def _fit(spec: TensorSpec | Composite, batch_size: torch.Size) -> TensorSpec | Composite:
+    if not isinstance(spec, NonTensor):
+        return spec
+    return NonTensor(batch_size, spec.device, example_data=spec.example_data, batched=spec.batched)
+
+
+def fitted(specs: Composite) -> Composite:
+    """The same specs, where a `NonTensor` has the shape that its entry has: the batch's."""
+    entries = {
+        key: fitted(spec) if isinstance(spec, Composite) else _fit(spec, specs.shape) for key, spec in specs.items()
+    }
+    return Composite(entries, shape=specs.shape, device=specs.device)
+
+
+def unbatched(spec: TensorSpec | Composite, dims: int) -> TensorSpec | Composite:
+    """The spec of the first element along the leading `dims` dimensions."""
+    if not isinstance(spec, Composite):
+        return first_element(spec, dims)
+    entries = {key: unbatched(entry, dims) for key, entry in spec.items()}
+    return Composite(entries, shape=spec.shape[dims:], device=spec.device)

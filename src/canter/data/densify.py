@@ -1,9 +1,8 @@
 """Spreading a sparse reward over the steps that led to it."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
 from canter.data.keys import Key, as_key, missing_key, under
@@ -11,14 +10,20 @@ from canter.kernels.scan import reverse_scan
 
 
 class DensifyReward:
-    """A collector's `postproc` that writes the reward-to-go, G[t] = r[t] + discount G[t + 1], cut at `done`.
+    """A collector's `postproc` that writes the reward-to-go, G[t] = r[t] + `discount` G[t + 1], cut at `done_key`.
 
-    Keys are named as they are under "next". Time is the batch dimension named "time", or else the last.
+    It reads `reward_key`, and replaces it unless `reward_key_out` is given. Keys are named as they are under "next".
+    Time is the batch dimension named "time", or else the last.
     An episode that runs past the end of the batch counts only the rewards that the batch holds.
     """
 
     def __init__(
-        self, *, reward_key: Any = "reward", done_key: Any = "done", reward_key_out: Any = None, discount: float = 1.0
+        self,
+        *,
+        reward_key: NestedKey = "reward",
+        done_key: NestedKey = "done",
+        reward_key_out: NestedKey | None = None,
+        discount: float = 1.0,
     ) -> None:
         if not 0 <= discount <= 1:
             raise ValueError(f"discount must be from 0 to 1, not {discount}.")

@@ -6,10 +6,11 @@ order. For a tree the code is 255, and then come the number of pieces (4 bytes),
 and the pieces: JSON first, and then the tensors that it names. Everything is little-endian.
 """
 
+import itertools
 import json
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from canter.data.columns import to_array, to_leaf
-from canter.data.keys import groups_of, leaves_of, nest
+from canter.data.columns import indexable_leaves, objects, to_tensordict
+from canter.data.keys import groups_of
 from canter.errors import InputError
 
 # A dtype's position is its code, so new ones go at the end.
@@ -38,7 +39,7 @@ _HEADER, _MAGIC, _VERSION, _TREE = struct.Struct("<2sBBI"), b"CT", 1, 255
 class Stream:
     """Bytes too many to hold at once, which `files.save_state` writes a chunk at a time."""
 
-    chunks: Iterable[Any]
+    chunks: Iterable[bytes | memoryview]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -60,10 +61,10 @@ def _check_tensor(tensor: Tensor, name: str) -> None:
         raise TypeError(f"{name} cannot be saved: it is a {kind} tensor.")
 
 
-def pack(value: Any, name: str, parts: dict[str, Any]) -> Any:
+def pack(value: object, name: str, parts: dict[str, Tensor | Stream]) -> object:
     """The JSON form of a tree, whose tensors go into `parts`. Containers are tagged, so no data can pass for one."""
 
-    def part(kind: str, content: Any) -> dict[str, str]:
+    def part(kind: str, content: Tensor | Stream) -> dict[str, str]:
         unique = name if name not in parts else f"{name}#{len(parts)}"
         parts[unique] = content
         return {kind: unique}
@@ -80,8 +81,8 @@ def pack(value: Any, name: str, parts: dict[str, Any]) -> Any:
     if isinstance(value, Stream):
         return part("stream", value)
     if isinstance(value, TensorDict):
-        leaves = {key: leaf if isinstance(leaf, Tensor) else to_array(leaf) for key, leaf in leaves_of(value).items()}
-        return {"tensordict": [pack(item, name, parts) for item in (leaves, list(value.shape), groups_of(value))]}
+        content = indexable_leaves(value), list(value.shape), groups_of(value)
+        return {"tensordict": [pack(item, name, parts) for item in content]}
     if isinstance(value, Mapping):
         return {"dict": [[pack(k, name, parts), pack(v, f"{name}/{k}", parts)] for k, v in value.items()]}
     if isinstance(value, list | tuple):
@@ -94,7 +95,7 @@ def pack(value: Any, name: str, parts: dict[str, Any]) -> Any:
     raise TypeError(f"{name} cannot be saved: a {type(value).__name__} is neither a tensor nor plain data.")
 
 
-def unpack(value: Any, parts: Mapping[str, Any]) -> Any:
+def unpack(value: object, parts: Mapping[str, Any]) -> Any:
     if isinstance(value, list):
         return [unpack(item, parts) for item in value]
     if not isinstance(value, dict):
@@ -106,22 +107,21 @@ def unpack(value: Any, parts: Mapping[str, Any]) -> Any:
         return tuple(unpack(content, parts))
     if kind == "objects":
         shape, items = unpack(content, parts)
-        return np.fromiter(items, object, len(items)).reshape(shape)
+        return objects(items, shape)
     if kind == "tensordict":
         leaves, batch_size, groups = unpack(content, parts)
-        leaves = {key: leaf if isinstance(leaf, Tensor) else to_leaf(leaf) for key, leaf in leaves.items()}
-        return nest(leaves, batch_size, None, groups)
+        return to_tensordict(leaves, batch_size, None, groups)
     if kind == "bytes":
         return parts[content].numpy().tobytes()
     return parts[content].numpy() if kind == "array" else parts[content]
 
 
-def _header(code: int, sizes: Any) -> bytes:
+def _header(code: int, sizes: Sequence[int]) -> bytes:
     return struct.pack(f"<2sBBI{len(sizes)}q", _MAGIC, _VERSION, code, len(sizes), *sizes)
 
 
-def to_bytes(value: Any, name: str = "The value") -> bytes:
-    """Encode a tensor, a TensorDict, or dicts, lists and tuples of those, arrays and plain values.
+def to_bytes(value: object, name: str = "The value") -> bytes:
+    """Encode `value`: a tensor, a TensorDict, or dicts, lists and tuples of those, arrays and plain values.
 
     Devices and gradients are left behind. Any other object is refused, with its place under `name`.
     """
@@ -132,14 +132,14 @@ def to_bytes(value: Any, name: str = "The value") -> bytes:
             _check_tensor(value, name)
             raise
         return b"".join((_header(code, array.shape), array.ravel().data))
-    parts: dict[str, Any] = {}
+    parts: dict[str, Tensor | Stream] = {}
     tree = pack(value, name, parts)
     pieces = [json.dumps([list(parts), tree]).encode(), *map(to_bytes, parts.values())]
     return b"".join((_header(_TREE, [len(piece) for piece in pieces]), *pieces))
 
 
 def from_bytes(data: bytes | bytearray | memoryview) -> Any:
-    """What `to_bytes` encoded, on the CPU and in memory of its own."""
+    """What `to_bytes` encoded as `data`, on the CPU and in memory of its own."""
     try:
         magic, version, code, count = _HEADER.unpack_from(data)
         if magic != _MAGIC:
@@ -160,12 +160,9 @@ def from_bytes(data: bytes | bytearray | memoryview) -> Any:
         raise InputError(f"These bytes cannot be decoded: {error}.") from error
 
 
-def _tree_from(body: memoryview, lengths: tuple[int, ...]) -> Any:
+def _tree_from(body: memoryview, lengths: tuple[int, ...]) -> object:
     if sum(lengths) != len(body) or min(lengths) < 0:
         raise ValueError("their length does not fit their header")
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(body[start : start + length])
-        start += length
+    pieces = [body[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)])]
     names, tree = json.loads(bytes(pieces[0]))
     return unpack(tree, dict(zip(names, map(from_bytes, pieces[1:]), strict=True)))

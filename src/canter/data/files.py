@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -62,11 +61,11 @@ def checksum(path: Path) -> int:
     return total
 
 
-def byte_chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
+def byte_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A contiguous tensor's bytes, a little at a time."""
     if tensor.numel():
         for chunk in tensor.view(-1).view(torch.uint8).split(_CHUNK):
-            yield chunk.numpy(force=True)
+            yield chunk.numpy(force=True).data
 
 
 def read_into(path: Path, tensor: torch.Tensor) -> None:
@@ -76,8 +75,8 @@ def read_into(path: Path, tensor: torch.Tensor) -> None:
     if tensor.numel():
         with path.open("rb") as file:
             for chunk in tensor.view(-1).view(torch.uint8).split(_CHUNK):
-                block: Any = chunk if chunk.is_cpu else torch.empty_like(chunk, device="cpu")
-                file.readinto(block.numpy())
+                block = chunk if chunk.is_cpu else torch.empty_like(chunk, device="cpu")
+                file.readinto(block.numpy().data)
                 if block is not chunk:
                     chunk.copy_(block)
 
@@ -102,7 +101,7 @@ def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _digest(tree: Any) -> int:
+def _digest(tree: object) -> int:
     return zlib.crc32(json.dumps(tree).encode())
 
 
@@ -120,16 +119,16 @@ def _remove_unlisted(folder: Path) -> None:
             path.unlink()
 
 
-def save_state(folder: Path, state: Any, *, kind: str, version: int) -> None:
+def save_state(folder: Path, state: object, *, kind: str, version: int) -> None:
     """Save whatever `encoding.pack` takes. A `Stream` goes to a file of its own, and loads as that file's path."""
-    parts: dict[str, Any] = {}
+    parts: dict[str, torch.Tensor | Stream] = {}
     tree = pack(state, "state", parts)
     tensors = {name: part for name, part in parts.items() if not isinstance(part, Stream)}
     folder.mkdir(parents=True, exist_ok=True)
     tag = uuid.uuid4().hex[:8]
     data = folder / f"tensors-{tag}.safetensors"
     try:
-        streams: dict[str, Any] = {}
+        streams: dict[str, tuple[str, int]] = {}
         for name, part in parts.items():
             if isinstance(part, Stream):
                 path = folder / f"stream-{tag}-{len(streams)}.bin"

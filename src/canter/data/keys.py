@@ -1,11 +1,11 @@
 """Nested keys, and moving between TensorDicts and flat dictionaries of their leaves."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection, unravel_key
-from tensordict.utils import is_non_tensor
+from tensordict.utils import NestedKey, is_non_tensor
 
 from canter.errors import suggest
 
@@ -14,13 +14,14 @@ Key = str | tuple[str, ...]
 Leaves = dict[Key, Any]
 # The batch dimensions that a nested entry has beyond the root's, such as {("agents",): (3,)}.
 Groups = Mapping[tuple[str, ...], tuple[int, ...]]
+T = TypeVar("T")
 
 
-def as_key(key: Any) -> Key:
+def as_key(key: NestedKey) -> Key:
     return key if isinstance(key, str) else unravel_key(key)
 
 
-def as_keys(keys: Any) -> list[Key]:
+def as_keys(keys: str | Iterable[NestedKey] | None) -> list[Key]:
     """A list of keys from None, one string, or a sequence of keys."""
     if keys is None:
         return []
@@ -44,7 +45,7 @@ def beside(key: Key, name: str) -> Key:
     return name if isinstance(key, str) else (*key[:-1], name)
 
 
-def inside(leaves: Mapping[Key, Any], prefix: Key) -> Leaves:
+def inside(leaves: Mapping[Key, T], prefix: Key) -> dict[Key, T]:
     """The leaves below `prefix`, with the prefix taken off."""
     head = path_of(prefix)
     depth = len(head)
@@ -71,13 +72,13 @@ def leaves_of(data: TensorDictBase, prefix: tuple[str, ...] = ()) -> Leaves:
 
 
 def nest(
-    leaves: Mapping[Key, Any],
+    leaves: Mapping[Key, object],
     batch_size: Sequence[int],
     device: torch.device | None = None,
     groups: Groups | None = None,
 ) -> TensorDict:
     """The inverse of `leaves_of`."""
-    root: dict[str, Any] = {}
+    root: dict[str, object] = {}
     branches: dict[str, Leaves] = {}
     for key, value in leaves.items():
         if isinstance(key, str):

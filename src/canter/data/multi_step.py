@@ -4,11 +4,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter.data.columns import to_array, to_leaf
-from canter.data.keys import Leaves, beside, groups_of, leaves_of, missing_key, nest
+from canter.data.columns import TRAJ_IDS, indexable_leaves, to_tensordict
+from canter.data.keys import Leaves, beside, groups_of, missing_key
 from canter.errors import InputError
 
-_EPISODE, _MASK = ("collector", "traj_ids"), ("collector", "mask")
+_MASK = ("collector", "mask")
 
 
 def _over(per_step: Tensor, like: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ class MultiStep(nn.Module):
     """Makes each transition of a [*envs, time] batch span up to `n_steps` steps, stopping where its episode ends.
 
     Everything under "next", flags included, becomes that of the last step spanned. The reward becomes
-    r[t] + gamma r[t + 1] + ..., and the step's own is kept as "original_reward". "steps_to_next_obs" is the number
+    r[t] + `gamma` r[t + 1] + ..., and the step's own is kept as "original_reward". "steps_to_next_obs" is the number
     of steps spanned, which is what losses discount by, and "gamma" is gamma to that power. "nonterminal" is False
     where the step itself ended its episode. The last transitions of a batch span fewer steps: see `push`.
     """
@@ -35,13 +35,11 @@ class MultiStep(nn.Module):
         self._held_dims = 0
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The longer transitions of `tensordict`, as a new TensorDict."""
         if not tensordict.ndim:
             raise InputError("MultiStep needs a batch whose last dimension is time, and this one has no dimensions.")
-        leaves = {key: v if isinstance(v, Tensor) else to_array(v) for key, v in leaves_of(tensordict).items()}
-        spanned = self._span(leaves, tensordict.ndim)
-        spanned = {key: value if isinstance(value, Tensor) else to_leaf(value) for key, value in spanned.items()}
-        groups = groups_of(tensordict)
-        result = nest(spanned, tensordict.batch_size, tensordict.device, groups)
+        spanned = self._span(indexable_leaves(tensordict), tensordict.ndim)
+        result = to_tensordict(spanned, tensordict.batch_size, tensordict.device, groups_of(tensordict))
         if any(tensordict.names):
             result.names = tensordict.names
         return result
@@ -64,7 +62,7 @@ class MultiStep(nn.Module):
         stops = ended.clone()
         if batch[-1]:
             stops[batch[-1] - 1 :: batch[-1]] = True
-        for name in (_EPISODE, _MASK):
+        for name in (TRAJ_IDS, _MASK):
             if name in leaves:
                 marks = flat(leaves[name][..., None]).flatten(1)
                 stops[:-1] |= (marks[1:] != marks[:-1]).any(1)
@@ -91,7 +89,7 @@ class MultiStep(nn.Module):
         return out
 
     def push(self, leaves: Leaves, batch_dims: int) -> Leaves:
-        """`forward` on the flat leaves of consecutive batches, with no transition shortened at their borders.
+        """`forward` on consecutive batches of `batch_dims` dimensions, as flat `leaves`, and across their borders.
 
         The last `n_steps - 1` steps are held back until the next call, so the result may have no steps at all.
         """

@@ -1,9 +1,7 @@
 """The spec of a leaf that holds Python objects."""
 
-from typing import Any
-
 import torch
-from tensordict import NonTensorData, NonTensorStack
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from canter.data.specs import Device, Shape, TensorSpec, as_size
@@ -16,26 +14,23 @@ class NonTensor(TensorSpec):
     """
 
     def __init__(
-        self, shape: Shape = (1,), device: Device = None, *, example_data: Any = None, batched: bool = False
+        self, shape: Shape = (1,), device: Device = None, *, example_data: object = None, batched: bool = False
     ) -> None:
         super().__init__(shape, device, None)
         self.example_data, self.batched = example_data, batched
 
-    def zero(self, shape: Shape = ()) -> Any:
+    def zero(self, shape: Shape = ()) -> NonTensorData | NonTensorStack:
         return self._filled(as_size(shape) + self.shape)
 
     rand = zero
 
-    def _for_batch(self, size: torch.Size) -> "NonTensor":
-        return NonTensor(size, self.device, example_data=self.example_data, batched=self.batched)
-
-    def _filled(self, shape: torch.Size) -> Any:
+    def _filled(self, shape: torch.Size) -> NonTensorData | NonTensorStack:
         if self.batched and shape and shape.numel():
             return NonTensorStack(*[self._filled(shape[1:]) for _ in range(shape[0])])
         return NonTensorData(self.example_data, batch_size=shape)
 
-    def is_in(self, value: Any) -> bool:
+    def is_in(self, value: object) -> bool:
         return is_non_tensor(value) or not isinstance(value, torch.Tensor)
 
-    def project(self, value: Any) -> Any:
+    def project(self, value: TensorDictBase) -> TensorDictBase:
         return value

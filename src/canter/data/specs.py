@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -30,7 +31,11 @@ def expanded(shape: torch.Size, wanted: tuple[Any, ...]) -> torch.Size:
 
 
 class TensorSpec:
-    """What all leaf specs share. The `shape` given to `rand` and `zero` goes in front of the spec's."""
+    """What all leaf specs share. Members have `shape`, of `ndim` dimensions, and `dtype`, and are made on `device`.
+
+    The defaults are the CPU and torch's default dtype. The `shape` given to `rand` and `zero` goes in front of the
+    spec's, and `clone` makes a deep copy.
+    """
 
     def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype | None) -> None:
         self.shape = as_size(shape)
@@ -62,8 +67,8 @@ class TensorSpec:
         """The member nearest to `value`."""
         return self._project(value).to(self.dtype)
 
-    def expand(self: SpecT, *shape: Any) -> SpecT:
-        """A copy with a larger shape, given whole: `spec.expand(8, *spec.shape)`."""
+    def expand(self: SpecT, *shape: Shape) -> SpecT:
+        """A copy with a larger `shape`, given whole: `spec.expand(8, *spec.shape)`."""
         spec = self.clone()
         spec.shape = expanded(self.shape, shape)
         return spec
@@ -72,7 +77,7 @@ class TensorSpec:
         return copy.deepcopy(self)
 
     def to(self: SpecT, dest: torch.dtype | torch.device | str) -> SpecT:
-        """A copy on another device, or of another dtype."""
+        """A copy on the device `dest`, or of that dtype."""
         spec = self.clone()
         if isinstance(dest, torch.dtype):
             spec.dtype = dest
@@ -80,42 +85,47 @@ class TensorSpec:
             spec.device = torch.device(dest)
         return spec
 
-    def _first(self: SpecT, dims: int) -> SpecT:
-        """The spec of the first element along the leading `dims` dimensions."""
-        spec = self.clone()
-        spec.shape = self.shape[dims:]
-        for name, field in vars(self).items():
-            if name in ("_low", "_high", "_nvec"):
-                setattr(spec, name, field.expand(self.shape)[(0,) * dims].clone())
-        return spec
-
     def _rand(self, shape: torch.Size) -> Tensor:
         raise NotImplementedError
 
     def _members(self, value: Tensor) -> Tensor:
-        raise NotImplementedError
+        return self._project(value) == value  # Never so for NaN.
 
     def _project(self, value: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _fields(self) -> dict[str, Any]:
-        """The constructor's arguments, besides shape, device and dtype."""
-        return {}
+        return value
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TensorSpec) or type(other) is not type(self):
             return False
         return (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device) and all(
             torch.equal(mine, theirs) if isinstance(mine, Tensor) else mine == theirs
-            for mine, theirs in zip(self._fields().values(), other._fields().values(), strict=True)
+            for mine, theirs in zip(fields_of(self).values(), fields_of(other).values(), strict=True)
         )
 
     def __repr__(self) -> str:
-        fields = {**self._fields(), "shape": list(self.shape), "dtype": self.dtype}
+        fields = {**fields_of(self), "shape": list(self.shape), "dtype": self.dtype}
         return f"{type(self).__name__}({', '.join(f'{k}={_brief(v)}' for k, v in fields.items())})"
 
 
-def _brief(value: Any) -> str:
+def fields_of(spec: TensorSpec) -> dict[str, Any]:
+    """The constructor's arguments, besides shape, device and dtype."""
+    if isinstance(spec, Bounded):
+        return {"low": spec.low, "high": spec.high}
+    if isinstance(spec, MultiCategorical):
+        return {"nvec": spec.nvec}
+    return {"n": spec.n} if isinstance(spec, Categorical | OneHot) else {}
+
+
+def first_element(spec: SpecT, dims: int) -> SpecT:
+    """The spec of the first element along the leading `dims` dimensions."""
+    first = spec.clone()
+    first.shape = spec.shape[dims:]
+    for name in vars(spec).keys() & {"_low", "_high", "_nvec"}:
+        setattr(first, name, getattr(spec, name).expand(spec.shape)[(0,) * dims].clone())
+    return first
+
+
+def _brief(value: object) -> str:
     if not isinstance(value, Tensor):
         return str(value)
     flat = value.cpu().double().flatten().numpy() if value.is_floating_point() else value.cpu().flatten().numpy()
@@ -124,19 +134,13 @@ def _brief(value: Any) -> str:
     return np.array2string(flat, separator=", ", threshold=8, precision=4, max_line_width=1000)
 
 
-def _limits(dtype: torch.dtype) -> tuple[float, float]:
-    if dtype.is_floating_point:
-        return -torch.inf, torch.inf
-    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-
-
 class Bounded(TensorSpec):
     """Values from `low` to `high`, both included. A bound may be infinite."""
 
     def __init__(
         self,
-        low: Any,
-        high: Any,
+        low: ArrayLike | Tensor,
+        high: ArrayLike | Tensor,
         shape: Shape | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -182,9 +186,6 @@ class Bounded(TensorSpec):
             value = value.round()
         return value.clamp(self.low, self.high)
 
-    def _fields(self) -> dict[str, Any]:
-        return {"low": self.low, "high": self.high}
-
 
 class Unbounded(TensorSpec):
     """Any value of the dtype but NaN."""
@@ -195,34 +196,27 @@ class Unbounded(TensorSpec):
     def _rand(self, shape: torch.Size) -> Tensor:
         if self.dtype.is_floating_point:
             return torch.randn(shape, dtype=self.dtype, device=self.device)
-        low, high = _limits(self.dtype)
-        return torch.randint(int(low), int(min(high + 1, 2**63 - 1)), shape, device=self.device)
-
-    def _members(self, value: Tensor) -> Tensor:
-        return ~value.isnan()
-
-    def _project(self, value: Tensor) -> Tensor:
-        return value
+        if self.dtype is torch.bool:
+            return torch.randint(2, shape, device=self.device)
+        limits = torch.iinfo(self.dtype)
+        return torch.randint(limits.min, min(limits.max + 1, 2**63 - 1), shape, device=self.device)
 
 
 class _Indices(TensorSpec):
-    """Whole numbers from 0 up to, but not including, `_count()`."""
+    # Whole numbers from 0 up to, but not including, `_count()`.
 
-    def _count(self) -> Any:
+    def _count(self) -> int | Tensor:
         raise NotImplementedError
 
     def _rand(self, shape: torch.Size) -> Tensor:
         return (torch.rand(shape, dtype=torch.float64, device=self.device) * self._count()).long()
-
-    def _members(self, value: Tensor) -> Tensor:
-        return self._project(value) == value
 
     def _project(self, value: Tensor) -> Tensor:
         whole = value.round() if value.is_floating_point() else value
         return whole.long().clamp_min(0).clamp_max(self._count() - 1)
 
 
-def _positive(n: Any) -> int:
+def _positive(n: SupportsInt) -> int:
     if int(n) < 1:
         raise ValueError(f"A discrete spec needs at least one choice, but n={n}.")
     return int(n)
@@ -247,15 +241,16 @@ class Categorical(_Indices):
     def _count(self) -> int:
         return self.n
 
-    def _fields(self) -> dict[str, Any]:
-        return {"n": self.n}
-
 
 class MultiCategorical(_Indices):
     """Several choices, each an index below its entry of `nvec`."""
 
     def __init__(
-        self, nvec: Any, shape: Shape | None = None, device: Device = None, dtype: torch.dtype = torch.int64
+        self,
+        nvec: ArrayLike | Tensor,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.int64,
     ) -> None:
         self._nvec = torch.atleast_1d(torch.as_tensor(nvec, dtype=torch.int64)).clone()
         _positive(self._nvec.min())
@@ -268,9 +263,6 @@ class MultiCategorical(_Indices):
 
     def _count(self) -> Tensor:
         return self.nvec
-
-    def _fields(self) -> dict[str, Any]:
-        return {"nvec": self.nvec}
 
 
 class Binary(_Indices):
@@ -307,11 +299,5 @@ class OneHot(TensorSpec):
     def _rand(self, shape: torch.Size) -> Tensor:
         return one_hot(torch.randint(self.n, shape[:-1], device=self.device), self.n)
 
-    def _members(self, value: Tensor) -> Tensor:
-        return self._project(value) == value
-
     def _project(self, value: Tensor) -> Tensor:
         return one_hot(value.double().argmax(-1), self.n)
-
-    def _fields(self) -> dict[str, Any]:
-        return {"n": self.n}

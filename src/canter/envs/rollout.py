@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from canter.data.columns import Columns, Row, blank, to_trajectories, where
+from canter.data.composite import fitted
 from canter.data.keys import Key, Leaves, key_of, missing_key, under
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
 from canter.modules.program import Batch
@@ -60,7 +61,7 @@ class Rollout:
     def use(self, policy: Policy | None, graphed: bool = False) -> None:
         """Act with this policy from now on, or at random."""
         actions = self._layout.specs["action"]
-        self.random_policy = policy if type(policy) is RandomPolicy else RandomPolicy(actions._fitted())
+        self.random_policy = policy if type(policy) is RandomPolicy else RandomPolicy(fitted(actions))
         self._act: RowPolicy | None = None
         if policy is not None and policy is not self.random_policy:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)

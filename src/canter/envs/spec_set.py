@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from canter.data.columns import Row, blank, to_tensordict
-from canter.data.composite import Composite
+from canter.data.composite import Composite, unbatched
 from canter.data.keys import Key, Leaves, beside, path_of
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbounded
@@ -158,7 +158,7 @@ def _single_spec(kind: str) -> property:
 
 def _unbatched(name: str) -> property:
     def read(env: "RowEnv") -> TensorSpec | Composite:
-        return getattr(env, name)._first(len(env.batch_size))
+        return unbatched(getattr(env, name), len(env.batch_size))
 
     return property(read, doc=f"A copy of `{name}` for the batch's first env.")
 

@@ -1,7 +1,6 @@
 """The reverse scan on CUDA: one program a row, an associative scan in each block of steps."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -98,7 +97,7 @@ def lambda_returns(
     done: Tensor,
     terminated: Tensor,
     dim: int,
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """GAE and its target, or without `value` the TD(lambda) return and None, for float32 along `dim`.
 
     It is one launch. Building the scan's inputs in torch takes a dozen, each as long as the scan.

@@ -6,7 +6,6 @@ They share a file because Numba's cache is renewed only when the file of the out
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -33,13 +32,15 @@ structref.define_proxy(_Held, _HeldType, ["rng"])
 
 
 @kernel
-def hold(rng: np.random.Generator) -> Any:
+def hold(rng: np.random.Generator) -> _Held:
     """The generator in Numba's own form. Converting it at every call takes longer than stepping 1,000 envs."""
     return _Held(rng)
 
 
 @functools.lru_cache(maxsize=32)
-def batched(reset: Any, step: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+def batched(
+    reset: Callable[..., None], step: Callable[..., tuple[float, bool]]
+) -> tuple[Callable[..., None], Callable[..., None]]:
     """Kernels that reset the rows under a mask, and step every row. Arrays start with the batch."""
     if reset.__module__ == step.__module__ == __name__:
         compiled = kernel
@@ -48,7 +49,7 @@ def batched(reset: Any, step: Any) -> tuple[Callable[..., None], Callable[..., N
         compiled = functools.partial(numba.njit, nogil=True, error_model="numpy", boundscheck=True)
         reset, step = (compiled(getattr(function, "py_func", function)) for function in (reset, step))
 
-    def reset_rows(mask: Array, state: Array, age: Array, observation: Array, held: Any) -> None:
+    def reset_rows(mask: Array, state: Array, age: Array, observation: Array, held: _Held) -> None:
         rng = held.rng
         for i in range(len(state)):
             if mask[i]:
@@ -56,7 +57,14 @@ def batched(reset: Any, step: Any) -> tuple[Callable[..., None], Callable[..., N
                 reset(state[i], observation[i], rng)
 
     def step_rows(
-        state: Array, age: Array, action: Array, observation: Array, reward: Array, flags: Array, limit: int, held: Any
+        state: Array,
+        age: Array,
+        action: Array,
+        observation: Array,
+        reward: Array,
+        flags: Array,
+        limit: int,
+        held: _Held,
     ) -> None:
         rng = held.rng
         for i in range(len(state)):
@@ -94,13 +102,13 @@ def _sin_cos(x: float) -> tuple[float, float]:
 
 
 @_inlined
-def cartpole_reset(state: Array, observation: Array, rng: Any) -> None:
+def cartpole_reset(state: Array, observation: Array, rng: np.random.Generator) -> None:
     for i in range(4):
         observation[i] = state[i] = rng.uniform(-0.05, 0.05)
 
 
 @_inlined
-def cartpole_step(state: Array, action: int, observation: Array, rng: Any) -> tuple[float, bool]:
+def cartpole_step(state: Array, action: int, observation: Array, rng: np.random.Generator) -> tuple[float, bool]:
     x, speed, angle, spin = state[0], state[1], state[2], state[3]
     (sin, cos), mass = _sin_cos(angle), _CART_MASS + _POLE_MASS
     drive = (_PUSH * (2 * action - 1) + _POLE_MASS * _HALF_POLE * spin * spin * sin) * (1 / mass)
@@ -125,13 +133,13 @@ def _show_pendulum(state: Array, observation: Array) -> None:
 
 
 @_inlined
-def pendulum_reset(state: Array, observation: Array, rng: Any) -> None:
+def pendulum_reset(state: Array, observation: Array, rng: np.random.Generator) -> None:
     state[0], state[1] = rng.uniform(-math.pi, math.pi), rng.uniform(-1.0, 1.0)
     _show_pendulum(state, observation)
 
 
 @_inlined
-def pendulum_step(state: Array, action: Array, observation: Array, rng: Any) -> tuple[float, bool]:
+def pendulum_step(state: Array, action: Array, observation: Array, rng: np.random.Generator) -> tuple[float, bool]:
     angle, spin, torque = state[0], state[1], min(max(action[0], -MAX_TORQUE), MAX_TORQUE)
     cost = ((angle + math.pi) % (2 * math.pi) - math.pi) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
     state[1] = min(max(spin + (15 * math.sin(angle) + 3 * torque) * _PENDULUM_DT, -MAX_SPIN), MAX_SPIN)

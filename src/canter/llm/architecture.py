@@ -3,25 +3,47 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+    from transformers.utils import ModelOutput
 
 _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 
 
-def config_of(model: Any) -> Any:
+class CausalLM(Protocol):
+    """A transformers model, or peft's wrapper of one."""
+
+    config: "PreTrainedConfig"
+    device: torch.device
+    dtype: torch.dtype
+
+    def __call__(self, **inputs: object) -> "ModelOutput": ...
+    def forward(self, **inputs: object) -> "ModelOutput": ...
+    def modules(self) -> Iterator[nn.Module]: ...
+    def get_input_embeddings(self) -> nn.Module: ...
+    def get_output_embeddings(self) -> nn.Module: ...
+
+
+def config_of(model: CausalLM) -> "PreTrainedConfig":
     return model.config.get_text_config()
 
 
-def parameters_of(model: Any) -> Mapping[str, Any]:
+def attention_of(model: CausalLM) -> str:
+    return config_of(model)._attn_implementation  # transformers has no public name for it.
+
+
+def parameters_of(model: CausalLM) -> Mapping[str, inspect.Parameter]:
     """The named arguments of the forward pass, beneath any peft wrapper."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return inspect.signature(inner.forward).parameters
 
 
-def context_length(model: Any) -> int | None:
+def context_length(model: CausalLM) -> int | None:
     config = config_of(model)
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not length or length < 0:
@@ -33,7 +55,7 @@ def context_length(model: Any) -> int | None:
 
 
 @contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: CausalLM) -> Iterator[None]:
     """No dropout and no gradients. Each module gets its own mode back."""
     training = [module for module in model.modules() if module.training]
     for module in training:
@@ -47,12 +69,12 @@ def evaluating(model: Any) -> Iterator[None]:
             module.training = True
 
 
-def _layer_kinds(config: Any) -> set[str]:
+def _layer_kinds(config: "PreTrainedConfig") -> set[str]:
     kinds = getattr(config, "layer_types", None)
     return set(kinds) if kinds else {_SLIDING if getattr(config, "sliding_window", None) else _FULL}
 
 
-def packing_obstacle(model: Any) -> str | None:
+def packing_obstacle(model: CausalLM) -> str | None:
     """Why several sequences cannot share a row, if the configuration shows a reason."""
     config = config_of(model)
     if getattr(model, "_is_stateful", False) or _layer_kinds(config) - {_FULL, _SLIDING, _CHUNKED}:
@@ -61,18 +83,20 @@ def packing_obstacle(model: Any) -> str | None:
         return "it does not go by position_ids, so positions cannot restart within a row"
     if "local" in getattr(config, "attention_layers", ()) or getattr(config, "attn_temperature_tuning", False):
         return "its attention depends on a token's place in the row"
-    if config._attn_implementation not in ("eager", "sdpa"):
-        return f"its attention, {config._attn_implementation}, takes no mask. Load it with attn_implementation='sdpa'"
+    if attention_of(model) not in ("eager", "sdpa"):
+        return f"its attention, {attention_of(model)}, takes no mask. Load it with attn_implementation='sdpa'"
     return None
 
 
-def rope_switch(model: Any) -> int | None:
+def rope_switch(model: CausalLM) -> int | None:
     """The length beyond which every position in a pass is encoded in another way."""
     rope = getattr(config_of(model), "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
-def packed_mask(model: Any, positions: Tensor, segment: Tensor, parent: Tensor, longest: int) -> Any:
+def packed_mask(
+    model: CausalLM, positions: Tensor, segment: Tensor, parent: Tensor, longest: int
+) -> Tensor | dict[str, Tensor]:
     """Additive masks, [rows, 1, width, width]: eager attention would add a boolean one to its scores.
 
     A model applies no window of its own to such a mask, so the window is applied here, by position.
@@ -96,7 +120,7 @@ def packed_mask(model: Any, positions: Tensor, segment: Tensor, parent: Tensor, 
     return additive(*kinds) if len(kinds) == 1 else {kind: additive(kind) for kind in kinds}
 
 
-def narrowest_window(model: Any) -> float:
+def narrowest_window(model: CausalLM) -> float:
     config = config_of(model)
     names = {_SLIDING: "sliding_window", _CHUNKED: "attention_chunk_size"}
     sizes = [getattr(config, names[kind], None) for kind in _layer_kinds(config) & names.keys()]

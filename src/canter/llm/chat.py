@@ -1,16 +1,19 @@
 """Between text or chat messages, and tokens."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from canter.errors import InputError
 from canter.llm.packing import Tokens
 from canter.llm.prompts import Message, brief, is_prefilled
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
 _MARK = "\ue000mark\ue001"  # No template or message has these private-use characters.
 
 
-def _render(tokenizer: Any, chat: list[Message], **options: Any) -> str:
+def _render(tokenizer: "Tokenizer", chat: list[Message], **options: object) -> str:
     from jinja2 import TemplateError
 
     if not tokenizer.chat_template:
@@ -21,13 +24,13 @@ def _render(tokenizer: Any, chat: list[Message], **options: Any) -> str:
         raise InputError(f"The chat template refuses the prompt {brief(chat)}: {error}") from error
 
 
-def encode_text(tokenizer: Any, text: Any) -> Tokens:
+def encode_text(tokenizer: "Tokenizer", text: object) -> Tokens:
     if not isinstance(text, str):
         raise InputError(f"Expected text, not {brief(text)}.")
     return tuple(tokenizer(text, truncation=False, verbose=False)["input_ids"])
 
 
-def encode_prompt(tokenizer: Any, chat: list[Message]) -> Tokens:
+def encode_prompt(tokenizer: "Tokenizer", chat: list[Message]) -> Tokens:
     """The chat, up to where the assistant goes on."""
     option = "continue_final_message" if is_prefilled(chat) else "add_generation_prompt"
     # The template writes the special tokens itself.
@@ -35,7 +38,7 @@ def encode_prompt(tokenizer: Any, chat: list[Message]) -> Tokens:
     return tuple(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def encode_chat(tokenizer: Any, chat: list[Message]) -> tuple[Tokens, list[bool]]:
+def encode_chat(tokenizer: "Tokenizer", chat: list[Message]) -> tuple[Tokens, list[bool]]:
     """The whole chat, and which tokens are the assistant's: its words, and the token that ends each of its turns."""
     text = _render(tokenizer, chat)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -58,7 +61,7 @@ def encode_chat(tokenizer: Any, chat: list[Message]) -> tuple[Tokens, list[bool]
     return tokens, mask
 
 
-def decode_reply(tokenizer: Any, prompt: Tokens, reply: Sequence[int]) -> str:
+def decode_reply(tokenizer: "Tokenizer", prompt: Tokens, reply: Sequence[int]) -> str:
     """Decoded after the prompt's end, since some tokenizers drop a space that starts a text."""
     options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     tail = list(prompt[-4:])

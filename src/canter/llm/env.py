@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.data.columns import Row
+from canter.data.columns import Row, objects
 from canter.data.composite import Composite
 from canter.data.keys import Key, missing_key
 from canter.data.non_tensor import NonTensor
-from canter.data.specs import Unbounded
+from canter.data.specs import Shape, Unbounded
 from canter.envs.base import ArrayEnv
 from canter.envs.spec_set import flag_spec
 from canter.envs.transforms.base import TransformedEnv
 from canter.errors import CanterError, DivergedError, InputError, suggest
 from canter.llm.primer import DataLoadingPrimer
-from canter.llm.prompts import as_chat, brief, check_mode, with_reply
-from canter.llm.ragged import objects
+from canter.llm.prompts import Message, as_chat, brief, check_mode, with_reply
 from canter.llm.scoring import as_tokens
 
 _FLAGS = ("done", "terminated", "truncated")
+Prompt = str | torch.Tensor | list[Message]  # As text, tokens or history.
 
 
 class RowFunction:
     """A function of the prompt and the response, which also gets the fields that it names."""
 
-    def __init__(self, function: Callable[..., Any], role: str) -> None:
+    def __init__(self, function: Callable[..., object], role: str) -> None:
         self.function, self.role = function, role
         try:
             signature = inspect.signature(function)
@@ -47,11 +47,11 @@ class RowFunction:
                 f"The {self.role} function takes {absent[0]!r}, which the prompts lack. {suggest(absent[0], names)}"
             )
 
-    def call(self, prompt: Any, response: Any, fields: dict[str, Any]) -> Any:
+    def call(self, prompt: object, response: object, fields: dict[str, object]) -> object:
         wanted = fields.keys() - self.given if self.takes_all else fields.keys() & self.required.keys()
         return self.function(prompt, response, **{name: fields[name] for name in wanted})
 
-    def __call__(self, prompt: Any, response: Any, fields: dict[str, Any]) -> Any:
+    def __call__(self, prompt: object, response: object, fields: dict[str, object]) -> object:
         """`call`, with errors that name the prompt."""
         self.check(fields)
         try:
@@ -62,7 +62,7 @@ class RowFunction:
             ) from error
 
 
-def _named(prompt: Any, response: Any) -> str:
+def _named(prompt: object, response: object) -> str:
     return f"the prompt {brief(prompt)} and the response {brief(response)}"
 
 
@@ -73,18 +73,18 @@ class LLMEnv(ArrayEnv):
     after the response, or None to end the episode. Each also gets, by name, the item's fields that it asks for,
     and "turn", from 0. A chat's response comes as text, and tokens as lists. An episode lasts at most
     `max_turns`, by default one turn without `feedback_fn`. Prompts come from a `DataLoadingPrimer`, or are
-    given to `reset`. `from_text=False` means `input_mode="tokens"`.
+    given to `reset`, one for each element of `batch_size`. `from_text=False` means `input_mode="tokens"`.
     """
 
     def __init__(
         self,
         *,
-        reward_fn: Callable[..., Any] | None = None,
-        feedback_fn: Callable[..., Any] | None = None,
+        reward_fn: Callable[..., object] | None = None,
+        feedback_fn: Callable[..., object] | None = None,
         max_turns: int | None = None,
         input_mode: str | None = None,
         from_text: bool = True,
-        batch_size: Any = None,
+        batch_size: Shape | None = None,
     ) -> None:
         super().__init__(batch_size=[batch_size] if isinstance(batch_size, int) else batch_size)
         self.input_mode = mode = check_mode(input_mode or ("text" if from_text else "tokens"))
@@ -109,16 +109,19 @@ class LLMEnv(ArrayEnv):
     @classmethod
     def from_dataloader(
         cls,
-        dataloader: Iterable[Any],
+        dataloader: Iterable[object],
         *,
-        batch_size: Any = None,
+        batch_size: Shape | None = None,
         repeats: int | None = None,
         group_repeats: bool = True,
         primers: Composite | None = None,
         batched: bool | None = None,
         **options: Any,
     ) -> TransformedEnv:
-        """An env under a `DataLoadingPrimer`, whose batch size it takes. `options` are the env's."""
+        """An env under a `DataLoadingPrimer`, whose batch size it takes. `options` are the env's.
+
+        `dataloader`, `batch_size`, `repeats`, `group_repeats`, `primers` and `batched` are the primer's.
+        """
         primer = DataLoadingPrimer(
             dataloader,
             batch_size=batch_size,
@@ -136,7 +139,7 @@ class LLMEnv(ArrayEnv):
     def _set_seed(self, seed: int | None) -> None:
         """Nothing here is random."""
 
-    def _converted(self, value: Any, role: str) -> Any:
+    def _converted(self, value: object, role: str) -> Prompt:
         if self.input_mode == "history":
             return as_chat(value, role)
         if self.input_mode == "tokens":
@@ -145,12 +148,17 @@ class LLMEnv(ArrayEnv):
             raise InputError(f"Expected text, not {brief(value)}. For tokens or chat messages, set input_mode.")
         return value
 
-    def _joined(self, prompt: Any, more: Any) -> Any:
-        if self.input_mode == "history":
+    @staticmethod
+    def _joined(prompt: Prompt, more: Prompt) -> Prompt:
+        if isinstance(prompt, list) and isinstance(more, list):
             return with_reply(prompt, more)
-        return torch.cat([prompt, more]) if self.input_mode == "tokens" else prompt + more
+        return (
+            torch.cat([prompt, more])
+            if isinstance(prompt, torch.Tensor) and isinstance(more, torch.Tensor)
+            else f"{prompt}{more}"
+        )
 
-    def _entries(self, row: Row, key: tuple[str, str]) -> list[Any]:
+    def _entries(self, row: Row, key: tuple[str, str]) -> list[object]:
         """An entry's rows in a flat list, without any padding."""
         if key not in row:
             raise missing_key(key, row, "LLMEnv")
@@ -200,14 +208,13 @@ class LLMEnv(ArrayEnv):
             "truncated": last & ~terminated,
         }
 
-    def _turn(self, prompt: Any, response: Any, fields: dict[str, Any]) -> tuple[Any, float, bool]:
+    def _turn(self, prompt: object, response: object, fields: dict[str, object]) -> tuple[Prompt, float, bool]:
         """One row's next prompt, its reward, and whether the feedback ends it."""
         prompt, response = self._converted(prompt, "user"), self._converted(response, "assistant")
         following = self._joined(prompt, response)
-        if self.input_mode == "history":
+        shown = _python(prompt), _python(response)
+        if isinstance(response, list):
             shown = as_chat(prompt), "".join(message.get("content") or "" for message in response)
-        else:
-            shown = _python(prompt), _python(response)
         reward = _python(self._reward(*shown, fields)) if self._reward else 0.0
         if not isinstance(reward, numbers.Real):
             raise InputError(f"The reward must be a number, but is {brief(reward)} for {_named(*shown)}.")
@@ -219,5 +226,5 @@ class LLMEnv(ArrayEnv):
         return following, float(reward), feedback is None
 
 
-def _python(value: Any) -> Any:
+def _python(value: object) -> object:
     return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value

@@ -8,13 +8,13 @@ import math
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from canter.errors import DivergedError, InputError
 from canter.llm import architecture
+from canter.llm.architecture import CausalLM
 from canter.llm.packing import Tokens
 from canter.llm.scoring import REJECTIONS, check_vocabulary, disagreement, refusal
 
@@ -57,7 +57,7 @@ class Reply:
     log_probs: list[float]
 
 
-def generate(model: Any, prompts: Sequence[Tokens], sampling: Sampling, stops: Collection[int]) -> list[Reply]:
+def generate(model: CausalLM, prompts: Sequence[Tokens], sampling: Sampling, stops: Collection[int]) -> list[Reply]:
     check_vocabulary(model, prompts)
     if reason := refusal(model, "padded", 0):
         raise InputError(f"{type(model).__name__} does not behave as a causal language model: {reason}.")
@@ -81,12 +81,12 @@ class _Reading:
     cache: bool = True
 
 
-_READINGS: "weakref.WeakKeyDictionary[Any, dict[str, _Reading]]" = weakref.WeakKeyDictionary()
+_READINGS: "weakref.WeakKeyDictionary[CausalLM, dict[str, _Reading]]" = weakref.WeakKeyDictionary()
 
 
-def _reading_for(model: Any) -> _Reading:
+def _reading_for(model: CausalLM) -> _Reading:
     """The quickest way that gives the model's own logits. Some caches lose their place, or cannot be reordered."""
-    known, attention = _READINGS.setdefault(model, {}), architecture.config_of(model)._attn_implementation
+    known, attention = _READINGS.setdefault(model, {}), architecture.attention_of(model)
     if attention not in known:
         # A model that can be packed honours masks and positions, so it can be padded on the left too.
         pads = refusal(model, "packed", 0) is None and architecture.rope_switch(model) is None
@@ -96,7 +96,7 @@ def _reading_for(model: Any) -> _Reading:
     return known[attention]
 
 
-def _is_faithful(model: Any, reading: _Reading) -> bool:
+def _is_faithful(model: CausalLM, reading: _Reading) -> bool:
     """Repeat a row and drop one, as sampling does, and compare the outcome with the model's own forward pass."""
     prompts: list[Tokens] = [(3, 4, 3, 2, 4), (4, 2) if reading.pads else (4, 2, 2, 3, 3)]
     try:
@@ -115,7 +115,12 @@ def _is_faithful(model: Any, reading: _Reading) -> bool:
 
 
 def _decode(
-    model: Any, prompts: list[Tokens], replies: list[Reply], sampling: Sampling, stops: Collection[int], way: _Reading
+    model: CausalLM,
+    prompts: list[Tokens],
+    replies: list[Reply],
+    sampling: Sampling,
+    stops: Collection[int],
+    way: _Reading,
 ) -> None:
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
     reader = _Reader(model, list(distinct), way)
@@ -141,12 +146,12 @@ def _decode(
 class _Reader:
     """Sequences that grow a token at a time, with the model's cache of what it has read."""
 
-    def __init__(self, model: Any, prompts: list[Tokens], reading: _Reading) -> None:
+    def __init__(self, model: CausalLM, prompts: list[Tokens], reading: _Reading) -> None:
         self.model, self.reading, self.parameters = model, reading, architecture.parameters_of(model)
         width = max(map(len, prompts))
         self.tokens = torch.tensor([(0,) * (width - len(p)) + p for p in prompts], device=model.device)
         self.mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
-        self.cache: Any = None
+        self.cache = None
         names = ("cache", "past_key_values", "cache_params") if reading.cache else ()
         self.cache_name = next((name for name in names if name in self.parameters), None)
 

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -12,9 +11,10 @@ from torch import Tensor
 from canter.data.keys import Key, Leaves, beside, leaves_of, under
 from canter.errors import DivergedError, InputError
 from canter.llm import architecture, ragged
+from canter.llm.architecture import CausalLM
 from canter.llm.primer import GROUP, MEMBER
 from canter.llm.scoring import as_tokens, score
-from canter.llm.wrapper import TransformersWrapper
+from canter.llm.wrapper import TransformersWrapper, temperatures_for
 from canter.modules.program import Batch
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms
@@ -43,9 +43,10 @@ def kl_estimate(log_prob: Tensor, reference: Tensor) -> Tensor:
 class GRPOLoss(LossModule):
     """Outputs "loss_objective", "loss_entropy" and "loss_kl_to_ref" as means over the assistant's tokens.
 
-    To accumulate gradients, call `prepare` on the whole batch and then the loss on its parts: their outputs add up
-    to the whole's. `clip_epsilon` may be a pair, below and above 1. The KL term's reference is `ref_model`, or
-    else the batch's "ref_log_probs", or else a peft model without its adapter.
+    `actor_network` is the policy. To accumulate gradients, call `prepare` on the whole batch and then the loss on its
+    parts: their outputs add up to the whole's. `clip_epsilon` may be a pair, below and above 1. With `entropy_bonus`,
+    the entropy has the weight `entropy_coeff`. The KL term, there only with a weight `kl_to_ref_coeff`, has as its
+    reference `ref_model`, or else the batch's "ref_log_probs", or else a peft model without its adapter.
     """
 
     default_keys = {
@@ -68,7 +69,7 @@ class GRPOLoss(LossModule):
         entropy_bonus: bool = True,
         entropy_coeff: float = 0.01,
         kl_to_ref_coeff: float | None = None,
-        ref_model: Any = None,
+        ref_model: CausalLM | TransformersWrapper | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(actor_network, TransformersWrapper):
@@ -84,13 +85,14 @@ class GRPOLoss(LossModule):
         self._reference = (ref_model.model if isinstance(ref_model, TransformersWrapper) else ref_model,)
 
     def prepare(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Write what depends on the whole batch: "token_count", and "advantage" unless it is there."""
+        """Write what depends on the whole of `tensordict`: "token_count", and "advantage" unless it is there."""
         keys, values, size = self.tensor_keys, leaves_of(tensordict), tensordict.batch_size
         count = sum(int(mask.sum()) for mask in self._token_masks(values, size))
         tensordict.set(keys.advantage, self._advantage(values, size).reshape(*size, 1))
         return tensordict.set(keys.token_count, torch.full(size, count))
 
     def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+        """The outputs, from the flat `values` of a `batch`. The diagnostics come whatever `diagnose` says."""
         keys, size, actor = self.tensor_keys, batch.size, self.actor_network
         sequences = [as_tokens(row) for row in self._rows(values, keys.action, size)]
         masks = self._token_masks(values, size)
@@ -103,8 +105,12 @@ class GRPOLoss(LossModule):
         completions = [tokens[start:] for tokens, start in zip(sequences, starts, strict=True)]
         counted = torch.cat([mask[start:] for mask, start in zip(masks, starts, strict=True)]).nonzero()[:, 0]
         layout = {None: "auto", True: "padded", False: "shared"}[actor.pad_model_input]
-        inputs = prompts, completions, layout, actor._temperatures(values, len(sequences))
-        scores = score(actor.model, *inputs, entropy=self.entropy_bonus)[:, counted]
+        temperatures = temperatures_for(actor, values, len(sequences))
+
+        def score_with(model: CausalLM, entropy: bool = False) -> Tensor:
+            return score(model, prompts, completions, layout, temperatures, entropy=entropy)[:, counted]
+
+        scores = score_with(actor.model, self.entropy_bonus)
         log_prob, lengths = scores[0], torch.tensor([int(mask.sum()) for mask in masks])
 
         def per_token(rows: Tensor) -> Tensor:
@@ -123,14 +129,14 @@ class GRPOLoss(LossModule):
         if self.entropy_bonus:
             terms.update(entropy=scores[1].detach() @ share, loss_entropy=-self.entropy_coeff * (scores[1] @ weight))
         if self.kl_to_ref_coeff is not None:
-            kl = kl_estimate(log_prob, self._reference_log_probs(values, size, masks, inputs, counted).to(log_prob))
+            kl = kl_estimate(log_prob, self._reference_log_probs(values, size, masks, score_with).to(log_prob))
             terms.update(kl_to_ref=kl.detach() @ share, loss_kl_to_ref=self.kl_to_ref_coeff * (kl @ weight))
         ratio = log_ratio.detach().exp()
         terms["clip_fraction"] = ((ratio < 1 - low) | (ratio > 1 + high)).to(share) @ share
         terms["kl_approx"] = -log_ratio.detach() @ share
         return terms
 
-    def _rows(self, values: Leaves, key: Key, size: Sequence[int]) -> list[Any]:
+    def _rows(self, values: Leaves, key: Key, size: Sequence[int]) -> list[Tensor]:
         padding = ("masks", "response") if key[-1] == "response" else ragged.ATTENTION
         return ragged.read_rows(values, key, size, type(self).__name__, [padding])
 
@@ -176,13 +182,13 @@ class GRPOLoss(LossModule):
         return torch.cat(picked)
 
     def _reference_log_probs(
-        self, values: Leaves, size: Sequence[int], masks: list[Tensor], inputs: Any, counted: Tensor
+        self, values: Leaves, size: Sequence[int], masks: list[Tensor], score_with: Callable[[CausalLM], Tensor]
     ) -> Tensor:
         (reference,), model, key = self._reference, self.actor_network.model, self.tensor_keys.ref_log_probs
         if reference is not None:
             with architecture.evaluating(reference):
-                return score(reference, *inputs)[0, counted]
+                return score_with(reference)[0]
         if key in values or not hasattr(model, "disable_adapter"):
             return self._stored(values, key, size, masks)
         with architecture.evaluating(model), model.disable_adapter():
-            return score(model, *inputs)[0, counted]
+            return score_with(model)[0]

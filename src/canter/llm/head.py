@@ -1,11 +1,12 @@
 """A model's output layer, run apart from its body so that logits exist for one chunk of tokens at a time."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from canter.llm.architecture import CausalLM
 
 # Logits in a chunk. A GPU needs larger ones to stay busy.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 24, 1 << 27
@@ -20,13 +21,13 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
-    def features(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def features(self, model: CausalLM, inputs: dict[str, object]) -> Tensor:
         """Run the model, and return what its output layer would be given, [rows, width, features]."""
         if not self.separate:
             return model(**inputs).logits
         caught = []
 
-        def catch(layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def catch(layer: torch.nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             caught.append(arguments[0])
             return (arguments[0][:, :0].detach(),)
 
@@ -38,7 +39,9 @@ class Head:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
-    def score(self, model: Any, features: Tensor, labels: Tensor, temperature: Tensor | None, entropy: bool) -> Tensor:
+    def score(
+        self, model: CausalLM, features: Tensor, labels: Tensor, temperature: Tensor | None, entropy: bool
+    ) -> Tensor:
         """[1, tokens] log-probabilities of the labels, with the entropies as a second row if asked for."""
         layer = model.get_output_embeddings() if self.separate else torch.nn.Identity()
 
@@ -60,12 +63,12 @@ class Head:
         return torch.cat([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)
 
 
-def find_head(model: Any, tokens: Tensor) -> Head:
+def find_head(model: CausalLM, tokens: Tensor) -> Head:
     """Learn what the model does to its output layer's result, by putting known values in its place."""
     layer = model.get_output_embeddings()
     given: list[Tensor] = []
 
-    def substitute(layer: Any, arguments: Any, output: Tensor) -> Tensor:
+    def substitute(layer: torch.nn.Module, arguments: object, output: Tensor) -> Tensor:
         values = torch.linspace(-100, 100, output.shape[-1], device=output.device)
         values[0], values[-1] = 2.0**-20, 2.0**40
         given.append(values.expand(output.shape))

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from canter.data.columns import to_array
-from canter.data.keys import leaves_of
+from canter.data.columns import indexable_leaves
 from canter.errors import InputError
 from canter.llm.prompts import brief, is_chat
 
@@ -21,11 +20,11 @@ class DataExhausted(InputError):
     """A source of prompts that cannot start again has too few left."""
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> TypeGuard[Sequence[object] | Tensor | np.ndarray]:
     return isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
 
 
-def _holds_items(value: Any) -> bool:
+def _holds_items(value: object) -> bool:
     """Whether this is several prompts. A flat list of numbers is one, and so is a list of messages."""
     if isinstance(value, TensorDictBase):
         return value.ndim > 0
@@ -38,7 +37,7 @@ def _holds_items(value: Any) -> bool:
     return isinstance(value[0], str | Mapping | TensorDictBase) or _is_sequence(value[0])
 
 
-def _split(batch: Any, collated: bool) -> list[Any]:
+def _split(batch: object, collated: bool) -> list[object]:
     """`collated` undoes torch's default collation, which turns a batch of lists into a list of batches."""
     if isinstance(batch, TensorDictBase):
         return list(batch.reshape(-1).unbind(0))
@@ -54,29 +53,29 @@ def _split(batch: Any, collated: bool) -> list[Any]:
     return list(batch)
 
 
-def _plain(item: Any) -> Any:
+def _plain(item: object) -> object:
     if not isinstance(item, TensorDictBase):
         return item
-    return {key: leaf if isinstance(leaf, Tensor) else to_array(leaf).item() for key, leaf in leaves_of(item).items()}
+    return {key: leaf if isinstance(leaf, Tensor) else leaf.item() for key, leaf in indexable_leaves(item).items()}
 
 
 class ItemQueue:
     """The items of a loader's batches, in order and pass after pass."""
 
-    def __init__(self, loader: Iterable[Any], batched: bool | None) -> None:
+    def __init__(self, loader: Iterable[object], batched: bool | None) -> None:
         if isinstance(loader, str | Mapping) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise TypeError(f"Expected a data loader or another iterable of prompts, not a {type(loader).__name__}.")
         self._loader = loader
         self._batched = True if batched is None and getattr(loader, "batch_sampler", None) is not None else batched
         self._collated = getattr(loader, "collate_fn", None) is default_collate
         self._generator = getattr(loader, "generator", None)
-        self.items: deque[Any] = deque()
+        self.items: deque[object] = deque()
         self._start_pass()
 
     def _start_pass(self) -> None:
         # A shuffling loader draws its order from one of these.
         self._random = [torch.get_rng_state(), None if self._generator is None else self._generator.get_state()]
-        self._iterator: Iterator[Any] = iter(self._loader)
+        self._iterator = iter(self._loader)
         self._batches, self._barren = 0, True
 
     def fill(self, count: int) -> None:
@@ -98,7 +97,7 @@ class ItemQueue:
             self._batches += 1
             self._barren &= not items
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"batches": self._batches, "random": self._random, "items": list(self.items)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
 
 from canter.errors import InputError, require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @contextlib.contextmanager
@@ -24,7 +27,7 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _load(kind: str, what: str, name: str, **options: Any) -> Any:
+def _load(kind: str, what: str, name: str, **options: object) -> Any:
     folder = Path(name)
     if folder.exists() or folder.is_absolute() or name.startswith("."):
         if not folder.is_dir():
@@ -40,11 +43,11 @@ def _load(kind: str, what: str, name: str, **options: Any) -> Any:
         raise InputError(f"Cannot load the {what} {name!r}: {' '.join(str(error).split())[:400]}") from error
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     return _load("AutoTokenizer", "tokenizer of", name)
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str) -> "PreTrainedModel":
     """In float32, whatever it was saved in: a small update is lost in rounding a bfloat16 weight."""
     # A config may name an attention kernel to fetch from the hub, which None overrides.
     options = {"dtype": torch.float32, "use_safetensors": True, "attn_implementation": None}

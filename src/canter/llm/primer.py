@@ -11,17 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.data.columns import Row, blank, to_array
+from canter.data.columns import Row, blank, objects, to_array
 from canter.data.composite import Composite
-from canter.data.keys import Key, as_key, path_of
+from canter.data.keys import Key, Leaves, as_key, path_of
 from canter.data.non_tensor import NonTensor
-from canter.data.specs import Unbounded
+from canter.data.specs import Shape, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
 from canter.envs.transforms.base import Transform
 from canter.errors import InputError
 from canter.llm.items import ItemQueue
 from canter.llm.prompts import MODES, PROMPT_FIELDS, brief, is_empty, is_message
-from canter.llm.ragged import objects
 
 GROUP, MEMBER = "group_id", "group_member"
 _TAKEN = {GROUP, MEMBER, "next", "done", "terminated", "truncated", "reward", "action"}
@@ -32,7 +31,7 @@ _POLICY_WRITES = {*MODES, "masks", "log_probs"}
 class _Group:
     """An item being served. With `group_repeats`, it has a block of rows, which start it and then finish it."""
 
-    item: Any
+    item: object
     number: int
     served: int = 0
     started: list[int] = field(default_factory=list)
@@ -40,7 +39,7 @@ class _Group:
 
 
 class DataLoadingPrimer(Transform):
-    """Fills each row that is being reset with the next item of a data loader, or of any iterable.
+    """Fills each row that is being reset with the next item of `dataloader`, which may be any iterable.
 
     The loader yields items or batches of them, which `batched` settles if their form does not. An item is a dict
     of fields, or else the field "prompt". Each is served `repeats` times, under one "group_id", as "group_member"
@@ -51,9 +50,9 @@ class DataLoadingPrimer(Transform):
 
     def __init__(
         self,
-        dataloader: Iterable[Any],
+        dataloader: Iterable[object],
         *,
-        batch_size: Any = None,
+        batch_size: Shape | None = None,
         repeats: int | None = None,
         group_repeats: bool = False,
         primers: Composite | None = None,
@@ -93,7 +92,7 @@ class DataLoadingPrimer(Transform):
         self._specs = {key: self._spec_of(key, value) for key, value in example.items()}
         self._specs.update({key: Unbounded(self.batch_size, dtype=torch.int64) for key in (GROUP, MEMBER)})
 
-    def _spec_of(self, key: Key, value: Any) -> Any:
+    def _spec_of(self, key: Key, value: object) -> TensorSpec:
         if self._primers is not None and key in self._primers:
             spec = self._primers[key]
             return spec if self._primers.ndim else spec.expand(*self.batch_size, *spec.shape)
@@ -104,12 +103,14 @@ class DataLoadingPrimer(Transform):
         return NonTensor(self.batch_size, example_data=value)
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
+        """`spec`, with the items' fields."""
         return spec.update({key: leaf for key, leaf in self._specs.items() if key != (self._mode, "prompt")})
 
-    def _fields(self, item: Any, number: int) -> dict[Key, Any]:
+    def _fields(self, item: object, number: int) -> Leaves:
         """An item by key. For an `LLMEnv`, its prompt goes where the env looks for it."""
-        named = isinstance(item, Mapping) and not (is_message(item) and "content" in item)
-        fields: dict[Key, Any] = {as_key(key): value for key, value in item.items()} if named else {"prompt": item}
+        fields: Leaves = {"prompt": item}
+        if isinstance(item, Mapping) and not (is_message(item) and "content" in item):
+            fields = {as_key(key): value for key, value in item.items()}
         if self._mode is None:
             return fields
         key, others = (self._mode, "prompt"), ("tokens", "input_ids") if self._mode == "tokens" else ()
@@ -168,7 +169,7 @@ class DataLoadingPrimer(Transform):
         filled.pop((self._mode or "", "prompt"), None)
         return {**fresh, **filled}
 
-    def _column(self, key: Key, values: dict[int, dict[Key, Any]], size: tuple[int, ...]) -> np.ndarray:
+    def _column(self, key: Key, values: dict[int, Leaves], size: tuple[int, ...]) -> np.ndarray:
         spec, count = self._specs[key], math.prod(size)
         if isinstance(spec, NonTensor):
             return objects([values[index][key] if index in values else None for index in range(count)], size)
@@ -187,11 +188,12 @@ class DataLoadingPrimer(Transform):
     def _after_step(self, row: Row, following: Row) -> Row:
         return {**{key: row[key] for key in self._specs if key in row}, **following}
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def get_extra_state(self) -> dict[str, object]:
         groups = {block: asdict(group) for block, group in self._groups.items()}
         return {"queue": self._queue.state_dict(), "groups": groups, "count": self._count}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Go back to the place in the loader that `get_extra_state` gave as `state`."""
         self._queue.load_state_dict(state["queue"])
         self._groups = {block: _Group(**group) for block, group in state["groups"].items()}
         self._count = state["count"]

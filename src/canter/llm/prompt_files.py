@@ -1,6 +1,5 @@
 """Reading prompts from JSON Lines, JSON, CSV and plain text. Nothing here imports torch."""
 
-import codecs
 import csv
 import io
 import json
@@ -13,9 +12,9 @@ from typing import Any
 from canter.errors import InputError
 from canter.llm.prompts import PROMPT_FIELDS, as_chat, is_empty
 
-Rows = Iterator[tuple[int, Any]]  # Each with the line that it starts on.
+Rows = Iterator[tuple[int, object]]  # Each with the line that it starts on.
 _NAMES = f"{', '.join(map(repr, PROMPT_FIELDS[:-1]))} or {PROMPT_FIELDS[-1]!r}"
-_SPACE = re.compile(r"[\s\ufeff]*")
+_FILLED = re.compile(r"[^\s\ufeff]")
 _NO_DELIMITER = "\x1f"
 
 
@@ -24,7 +23,7 @@ class _BadLine(Exception):
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """A file's rows, each with its text or chat messages as "prompt", and its other fields in lower case.
+    """The rows of the file at `path`, each with its text or chat as "prompt", and its other fields in lower case.
 
     The name's ending gives the format: .jsonl, .json, .csv, .tsv, or .txt for a prompt a line.
     """
@@ -48,13 +47,11 @@ def numbered_prompts(path: Path) -> list[tuple[int, dict[str, Any]]]:
 
 
 def _decoded(raw: bytes) -> str:
-    marks = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-    encoding = next((name for name, starts in marks.items() if raw.startswith(starts)), "utf-8")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = len((raw[: error.start] + b".").splitlines())
-        raise _BadLine(line, f"is not {encoding.upper()}. Save the file as UTF-8.") from None
+        line = len((error.object[: error.start] + b".").splitlines())
+        raise _BadLine(line, f"is not {error.encoding.upper()}. Save the file as UTF-8.") from None
     # Files that were joined end to end have a byte-order mark at the start of each.
     text = re.sub("(?m)^\ufeff+", "", text.replace("\r\n", "\n").replace("\r", "\n")).removesuffix("\x1a")
     if "\0" in text:
@@ -67,9 +64,10 @@ def _name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().lower())
 
 
-def _item(line: int, row: Any) -> dict[str, Any]:
-    fields = {_name(name): value for name, value in row.items()} if isinstance(row, dict) else {"prompt": row}
-    if isinstance(row, dict) and len(fields) < len(row):
+def _item(line: int, row: object) -> dict[str, object]:
+    row = row if isinstance(row, dict) else {"prompt": row}
+    fields = {_name(name): value for name, value in row.items()}
+    if len(fields) < len(row):
         raise _BadLine(line, f"has two fields of one name among {list(row)}.")
     source = next((name for name in PROMPT_FIELDS if name in fields), None)
     if source is None:
@@ -93,7 +91,7 @@ def _lines(text: str) -> Rows:
     return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("it gives one field twice")
     return found
@@ -116,10 +114,10 @@ def _json(text: str) -> Rows:
     return ((line, value) for line, _, value in values)
 
 
-def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, int, Any]]:
+def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, int, object]]:
     """Each value's line, offset and content, up to `closing` or the end."""
     decoder, line, counted = json.JSONDecoder(object_pairs_hook=_unique), 1, 0
-    while (start := _SPACE.match(text, position).end()) < len(text) and text[start] != closing:  # type: ignore[union-attr]
+    while (found := _FILLED.search(text, position)) and text[start := found.start()] != closing:
         if closing and text[start] == ",":
             position = start + 1
             continue

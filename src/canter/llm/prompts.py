@@ -1,7 +1,7 @@
 """What counts as a prompt. Nothing here imports torch."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, TypeGuard
 
 from canter.errors import InputError, suggest
 
@@ -17,7 +17,7 @@ def check_mode(mode: str) -> str:
     return mode
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A prompt as an error names it. A chat is known by what the user last said."""
     if is_chat(value):
         value = next((message for message in reversed(value) if message["role"] == "user"), value[-1]).get("content")
@@ -25,15 +25,15 @@ def brief(value: Any) -> str:
     return text if len(text) <= 120 else f"{text[:80]} ... {text[-35:]}"
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> TypeGuard[Message]:
     return isinstance(value, Mapping) and isinstance(value.get("role"), str)
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(value, list | tuple) and len(value) > 0 and all(map(is_message, value))
 
 
-def as_chat(value: Any, role: str = "user") -> list[Message]:
+def as_chat(value: object, role: str = "user") -> list[Message]:
     """A list of messages, from one, from several, or from what `role` says."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
@@ -43,13 +43,13 @@ def as_chat(value: Any, role: str = "user") -> list[Message]:
     return [dict(message) for message in messages]
 
 
-def is_empty(prompt: Any) -> bool:
+def is_empty(prompt: object) -> bool:
     if isinstance(prompt, str):
         return not prompt.strip()
     if is_chat(prompt):
         asked = [message for message in prompt if message["role"] == "user"] or prompt
         return not any(str(message.get("content") or "").strip() for message in asked)
-    return prompt is None or (hasattr(prompt, "__len__") and len(prompt) == 0)
+    return prompt is None or (isinstance(prompt, Sized) and len(prompt) == 0)
 
 
 def is_prefilled(chat: list[Message]) -> bool:

@@ -4,27 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from canter.data.columns import to_array, to_leaf
+from canter.data.columns import to_array
 from canter.data.keys import Key, Leaves, missing_key
 
 ATTENTION, ASSISTANT = ("masks", "all_attention_mask"), ("masks", "all_assistant_mask")
 TEMPERATURE = ("log_probs", "temperature")
 
 
-def objects(items: Sequence[Any], size: Sequence[int]) -> np.ndarray:
-    """An array that holds each item whole, where `np.array` would look inside them."""
-    array = np.empty(len(items), object)
-    for index, item in enumerate(items):
-        array[index] = item
-    return array.reshape(size)
-
-
-def leaves_in(data: Any, keys: Sequence[Key]) -> Leaves:
+def leaves_in(data: TensorDictBase, keys: Sequence[Key]) -> Leaves:
     """The entries that are there. A lazy stack's ragged tensors come as nested lists."""
     found = {}
     for key in keys:
@@ -58,10 +50,6 @@ def read_rows(values: Leaves, key: Key, size: Sequence[int], reader: str, masks:
         raise ValueError(f"{name!r} has shape {list(values[name].shape)}, but {key!r} has {list(value.shape)}.")
     mask = values[name].reshape(rows.shape).bool()
     return list(rows[mask].split(mask.sum(1).tolist()))
-
-
-def as_leaf(items: Sequence[Any], size: Sequence[int]) -> Any:
-    return to_leaf(objects(items, size))
 
 
 def padded(rows: Sequence[Tensor], size: Sequence[int], value: float, side: str) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from canter.errors import InputError, suggest
 from canter.llm import architecture, packing
+from canter.llm.architecture import CausalLM
 from canter.llm.head import Head, find_head
 from canter.llm.packing import Tokens
 from canter.llm.prompts import brief
@@ -27,18 +28,18 @@ REJECTIONS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, 
 
 
 def token_log_probs(
-    model: Any,
-    prompts: Sequence[Any],
-    completions: Sequence[Any],
+    model: CausalLM,
+    prompts: Sequence[Sequence[int] | Tensor | np.ndarray],
+    completions: Sequence[Sequence[int] | Tensor | np.ndarray],
     layout: str = "auto",
     *,
     temperature: float = 1.0,
     row_tokens: int = ROW_TOKENS,
 ) -> list[Tensor]:
-    """log p(token | prompt, earlier tokens) of each completion, as differentiable 1-D tensors.
+    """log p(token | prompt, earlier tokens) under `model` at `temperature`: a differentiable 1-D tensor a completion.
 
-    `prompts` and `completions` are token lists that pair up. "padded" gives each pair a row, "packed" fills
-    rows of up to `row_tokens` with pairs, and "shared" also computes equal prompts once. A layout that would not
+    `prompts` and `completions` are token lists that pair up. The `layout` "padded" gives each pair a row, "packed"
+    fills rows of up to `row_tokens` with pairs, and "shared" also computes equal prompts once. One that would not
     match the model's own forward pass is refused. "auto" is "shared", or "padded" where that would be refused.
     """
     if len(prompts) != len(completions):
@@ -55,7 +56,7 @@ def as_tokens(sequence: Any) -> Tokens:
         raise InputError(f"Expected a list of token ids, not {brief(sequence)}.") from None
 
 
-def check_sequence(model: Any, prompt: Tokens, more: int, name: str) -> None:
+def check_sequence(model: CausalLM, prompt: Tokens, more: int, name: str) -> None:
     """Refuse a prompt that is empty, or that leaves no room for `more` tokens."""
     if not prompt:
         raise InputError(f"{name} is empty, so nothing predicts the first token after it.")
@@ -65,13 +66,13 @@ def check_sequence(model: Any, prompt: Tokens, more: int, name: str) -> None:
         )
 
 
-def _vocabulary(model: Any) -> int:
+def _vocabulary(model: CausalLM) -> int:
     """How many tokens the model both reads and predicts."""
     predicted = _known(model).head.vocabulary
     return min(predicted, getattr(model.get_input_embeddings(), "num_embeddings", predicted))
 
 
-def check_vocabulary(model: Any, sequences: Sequence[Tokens]) -> None:
+def check_vocabulary(model: CausalLM, sequences: Sequence[Tokens]) -> None:
     size = _vocabulary(model)
     for number, tokens in enumerate(sequences):
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
@@ -80,7 +81,7 @@ def check_vocabulary(model: Any, sequences: Sequence[Tokens]) -> None:
 
 
 def score(
-    model: Any,
+    model: CausalLM,
     prompts: Sequence[Tokens],
     completions: Sequence[Tokens],
     layout: str,
@@ -113,7 +114,7 @@ def score(
 
 
 def _score(
-    model: Any,
+    model: CausalLM,
     prompts: Sequence[Tokens],
     completions: Sequence[Tokens],
     layout: str,
@@ -147,7 +148,7 @@ def _score(
 
 
 def _plan(
-    model: Any, prompts: Sequence[Tokens], completions: Sequence[Tokens], layout: str, row_tokens: int
+    model: CausalLM, prompts: Sequence[Tokens], completions: Sequence[Tokens], layout: str, row_tokens: int
 ) -> list[packing.Pass]:
     if layout == "padded":
         return list(packing.passes([[block] for block in packing.separate_blocks(prompts, completions)], 1))
@@ -168,27 +169,27 @@ class _Findings:
     """What trying a model out has shown."""
 
     head: Head
-    refusals: dict[Any, str | None] = field(default_factory=dict)
+    refusals: dict[tuple[str, int, str], str | None] = field(default_factory=dict)
 
 
-_FINDINGS: "weakref.WeakKeyDictionary[Any, _Findings]" = weakref.WeakKeyDictionary()
+_FINDINGS: "weakref.WeakKeyDictionary[CausalLM, _Findings]" = weakref.WeakKeyDictionary()
 
 
-def _known(model: Any) -> _Findings:
+def _known(model: CausalLM) -> _Findings:
     if model not in _FINDINGS:
         with architecture.evaluating(model):
             _FINDINGS[model] = _Findings(find_head(model, torch.tensor([[3, 4]], device=model.device)))
     return _FINDINGS[model]
 
 
-def refusal(model: Any, layout: str, longest: int) -> str | None:
+def refusal(model: CausalLM, layout: str, longest: int) -> str | None:
     """Why a layout would not match the model's own forward pass on sequences up to this long, if it would not."""
     if layout != "padded" and (obstacle := architecture.packing_obstacle(model)):
         return obstacle
     window = architecture.narrowest_window(model)
     # Windows come into play only beyond their width, so they have a trial of their own.
     length = int(window) + 2 if layout != "padded" and longest > window else 0
-    refusals, key = _known(model).refusals, (layout, length, architecture.config_of(model)._attn_implementation)
+    refusals, key = _known(model).refusals, (layout, length, architecture.attention_of(model))
     if key not in refusals:
         # Without autocast, the model's dtype tells how closely the two should agree.
         with architecture.evaluating(model), torch.autocast(model.device.type, enabled=False):
@@ -196,7 +197,7 @@ def refusal(model: Any, layout: str, longest: int) -> str | None:
     return refusals[key]
 
 
-def _trial(model: Any, layout: str, length: int) -> str | None:
+def _trial(model: CausalLM, layout: str, length: int) -> str | None:
     """Hold the layout to the model's own forward pass on a small batch, for what no configuration shows."""
     draws = np.random.default_rng(0)
     sizes = (max(length - 5, 5), 1, 5, 4, 3)
@@ -217,7 +218,7 @@ def _trial(model: Any, layout: str, length: int) -> str | None:
     return disagreement(model, found, expected)
 
 
-def disagreement(model: Any, found: Tensor, expected: Tensor) -> str | None:
+def disagreement(model: CausalLM, found: Tensor, expected: Tensor) -> str | None:
     """How log-probabilities differ from the model's own, if by more than its precision explains."""
     tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     coarse = tf32 or torch.finfo(model.dtype).bits < 32

@@ -104,7 +104,7 @@ def play(env: EnvBase, policy: Any, groups: list[str], episodes: int, seed: int,
         while len(finished) < episodes and idle < max_steps:
             values = {key: to_leaf(column) for key, column in loop.run(_EVAL_CHUNK).items()}
             idle += _EVAL_CHUNK
-            for name, transitions in pairing._pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
+            for name, transitions in pairing.pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
                 for number, earned, ended in episodes_in(transitions):
                     if number < shares[name] and (name, number) not in finished:
                         so_far, idle = rewards.setdefault((name, number), []), 0

@@ -85,7 +85,7 @@ class _Task:
             else:
                 cause = "the model has no chat template" if self.settings.chat else "--no-chat is set"
                 raise InputError(f"{name} is a list of chat messages, but {cause}.")
-            policy._encode(prompt, name)
+            policy.encode(prompt, name)
             # Held as one object, a file's fields can have any names.
             self.items.append({"prompt": prompt, "row": item})
         return self

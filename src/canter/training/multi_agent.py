@@ -149,7 +149,7 @@ class GroupTrainer(Trainer):
             if self._seats:
                 self._add_teams(values, ())
                 self._add_teams(values, ("next",))
-            paired = self._pairing._pair(values, list(self.learners), tuple(batch.batch_size))
+            paired = self._pairing.pair(values, list(self.learners), tuple(batch.batch_size))
         reported: dict[str, float] = getattr(self.env, "statistics", dict)()
         report = Report({f"stats/{name}": value for name, value in reported.items()})
         with self.timing("update"):

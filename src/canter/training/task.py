@@ -77,7 +77,9 @@ def _codec(leaves: dict[Key, Any], batch_dims: int, kind: str) -> Codec:
         if type(spec).__name__ not in _SPECS:
             raise InputError(f"Cannot train on {key!r}, whose spec is a {type(spec).__name__}.")
         first = (0,) * batch_dims
-        fields = {name: v[first].cpu() if isinstance(v, torch.Tensor) else v for name, v in spec._fields().items()}
+        fields = {
+            name: v[first].cpu() if isinstance(v, torch.Tensor) else v for name, v in specs.fields_of(spec).items()
+        }
         single = type(spec)(**fields, shape=spec.shape[batch_dims:], dtype=spec.dtype)
         dtype = "int64" if isinstance(spec, specs.OneHot) else _dtype_name(spec)  # One-hot comes and goes as an index.
         parts.append(Part(key, path_of(key) if len(leaves) > 1 else (), single, None, dtype))
@@ -94,7 +96,7 @@ def _part_state(part: Part) -> dict[str, Any]:
         "kind": type(spec).__name__,
         "shape": list(spec.shape),
         "dtype": _dtype_name(spec),
-        **spec._fields(),
+        **specs.fields_of(spec),
     }
     return {**vars(part), "spec": described}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from canter.collectors import MultiSyncCollector, RayCollector
 from canter.collectors.multi import MultiCollector
 from canter.data import Composite
+from canter.data.specs import fields_of
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.serial import member_states
 from canter.envs.spec_set import KINDS
@@ -93,5 +94,5 @@ def _resized(spec: Any, size: int) -> Any:
     """The spec of a batch of `size` envs that are like this batch's first."""
     if isinstance(spec, Composite):
         return Composite({key: _resized(part, size) for key, part in spec.items()}, shape=(size, *spec.shape[1:]))
-    fields = {name: value[:1] if isinstance(value, Tensor) else value for name, value in spec._fields().items()}
+    fields = {name: value[:1] if isinstance(value, Tensor) else value for name, value in fields_of(spec).items()}
     return type(spec)(**fields, shape=(size, *spec.shape[1:]), dtype=spec.dtype)

@@ -1,7 +1,7 @@
 """Minari's offline datasets."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,8 +13,11 @@ from canter.data.keys import Key, key_of, under
 from canter.data.replay.room import free_memory, in_units
 from canter.errors import InputError, require, suggest
 
+if TYPE_CHECKING:
+    from minari import EpisodeData, MinariDataset
 
-def _leaves(space: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key, np.ndarray]]:
+
+def _leaves(space: spaces.Space, value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key, np.ndarray]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(inner, value[name], (*path, str(name)))
@@ -24,11 +27,11 @@ def _leaves(space: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[Key
         yield key_of(path), np.array(value, object if isinstance(space, spaces.Text) else None)
 
 
-def _root(space: Any, name: str, taken: set[str]) -> tuple[str, ...]:
+def _root(space: spaces.Space, name: str, taken: set[str]) -> tuple[str, ...]:
     return root_of(name, space.keys(), {*taken, "episode"}) if isinstance(space, spaces.Dict) else (name,)
 
 
-def _transitions(dataset: Any, episode: Any) -> Row:
+def _transitions(dataset: "MinariDataset", episode: "EpisodeData") -> Row:
     seen, acted = dataset.observation_space, dataset.action_space
     observations = dict(_leaves(seen, episode.observations, _root(seen, "observation", set())))
     taken = {key if isinstance(key, str) else key[0] for key in observations}
@@ -52,7 +55,7 @@ def _transitions(dataset: Any, episode: Any) -> Row:
     return row
 
 
-def _columns(dataset: Any) -> Row:
+def _columns(dataset: "MinariDataset") -> Row:
     columns: Row = {}
     total, filled = int(dataset.total_steps), 0
     for episode in dataset.iterate_episodes():
@@ -74,7 +77,7 @@ def _columns(dataset: Any) -> Row:
 
 
 def read_minari(dataset_id: str, *, download: bool = False) -> TensorDict:
-    """Every transition of a Minari dataset, in a rollout's layout and with batch size [transitions].
+    """Every transition of the Minari dataset `dataset_id`, in a rollout's layout and with batch size [transitions].
 
     "episode" numbers the episodes. Rewards are float32, discrete values are int64 and count from 0, and all else
     keeps the dataset's dtype. Minari looks in MINARI_DATASETS_PATH, and with `download` fetches what is not there.

@@ -13,6 +13,7 @@ import torch
 
 from canter.data.columns import Row
 from canter.data.datasets.unity.sensors import Sensor
+from canter.data.datasets.unity.wire import Message
 from canter.data.keys import Key
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
@@ -27,7 +28,7 @@ class Behavior:
     branches: tuple[int, ...]
 
     @classmethod
-    def of(cls, parameters: Any, record: Any, package_version: str = "") -> "Behavior":
+    def of(cls, parameters: Message, record: Message, package_version: str = "") -> "Behavior":
         """From its BrainParameters and any of its agents' records."""
         spec, legacy = parameters.action_spec, tuple(parameters.legacy_sizes)
         continuous, branches = spec.num_continuous_actions, tuple(spec.discrete_branch_sizes)
@@ -68,7 +69,7 @@ class Behavior:
             specs[discrete] = Categorical(branches[0]) if len(branches) == 1 else MultiCategorical(branches)
         return specs
 
-    def observations(self, records: Sequence[Any]) -> Row:
+    def observations(self, records: Sequence[Message]) -> Row:
         """[records, ...] arrays, which may be read-only. "action_mask" is True where a choice is allowed."""
         seen = [record.observations for record in records]
         if counts := set(map(len, seen)) - {len(self.sensors)}:
@@ -85,7 +86,7 @@ class Behavior:
             row["action_mask"] = np.frombuffer(b"".join(masks), np.uint8).reshape(-1, width) == 0
         return row
 
-    def outcomes(self, records: Sequence[Any]) -> Row:
+    def outcomes(self, records: Sequence[Message]) -> Row:
         """The rewards and flags that the records report, each [records, 1]."""
         done = np.array([record.done for record in records], bool)
         truncated = np.zeros_like(done)
@@ -100,7 +101,7 @@ class Behavior:
         }
         return {key: column[:, None] for key, column in row.items()}
 
-    def read_actions(self, actions: Sequence[Any]) -> Row:
+    def read_actions(self, actions: Sequence[Message]) -> Row:
         """AgentAction messages as a row."""
         width = self.continuous + len(self.branches)
         values = np.empty((len(actions), width))
@@ -134,7 +135,7 @@ class Behavior:
             if chosen:
                 action.discrete.extend(chosen)
 
-    def idle_actions(self, records: Sequence[Any]) -> Row:
+    def idle_actions(self, records: Sequence[Message]) -> Row:
         """Zeros, or the first choice that is allowed."""
         continuous, discrete = self._action_keys
         row: Row = {continuous: np.zeros((len(records), self.continuous), np.float32)}

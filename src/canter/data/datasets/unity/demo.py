@@ -3,14 +3,13 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
 
 from canter.data.columns import TRAJ_IDS, Row, to_tensordict
 from canter.data.datasets.unity.behavior import Behavior
-from canter.data.datasets.unity.wire import parse
+from canter.data.datasets.unity.wire import Message, parse
 from canter.data.keys import under
 from canter.errors import InputError, suggest
 
@@ -22,7 +21,7 @@ _META_BYTES = 33
 class Demo:
     """A file's records as they are stored. `actions` is zero where `has_action` is False."""
 
-    meta: Any
+    meta: Message
     behavior: Behavior
     observations: Row
     outcomes: Row
@@ -38,8 +37,8 @@ class Demo:
         if not self.has_action[-1]:
             return "after"
         starts = np.concatenate([[True], self.outcomes["done"][:-1, 0]])
-        blank: Any = ~np.column_stack([*self.actions.values(), np.zeros(len(starts))]).any(1)
-        return "before" if blank[starts].any() else "after"
+        first_actions = np.column_stack([*self.actions.values(), np.zeros(len(starts))])[starts]
+        return "after" if first_actions.any(1).all() else "before"
 
     def transitions(self, alignment: str = "auto") -> TensorDict:
         if alignment not in ALIGNMENTS:
@@ -62,7 +61,7 @@ class Demo:
 
 
 def read_unity_demo(path: str | os.PathLike[str], *, alignment: str = "auto") -> TensorDict:
-    """A recording as a flat TensorDict of transitions, with the keys of one agent of a `UnityMLAgentsEnv`.
+    """The recording at `path` as a flat TensorDict of transitions, with the keys of one agent of a `UnityMLAgentsEnv`.
 
     A record's action was taken "before" its observation in files from 2020 on, and "after" it in older
     ones. `alignment` overrides the guess.
@@ -74,7 +73,7 @@ class _Reader:
     def __init__(self, data: bytes) -> None:
         self.data, self.offset, self.following = data, 0, 0
 
-    def message(self, name: str) -> Any:
+    def message(self, name: str) -> Message:
         """The next message, which follows its length as a varint. `offset` is left at its start."""
         self.offset, length = self.following, 0
         for count, byte in enumerate(self.data[self.offset : self.offset + 5]):
@@ -99,6 +98,10 @@ def read_demo(path: str | os.PathLike[str]) -> Demo:
         raise InputError(f"{path} is not a whole Unity recording: at offset {reader.offset}, {error}.") from error
 
 
+def _concatenated(rows: list[Row]) -> Row:
+    return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
+
+
 def _read(reader: _Reader) -> Demo:
     meta = reader.message("DemonstrationMeta")
     if reader.following > _META_BYTES or meta.number_steps < 1:
@@ -108,9 +111,9 @@ def _read(reader: _Reader) -> Demo:
     reader.following = _META_BYTES
     parameters = reader.message("BrainParameters")
     behavior = None
-    records, actions, seen, taken = [], [], [], []
+    records, actions, seen, taken = [], [], [], {}
     # Stray bytes may follow the last record. Each is decoded as it is read, so that a fault has an offset.
-    for _ in range(meta.number_steps):
+    for index in range(meta.number_steps):
         pair = reader.message("AgentInfoActionPair")
         if not pair.agent_info.observations:
             raise ValueError("a record has no observation")
@@ -119,24 +122,16 @@ def _read(reader: _Reader) -> Demo:
         actions.append(action := pair.action_info)
         seen.append(behavior.observations([pair.agent_info]))
         if action.legacy or action.continuous or action.discrete:
-            taken.append((len(records) - 1, behavior.read_actions([action])))
+            taken[index] = behavior.read_actions([action])
     assert behavior is not None
-    has_action = np.zeros(len(records), bool)
-    stored = {
-        key: np.zeros((len(records), *column.shape[1:]), column.dtype)
-        for key, column in (taken[0][1] if taken else {}).items()
-    }
-    for index, row in taken:
-        has_action[index] = True
-        for key, column in row.items():
-            stored[key][index] = column[0]
+    idle = {key: np.zeros_like(column) for key, column in next(iter(taken.values()), {}).items()}
     return Demo(
         meta,
         behavior,
-        {key: np.concatenate([row[key] for row in seen]) for key in seen[0]},
+        _concatenated(seen),
         behavior.outcomes(records),
-        stored,
-        has_action,
+        _concatenated([taken.get(index, idle) for index in range(len(records))]),
+        np.isin(range(len(records)), list(taken)),
         np.array([record.id for record in records]),
         not any(action.continuous or action.discrete for action in actions),
     )

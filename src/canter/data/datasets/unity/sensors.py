@@ -4,10 +4,10 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from canter.data.datasets.unity.wire import Message
 from canter.errors import require
 
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -23,7 +23,7 @@ class Sensor:
     channels_last: bool
 
     @classmethod
-    def of(cls, observation: Any, package_version: str) -> "Sensor":
+    def of(cls, observation: Message, package_version: str) -> "Sensor":
         sent = tuple(observation.shape)
         if not sent or min(sent) < 0:
             raise ValueError(f"a sensor has the shape {list(sent)}")
@@ -33,7 +33,7 @@ class Sensor:
     def shape(self) -> tuple[int, ...]:
         return (self.sent[2], *self.sent[:2]) if self.channels_last else self.sent
 
-    def decode(self, observations: Sequence[Any]) -> np.ndarray:
+    def decode(self, observations: Sequence[Message]) -> np.ndarray:
         """One observation of each of several agents, as float32 [agents, *shape]. It may be read-only."""
         chunks = [observation.float_data.data for observation in observations]
         if set(map(len, chunks)) <= {4 * math.prod(self.sent)}:
@@ -45,7 +45,7 @@ class Sensor:
             raise ValueError(f"a sensor of shape {list(self.sent)} holds {len(chunks[0]) // 4} values")
         return self._decode_images(observations[0])[None]
 
-    def _decode_images(self, observation: Any) -> np.ndarray:
+    def _decode_images(self, observation: Message) -> np.ndarray:
         if len(self.sent) != 3:
             raise ValueError(f"a sensor of shape {list(self.sent)} holds an image")
         wanted, *size = self.shape
@@ -61,7 +61,7 @@ class Sensor:
         return np.stack([planes[mapping == channel].mean(0) for channel in range(wanted)])
 
 
-def _channels_last(observation: Any, package_version: str) -> bool:
+def _channels_last(observation: Message, package_version: str) -> bool:
     """Unity's package moved channels to the front in 3.0 and kept its protocol version, so go by the evidence."""
     shape, axes, png = tuple(observation.shape), tuple(observation.dimension_properties), observation.compressed_data
     size = int.from_bytes(png[20:24], "big"), int.from_bytes(png[16:20], "big")

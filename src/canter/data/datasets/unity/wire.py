@@ -8,7 +8,7 @@ NumPy reads whole.
 
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 from canter.errors import require
 
@@ -44,8 +44,15 @@ _MESSAGES = {
 }
 
 
+class Message(Protocol):
+    """One of the messages above. Its class, and so its fields, exist only at run time."""
+
+    def __getattr__(self, field: str) -> Any: ...
+    def SerializeToString(self) -> bytes: ...
+
+
 @cache
-def messages() -> Any:
+def messages() -> SimpleNamespace:
     """The message classes, as attributes."""
     descriptors, pools, factory = (
         require(f"google.protobuf.{name}", "unity") for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
@@ -69,7 +76,7 @@ def messages() -> Any:
     )
 
 
-def parse(name: str, data: bytes) -> Any:
+def parse(name: str, data: bytes) -> Message:
     """Raises a ValueError if the bytes are no such message."""
     kind = getattr(messages(), name)
     try:
