@@ -5,6 +5,8 @@ import string
 import torch
 import transformers
 
+from canter.data.columns import objects, to_leaf
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 TOKENS = ["<pad>", "<turn>", "<end>", *string.ascii_lowercase, " ", "\n", "?"]
 END = TOKENS.index("<end>")
@@ -70,3 +72,7 @@ def broken(prompt, response):
 
 def not_a_number(prompt, response):
     return float("nan") if prompt == "cat" else 0.0
+
+
+def as_leaf(items, size):
+    return to_leaf(objects(items, size))

@@ -7,8 +7,7 @@ from canter.data.densify import DensifyReward
 from canter.envs import SerialEnv, check_env_specs, step_mdp
 from canter.errors import CanterError, DivergedError, InputError
 from canter.llm import LLMEnv, TransformersWrapper
-from canter.llm.ragged import as_leaf
-from tests.toy_models import letter_tokenizer, small_model
+from tests.toy_models import as_leaf, letter_tokenizer, small_model
 
 PROMPTS = {"text": ["ab", "cde"], "tokens": [[3, 4], [5, 6, 7]], "history": ["ab", [{"role": "user", "content": "c"}]]}
 

@@ -10,8 +10,7 @@ from tensordict import TensorDict
 from canter.collectors import Collector
 from canter.llm import GRPOLoss, LLMEnv, TransformersWrapper
 from canter.llm.grpo import group_advantages
-from canter.llm.ragged import as_leaf
-from tests.toy_models import alone, small_model
+from tests.toy_models import alone, as_leaf, small_model
 
 
 def policy(model=None, **options):

@@ -6,8 +6,7 @@ from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
 from canter.llm import TransformersWrapper
 from canter.llm.generation import Sampling, generate
-from canter.llm.ragged import as_leaf
-from tests.toy_models import END, SMOL, alone, letter_tokenizer, small_model
+from tests.toy_models import END, SMOL, alone, as_leaf, letter_tokenizer, small_model
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9], [10], [3, 4, 5, 6, 7, 8, 9], [11, 12, 13], [10]]
 CHAT = [

@@ -69,10 +69,7 @@ class Composite:
 
     def __delitem__(self, key: NestedKey) -> None:
         *above, name = path_of(as_key(key))
-        if above:
-            del self[key_of(above)][name]
-        else:
-            del self._specs[name]
+        del (self[key_of(above)] if above else self._specs)[name]
 
     def __contains__(self, key: NestedKey) -> bool:
         return as_key(key) in self.keys(True)

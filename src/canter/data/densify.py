@@ -3,7 +3,6 @@
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
-from torch import Tensor
 
 from canter.data.keys import Key, as_key, missing_key, under
 from canter.kernels.scan import reverse_scan
@@ -34,7 +33,9 @@ class DensifyReward:
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim:
             raise ValueError("DensifyReward needs a TensorDict with a time dimension, but its batch size is [].")
-        reward, done = (self._fetch(tensordict, key) for key in self.in_keys)
+        reward, done = (tensordict.get(key, None) for key in self.in_keys)
+        if reward is None or done is None:
+            raise missing_key(self.in_keys[reward is not None], tensordict.keys(True, True), "DensifyReward")
         # An env's flag is shared by all its agents.
         ended = done.bool().reshape(done.shape + (1,) * (reward.ndim - done.ndim))
         if ended.ndim != reward.ndim or any(n not in (1, m) for n, m in zip(ended.shape, reward.shape, strict=True)):
@@ -46,9 +47,3 @@ class DensifyReward:
         decay = torch.full_like(wide, self.discount).masked_fill_(ended, 0)
         dense = reverse_scan(decay.movedim(time, -1), wide.movedim(time, -1)).movedim(-1, time).contiguous()
         return tensordict.set(self.out_keys[0], dense.to(reward.dtype) if reward.is_floating_point() else dense)
-
-    @staticmethod
-    def _fetch(data: TensorDictBase, key: Key) -> Tensor:
-        if (value := data.get(key, None)) is None:
-            raise missing_key(key, data.keys(True, True), "DensifyReward")
-        return value

@@ -21,6 +21,7 @@ from canter.data.encoding import Stream, pack, unpack
 from canter.errors import InputError
 
 MANIFEST = "state.json"
+State = dict[str, Any]  # A tree of whatever `encoding.pack` takes.
 _CHUNK = 1 << 24
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from canter.data.columns import TRAJ_IDS, indexable_leaves, to_tensordict
@@ -9,10 +10,6 @@ from canter.data.keys import Leaves, beside, groups_of, missing_key
 from canter.errors import InputError
 
 _MASK = ("collector", "mask")
-
-
-def _over(per_step: Tensor, like: Tensor) -> Tensor:
-    return per_step.view(per_step.shape + (1,) * (like.ndim - per_step.ndim))
 
 
 class MultiStep(nn.Module):
@@ -75,7 +72,7 @@ class MultiStep(nn.Module):
             last = last + going
             for key, reward in own.items():
                 sums[key] = torch.where(
-                    _over(going, reward), sums[key].add(reward[last], alpha=self.gamma**ahead), sums[key]
+                    expand_as_right(going, reward), sums[key].add(reward[last], alpha=self.gamma**ahead), sums[key]
                 )
 
         out, steps = dict(leaves), (last - first + 1).view(batch)

@@ -108,7 +108,7 @@ def _scan(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+def _save(ctx: torch.autograd.function.FunctionCtx, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0], output)
 
 

@@ -5,8 +5,6 @@ only enters a child that has mass, so it cannot end on an empty slot. Each paren
 least positive mass beneath it.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -124,8 +122,9 @@ class SumTree:
         self._least = np.zeros(self._starts[-1])
         self.masses = self._sums[self._starts[-1] :]
         self.nbytes = self._sums.nbytes + self._least.nbytes
+        self.highest = 1.0  # Of all the priorities so far.
 
-    def set(self, slots: np.ndarray, masses: Any) -> None:
+    def set(self, slots: np.ndarray, masses: np.ndarray | float) -> None:
         self.masses[slots] = masses
         _refresh(self._sums, self._least, self._starts, slots.copy())
 
@@ -138,19 +137,16 @@ class SumTree:
         written: int,
         capacity: int,
         then: np.ndarray,
-    ) -> float:
-        """Set masses to (priority + eps) ^ alpha, in a ring that has had `written` rows, and return the top priority.
+    ) -> bool:
+        """Set masses to (priority + eps) ^ alpha, in a ring that has had `written` rows.
 
         Slots written since it had had `then` rows (one number, or one a slot) are skipped. If any priority is
-        negative or not finite, or any slot is empty, nothing changes and the result is negative.
+        negative or not finite, or any slot is empty, nothing changes and the result is False.
         """
-        return _update(self._sums, self._least, self._starts, slots, priority, alpha, eps, written, capacity, then)
-
-    def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The slots at these fractions of the total mass."""
-        slots = np.empty(len(fractions), np.int64)
-        _descend(self._sums, self._starts, fractions * self._sums[0], slots)
-        return slots
+        top = _update(self._sums, self._least, self._starts, slots, priority, alpha, eps, written, capacity, then)
+        if top > self.highest:
+            self.highest = top
+        return top >= 0
 
     def draw(self, counter: np.ndarray, length: int, count: int, beta: float) -> tuple[np.ndarray, Tensor]:
         """Slots, and their weights (least mass / mass) ^ beta. Uniform below `length` if there is no mass."""
@@ -165,7 +161,7 @@ class TensorSumTree:
     def __init__(self, capacity: int, device: torch.device) -> None:
         sizes = _level_sizes(capacity, _TENSOR_FAN)
         self._sums = [torch.zeros(size, dtype=torch.float64, device=device) for size in sizes]
-        self.masses = self._sums[-1]
+        self.masses, self.highest = self._sums[-1], torch.ones(1, dtype=torch.float64, device=device)
         self._least = [torch.zeros_like(level) for level in self._sums[:-1]] + [self.masses]
         self._positions = torch.arange(_TENSOR_FAN, device=device)
 

@@ -81,7 +81,7 @@ class _Reading:
     cache: bool = True
 
 
-_READINGS: "weakref.WeakKeyDictionary[CausalLM, dict[str, _Reading]]" = weakref.WeakKeyDictionary()
+_READINGS = weakref.WeakKeyDictionary[CausalLM, dict[str, _Reading]]()
 
 
 def _reading_for(model: CausalLM) -> _Reading:

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from canter.data.columns import indexable_leaves
+from canter.data.files import State
 from canter.errors import InputError
 from canter.llm.prompts import brief, is_chat
 
@@ -100,7 +101,7 @@ class ItemQueue:
     def state_dict(self) -> dict[str, object]:
         return {"batches": self._batches, "random": self._random, "items": list(self.items)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Read the pass again, in the order it had, up to the same place."""
         with torch.random.fork_rng(devices=[]):
             if self._iterator is not self._loader:

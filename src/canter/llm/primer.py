@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from canter.data.columns import Row, blank, objects, to_array
 from canter.data.composite import Composite
+from canter.data.files import State
 from canter.data.keys import Key, Leaves, as_key, path_of
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Shape, TensorSpec, Unbounded
@@ -192,7 +192,7 @@ class DataLoadingPrimer(Transform):
         groups = {block: asdict(group) for block, group in self._groups.items()}
         return {"queue": self._queue.state_dict(), "groups": groups, "count": self._count}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: State) -> None:
         """Go back to the place in the loader that `get_extra_state` gave as `state`."""
         self._queue.load_state_dict(state["queue"])
         self._groups = {block: _Group(**group) for block, group in state["groups"].items()}

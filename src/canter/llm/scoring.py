@@ -172,7 +172,7 @@ class _Findings:
     refusals: dict[tuple[str, int, str], str | None] = field(default_factory=dict)
 
 
-_FINDINGS: "weakref.WeakKeyDictionary[CausalLM, _Findings]" = weakref.WeakKeyDictionary()
+_FINDINGS = weakref.WeakKeyDictionary[CausalLM, _Findings]()
 
 
 def _known(model: CausalLM) -> _Findings:

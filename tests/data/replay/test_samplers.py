@@ -21,7 +21,7 @@ from canter.data import (
 )
 from canter.envs import GymEnv, SerialEnv
 from canter.errors import InputError
-from canter.kernels.sum_tree import SumTree, TensorSumTree
+from canter.kernels.sum_tree import SumTree, TensorSumTree, _descend
 
 
 def assert_drawn_from(draws, shares):
@@ -165,8 +165,8 @@ def test_rare_slices_and_far_apart_steps_are_found():
 
 def test_sampling_slices_does_not_read_the_whole_buffer(monkeypatch):
     buffer, taken = sliced(LazyTensorStorage(1000), 4), []
-    take = buffer.storage._take
-    monkeypatch.setattr(buffer.storage, "_take", lambda slots, *keys: taken.append(len(slots)) or take(slots, *keys))
+    take = buffer.storage.take
+    monkeypatch.setattr(buffer.storage, "take", lambda slots, *keys: taken.append(len(slots)) or take(slots, *keys))
     for _ in range(3):
         buffer.extend(steps(range(400), is_init=torch.zeros(400, 1, dtype=torch.bool)))
         batch = buffer.sample(8)
@@ -294,7 +294,9 @@ def test_a_draw_never_lands_on_an_empty_slot(updates):
         host.set(slots, values)
         device.set(torch.from_numpy(slots), torch.from_numpy(values))
     fractions = np.array([0, 0.3, 0.77, 1 - 2.0**-53, 1])
-    for found in (host.find(fractions), device.find(torch.from_numpy(fractions)).numpy()):
+    on_host = np.empty(len(fractions), np.int64)
+    _descend(host._sums, host._starts, fractions * host._sums[0], on_host)
+    for found in (on_host, device.find(torch.from_numpy(fractions)).numpy()):
         assert (masses[found] > 0).all()
         above = masses.cumsum()[found] / masses.sum()
         assert (above - masses[found] / masses.sum() - 1e-12 <= fractions).all()

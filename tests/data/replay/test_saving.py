@@ -124,7 +124,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_old_one_or_the_new(tmp_path):
             process.start()
         process.join()
         found = load_buffer(tmp_path)
-        values = torch.cat([found["a"], found["b"], found.sampler._state()["masses"]])
+        values = torch.cat([found["a"], found["b"], found.sampler.snapshot()["masses"]])
         outcomes.append((process.exitcode, len(found), *values.unique().tolist()))
     assert set(outcomes) == {(-signal.SIGKILL, 4, 1), (-signal.SIGKILL, 7, 2), (0, 7, 2)}
 

@@ -1,17 +1,17 @@
 """Replay of stacked frames, with each frame held once."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from canter.data.encoding import Stream
-from canter.data.files import byte_chunks, read_into
+from canter.data.files import State, byte_chunks, read_into
 from canter.data.keys import Key, Leaves, as_keys, missing_key, under
 from canter.data.replay.room import check_memory
-from canter.data.replay.rows import Form
-from canter.data.replay.storage import CPU, Slots
+from canter.data.replay.rows import Array, Form
+from canter.data.replay.storage import CPU
 from canter.data.replay.tensor_storage import Field, LazyTensorStorage
 from canter.errors import InputError
 from canter.kernels import frames
@@ -52,19 +52,16 @@ class _Pool:
         data = self._frames.take(places.reshape(-1), 0).view(np.uint8)
         return torch.from_numpy(np.ascontiguousarray(data[:, : self.width]))
 
-    def _in_use(self) -> torch.Tensor:
+    def in_use(self) -> torch.Tensor:
         used = np.flatnonzero(self._table[:, frames.USERS])
         return torch.from_numpy(self._frames[: used[-1] + 1 if len(used) else 0].view(np.uint8))
 
-    def state(self) -> Stream:
-        return Stream(byte_chunks(self._in_use()))
-
-    def restore(self, path: Any, places: np.ndarray) -> None:
+    def restore(self, path: Path, places: np.ndarray) -> None:
         users = np.bincount(places)
         if len(users) > len(self._frames):
             self._grow(len(users) + len(users) // 4)
         self._table[: len(users), frames.USERS] = users
-        read_into(path, self._in_use())
+        read_into(path, self.in_use())
         frames.index(self._frames, self._table, self._heads)
 
 
@@ -75,8 +72,7 @@ class FrameStackStorage(LazyTensorStorage):
     order and however many steps they span. Everything is held in host memory, and samples are moved to `device`.
     """
 
-    _format = "columns and frames"
-    _traceable = False
+    _on_host = True
 
     def __init__(
         self,
@@ -87,16 +83,13 @@ class FrameStackStorage(LazyTensorStorage):
         ndim: int = 1,
     ) -> None:
         super().__init__(max_size, device=device, ndim=ndim)
-        self.keys = as_keys(keys)
+        self.keys, self.traceable = as_keys(keys), False
         self._pools: dict[Key, _Pool] = {}
 
     @property
     def frames(self) -> int:
         """How many frames are held."""
         return sum(len(self._pools[key]) for key in self.keys if key in self._pools)
-
-    def _memory_device(self) -> torch.device:
-        return CPU
 
     def _stacks(self, fields: dict[Key, Field]) -> dict[Key, Key]:
         """The root key of every stack."""
@@ -125,7 +118,8 @@ class FrameStackStorage(LazyTensorStorage):
     def _is_stored_as(self, key: Key, value: np.ndarray) -> bool:
         return key not in self._pools and super()._is_stored_as(key, value)
 
-    def _put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
+    def put(self, slots: Array, staged: Leaves, in_order: bool = False) -> None:
+        slots = np.asarray(slots)
         places = {key: pool.acquire(staged[key]) for key, pool in self._pools.items()}
         if not in_order:  # Of a slot that is named twice, only the last row stays.
             last = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
@@ -133,35 +127,30 @@ class FrameStackStorage(LazyTensorStorage):
                 pool.release(np.delete(places[key], last, 0))
             slots, staged = slots[last], {key: value[last] for key, value in {**staged, **places}.items()}
         self._release(slots[slots < len(self)])
-        super()._put(slots, {**staged, **places} if in_order else staged, in_order)
+        super().put(slots, {**staged, **places} if in_order else staged, in_order)
 
     def _release(self, slots: np.ndarray) -> None:
         for key, pool in self._pools.items():
             pool.release(self._arrays[key][slots])
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._release(np.arange(len(self)))
-        super()._clear()
+        super().clear()
 
-    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
-        leaves, form = super()._take(slots, keys)
+    def take(self, slots: Array, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+        leaves, form = super().take(slots, keys)
         for key, pool in self._pools.items():
             if key in leaves:
                 shape, dtype = self._fields[key]
-                leaves[key] = pool.take(leaves[key].numpy()).view(dtype).view(len(slots), *shape)
+                leaves[key] = pool.take(leaves[key].numpy()).view(dtype or torch.uint8).view(len(slots), *shape)
         return leaves, form
 
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "keys": self.keys}
+    def snapshot(self) -> State:
+        held = {key: Stream(byte_chunks(pool.in_use())) for key, pool in self._pools.items() if key in self.keys}
+        return {**super().snapshot(), "frames": held}
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            **super()._state(),
-            "frames": {key: pool.state() for key, pool in self._pools.items() if key in self.keys},
-        }
-
-    def _restore(self, state: dict[str, Any], write_count: int) -> None:
-        super()._restore(state, write_count)
+    def restore(self, state: State, write_count: int) -> None:
+        super().restore(state, write_count)
         for root, path in state["frames"].items():
             stacks = [key for key, pool in self._pools.items() if pool is self._pools[root]]
             self._pools[root].restore(path, np.concatenate([self._arrays[key][: len(self)] for key in stacks], None))

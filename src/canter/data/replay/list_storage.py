@@ -1,66 +1,66 @@
 """Storages that hold each row by itself, so that rows need not be alike."""
 
 import struct
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from canter.data.columns import objects
 from canter.data.encoding import DTYPES, Stream, dtype_name, from_bytes, numpy_view, to_bytes
+from canter.data.files import State
 from canter.data.keys import Key, Leaves
-from canter.data.replay.rows import OBJECT, ONLY, Form, Rows, as_tensor, boxed, build, holds_objects
-from canter.data.replay.storage import CPU, Slots, Storage
+from canter.data.replay.rows import OBJECT, ONLY, Array, Form, Rows, as_tensor, build, holds_objects
+from canter.data.replay.storage import CPU, UNBOUNDED, Storage
 from canter.errors import InputError, require
 
-UNBOUNDED = 2**62
 _LENGTH = struct.Struct("<Q")
-# A form, and each leaf's key, row shape, dtype (None for objects) and device. Rows that are alike share one.
-Layout = tuple[Form, tuple[tuple[Key, tuple[int, ...], Any, torch.device], ...]]
+LeafLayout = tuple[
+    Key, tuple[int, ...], torch.dtype | None, torch.device
+]  # With one row's shape. Objects have no dtype.
+Layout = tuple[Form, tuple[LeafLayout, ...]]  # Rows that are alike share one.
+Entry = tuple[Any, ...]  # A layout, and then the row's leaves.
+Pieces = tuple[Any, ...]  # One leaf of several rows: bytes, tensors or objects.
 
 
 class ListStorage(Storage):
     """Up to `max_size` Python objects, or any number if it is None. Tensors are copied, and all else is kept as it is.
 
     A sample of tensors or TensorDicts is stacked if they are alike. Otherwise TensorDicts are stacked lazily,
-    and the rest come as a list.
+    and the rest come as a list. Tensors are kept on `device`, or by default where they were. With or without
+    `compilable`, a compiled graph breaks at it.
     """
-
-    _format = "list"
-    _keeps_objects = True
 
     def __init__(
         self, max_size: int | None = None, *, device: torch.device | str | int | None = None, compilable: bool = False
     ) -> None:
         super().__init__(UNBOUNDED if max_size is None else max_size, device)
-        self._entries: list[tuple[Any, ...]] = []  # A layout, and then the row's leaves.
-        self._layout: Any = None
+        self.keeps_objects = True
+        self._entries: list[Entry] = []
+        self._layout: Layout | None = None
 
-    @property
-    def _row_dims(self) -> int:
-        return len(self._entries[0][0][0].shape) if self._entries else 0
-
-    def _clear(self) -> None:
-        super()._clear()
+    def clear(self) -> None:
+        super().clear()
         self._entries = []
 
-    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
+    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Sequence[object]]:
         """Where a leaf's rows are kept, and each one: as bytes on the host, which are the quickest to join."""
         value = value if self.device is None else value.to(self.device)
         if not value.is_cpu:
             return value.device, value.detach().clone().unbind()
         return CPU, list(map(np.ndarray.tobytes, numpy_view(value)[:, None]))
 
-    def _joined(self, pieces: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _joined(self, pieces: Pieces, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu":
             return torch.stack(pieces)
         data = bytearray().join(pieces)
         return (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(len(pieces), *shape)
 
-    def _stage(self, rows: Rows) -> list[tuple[Any, ...]]:
-        fields, columns = list[Any](), []
+    def _stage(self, rows: Rows) -> list[Entry]:
+        fields: list[LeafLayout] = []
+        columns: list[Sequence[object]] = []
         for key, value in rows.leaves.items():
             if holds_objects(value):
                 fields.append((key, value.shape[1:], None, CPU))
@@ -73,29 +73,30 @@ class ListStorage(Storage):
         return list(zip([self._shared((rows.form, tuple(fields)))] * rows.size, *columns, strict=True))
 
     def _shared(self, layout: Layout) -> Layout:
-        if layout != self._layout:
+        if self._layout is None or layout != self._layout:
             self._layout = layout
         return self._layout
 
-    def _put(self, slots: Slots, staged: list[tuple[Any, ...]], in_order: bool = False) -> None:
+    def put(self, slots: Array, staged: list[Entry], in_order: bool = False) -> None:
         entries = self._entries
         for slot, entry in zip(slots.tolist(), staged, strict=True):
             if slot < len(entries):
                 entries[slot] = entry
             else:
                 entries.append(entry)
+        self.row_dims = len(entries[0][0][0].shape)
 
-    def _leaves(self, layout: Layout, columns: Any, keys: Collection[Key] | None) -> Leaves:
+    def _leaves(self, layout: Layout, columns: Iterable[Pieces], keys: Collection[Key] | None) -> Leaves:
         return {
             key: np.concatenate(pieces) if dtype is None else self._joined(pieces, shape, dtype, device)
             for (key, shape, dtype, device), pieces in zip(layout[1], columns, strict=True)
             if keys is None or key in keys
         }
 
-    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+    def take(self, slots: Array, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         entries = list(map(self._entries.__getitem__, slots.tolist()))
         if not entries:
-            return {ONLY: boxed([])}, OBJECT
+            return {ONLY: objects([])}, OBJECT
         layouts, *columns = zip(*entries, strict=False)
         if layouts.count(layouts[0]) == len(layouts):
             return self._leaves(layouts[0], columns, keys), layouts[0][0]
@@ -103,10 +104,7 @@ class ListStorage(Storage):
         if (joined := _join_if_alike(rows)) is not None:
             return joined
         items = [build({key: v[0, ...] for key, v in row.items()}, form, (), self.device) for row, form in rows]
-        return {ONLY: boxed(items)}, OBJECT
-
-    def _settings(self) -> dict[str, Any]:
-        return {"max_size": None if self.max_size == UNBOUNDED else self.max_size}
+        return {ONLY: objects(items)}, OBJECT
 
     def _records(self) -> Iterator[bytes]:
         for slot in range(len(self)):
@@ -115,21 +113,21 @@ class ListStorage(Storage):
             yield record
 
     def _record(self, slot: int) -> bytes:
-        leaves, form = self._take(np.array([slot]))
+        leaves, form = self.take(np.array([slot]))
         return to_bytes({"form": tuple(form), "leaves": leaves}, f"Row {slot}")
 
-    def _entry(self, record: Any) -> tuple[Any, ...]:
+    def _entry(self, record: State) -> Entry:
         return self._stage(Rows(record["leaves"], Form(*record["form"]), 1))[0]
 
-    def _state(self) -> dict[str, Any]:
+    def snapshot(self) -> State:
         return {"rows": Stream(self._records())}
 
-    def _restore(self, state: dict[str, Any], write_count: int) -> None:
+    def restore(self, state: State, write_count: int) -> None:
         self._start_clock(CPU, write_count)
-        path: Path = state["rows"]
-        with path.open("rb") as file:
+        with state["rows"].open("rb") as file:
             records = (file.read(*_LENGTH.unpack(file.read(_LENGTH.size))) for _ in range(len(self)))
             self._entries = [self._entry(from_bytes(record)) for record in records]
+        self.row_dims = len(self._entries[0][0][0].shape) if self._entries else 0
 
 
 def _join_if_alike(rows: list[tuple[Leaves, Form]]) -> tuple[Leaves, Form] | None:
@@ -138,14 +136,12 @@ def _join_if_alike(rows: list[tuple[Leaves, Form]]) -> tuple[Leaves, Form] | Non
     if any(description != described[0] for description in described):
         return None
     first, form = rows[0]
-    joins: Any = {key: np.concatenate if holds_objects(value) else torch.cat for key, value in first.items()}
-    return {key: join([leaves[key] for leaves, _ in rows]) for key, join in joins.items()}, form
+    columns = {key: [leaves[key] for leaves, _ in rows] for key in first}
+    return {k: np.concatenate(v) if holds_objects(v[0]) else torch.cat(v) for k, v in columns.items()}, form
 
 
 class CompressedListStorage(ListStorage):
-    """A `ListStorage` whose tensors are held compressed by zstd, for pixels. Samples are moved to `device`."""
-
-    _format = "compressed list"
+    """A `ListStorage` whose tensors are compressed by zstd at `compression_level`. Samples are moved to `device`."""
 
     def __init__(
         self,
@@ -162,18 +158,18 @@ class CompressedListStorage(ListStorage):
         self.compression_level = compression_level
         self._compressor, self._decompressor = zstd.ZstdCompressor(compression_level), zstd.ZstdDecompressor()
 
-    def _stage(self, rows: Rows) -> list[tuple[Any, ...]]:
+    def _stage(self, rows: Rows) -> list[Entry]:
         if rows.form.kind == "object":
             name = type(rows.leaves[ONLY][0]).__name__
             raise InputError(f"A {name} cannot be compressed: it is not made of tensors. Use a ListStorage.")
         return super()._stage(rows)
 
-    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Any]:
+    def _split(self, key: Key, value: Tensor) -> tuple[torch.device, Sequence[object]]:
         # The compressor's result keeps the room that it set aside for the worst case, and a copy does not.
         compress = self._compressor.compress
         return CPU, [bytes(memoryview(compress(to_bytes(row, repr(key))))) for row in value.detach().cpu()]
 
-    def _joined(self, pieces: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _joined(self, pieces: Pieces, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.stack([from_bytes(self._decompressor.decompress(piece)) for piece in pieces])
 
     def _record(self, slot: int) -> bytes:
@@ -184,10 +180,7 @@ class CompressedListStorage(ListStorage):
         }
         return to_bytes({"form": tuple(form), "leaves": leaves}, f"Row {slot}")
 
-    def _entry(self, record: Any) -> tuple[Any, ...]:
+    def _entry(self, record: State) -> Entry:
         leaves = record["leaves"]
         fields = tuple((key, shape, dtype and DTYPES[dtype], CPU) for key, (shape, dtype, _) in leaves.items())
         return self._shared((Form(*record["form"]), fields)), *(piece for _, _, piece in leaves.values())
-
-    def _settings(self) -> dict[str, Any]:
-        return {"max_size": self.max_size, "compression_level": self.compression_level}

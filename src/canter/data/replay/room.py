@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -43,17 +42,13 @@ def free_memory(device: torch.device) -> float:
 
 
 def check_memory(size: int, rows: int, device: torch.device, alternative: str) -> None:
-    if size > _ALWAYS_FITS and size > (free := free_memory(device)):
-        raise InputError(
-            f"A buffer of {rows:,} rows needs {in_units(size)} of {device} memory, and {in_units(free)} is free. "
-            f"Lower its size to {int(rows * free / size):,} rows or fewer, or {alternative}."
-        )
+    if size > _ALWAYS_FITS:
+        check_room(size, rows, free_memory(device), f"of {device} memory", f"or {alternative}")
 
 
-def check_disk(size: int, rows: int, folder: str | os.PathLike[str]) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+def check_room(size: int, rows: int, free: float, place: str, advice: str) -> None:
+    if size > free:
         raise InputError(
-            f"A buffer of {rows:,} rows needs {in_units(size)} in {folder}, and {in_units(free)} is free. "
-            f"Lower its size to {int(rows * free / size):,} rows or fewer, give a scratch_dir on a larger disk, "
-            "or use a CompressedListStorage."
+            f"A buffer of {rows:,} rows needs {in_units(size)} {place}, and {in_units(free)} is free. "
+            f"Lower its size to {int(rows * free / size):,} rows or fewer, {advice}."
         )

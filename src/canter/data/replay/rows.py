@@ -1,6 +1,5 @@
 """Taking what a user writes apart into flat leaves, and putting samples back together."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +7,12 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection, lazy_stack
 from torch import Tensor
 
-from canter.data.columns import to_array, to_leaf
-from canter.data.keys import Key, Leaves, groups_of, key_of, leaves_of, nest
+from canter.data.columns import indexable_leaves, objects, to_tensordict
+from canter.data.keys import Key, Leaves, groups_of, key_of
 from canter.errors import InputError
 
+Array = Tensor | np.ndarray  # NumPy on the host, where it is the quicker to call, and for objects.
+Skeleton = dict[object, "Skeleton"] | tuple["Skeleton", ...] | list[Key]  # A tree, with [key] in place of each leaf.
 ONLY = "data"  # The key of a bare tensor or object.
 
 
@@ -20,8 +21,8 @@ class Form(NamedTuple):
 
     kind: str  # "TensorDict", "tensor", "tree" (of dicts and tuples) or "object".
     shape: tuple[int, ...] = ()  # A TensorDict row's own batch size.
-    groups: tuple[Any, ...] = ()
-    skeleton: Any = None  # A tree, with a list [key] in place of each leaf.
+    groups: tuple[tuple[tuple[str, ...], tuple[int, ...]], ...] = ()
+    skeleton: Skeleton | None = None
 
 
 PLAIN, TENSOR, OBJECT = Form("TensorDict"), Form("tensor"), Form("object")
@@ -43,22 +44,18 @@ class Rows(NamedTuple):
         return Rows(leaves, self.form, min(stop, self.size) - start, self.envs)
 
 
-def boxed(items: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(items, object, len(items))
-
-
-def holds_objects(value: Any) -> bool:
+def holds_objects(value: Array) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.hasobject
 
 
-def as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Array) -> Tensor:
     if isinstance(value, Tensor):
         return value
     # torch takes neither read-only arrays nor negative strides.
     return torch.from_numpy(np.require(value, requirements=["C", "W"]))
 
 
-def _tree_leaves(tree: Any, path: tuple[str, ...], leaves: Leaves) -> Any:
+def _tree_leaves(tree: object, path: tuple[str, ...], leaves: Leaves) -> Skeleton:
     """Fill `leaves`, and return the skeleton."""
     if type(tree) is dict:
         return {name: _tree_leaves(item, (*path, str(name)), leaves) for name, item in tree.items()}
@@ -68,16 +65,13 @@ def _tree_leaves(tree: Any, path: tuple[str, ...], leaves: Leaves) -> Any:
     return [key_of(path)]
 
 
-def _grown(skeleton: Any, leaves: Leaves) -> Any:
+def _grown(skeleton: Skeleton, leaves: Leaves) -> object:
     if isinstance(skeleton, dict):
         return {name: _grown(item, leaves) for name, item in skeleton.items()}
     if isinstance(skeleton, tuple):
         return tuple(_grown(item, leaves) for item in skeleton)
-    return _unboxed(leaves[skeleton[0]])
-
-
-def _unboxed(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
+    leaf = leaves[skeleton[0]]
+    return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _apart(data: Any, batch_dims: int) -> tuple[Leaves, Form]:
@@ -90,17 +84,17 @@ def _apart(data: Any, batch_dims: int) -> tuple[Leaves, Form]:
                 f"{list(data.batch_size)}. extend takes many rows, and add takes one."
             )
         data = data if isinstance(data, TensorDictBase) else data.to_tensordict()
-        leaves = {k: v if isinstance(v, Tensor) else to_array(v) for k, v in leaves_of(data).items()}
-        return leaves, Form("TensorDict", tuple(data.batch_size[batch_dims:]), tuple(groups_of(data).items()))
+        form = Form("TensorDict", tuple(data.batch_size[batch_dims:]), tuple(groups_of(data).items()))
+        return indexable_leaves(data), form
     if type(data) in (dict, tuple):
-        leaves = {}
+        leaves: Leaves = {}
         return leaves, Form("tree", skeleton=_tree_leaves(data, (), leaves))
     return {ONLY: data}, TENSOR
 
 
 def in_time_order(leaves: Leaves, form: Form, batch_dims: int) -> Rows:
     """Rows from leaves that start with [rows], or with [envs, time] if `batch_dims` is 2."""
-    batch: Any = None
+    batch: tuple[int, ...] | None = None
     for key, value in leaves.items():
         if not isinstance(value, Tensor | np.ndarray) or value.ndim < batch_dims:
             what = f"has shape {list(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
@@ -118,30 +112,24 @@ def in_time_order(leaves: Leaves, form: Form, batch_dims: int) -> Rows:
     return Rows(flat, form, size, batch[0])
 
 
-def many_rows(data: Any, batch_dims: int) -> Rows:
+def many_rows(data: object, batch_dims: int) -> Rows:
     leaves, form = _apart(data, batch_dims)
     return in_time_order(leaves, form, batch_dims)
 
 
-def one_step(data: Any) -> Rows:
-    """One row from each env."""
-    rows = many_rows(data, 1)
-    return Rows(rows.leaves, rows.form, rows.size, rows.size)
-
-
-def one_row(item: Any, keep_objects: bool) -> Rows:
+def one_row(item: object, keep_objects: bool) -> Rows:
     """With `keep_objects`, only what is made of tensors is taken apart. Without, numbers become tensors."""
     leaves, form = _apart(item, 0)
     if form.kind == "TensorDict" or (leaves and all(isinstance(value, Tensor) for value in leaves.values())):
         leaves = {key: value[None] for key, value in leaves.items()}
     elif keep_objects:
-        leaves, form = {ONLY: boxed([item])}, OBJECT
+        leaves, form = {ONLY: objects([item])}, OBJECT
     else:
         leaves = {key: _as_column(key, value) for key, value in leaves.items()}
     return in_time_order(leaves, form, 1)
 
 
-def _as_column(key: Key, value: Any) -> Tensor:
+def _as_column(key: Key, value: object) -> Tensor:
     try:
         return (as_tensor(value) if isinstance(value, np.ndarray) else torch.as_tensor(value))[None]
     except (TypeError, ValueError, RuntimeError):
@@ -150,14 +138,13 @@ def _as_column(key: Key, value: Any) -> Tensor:
         ) from None
 
 
-def build(leaves: Leaves, form: Form, batch: tuple[int, ...], device: torch.device | None) -> Any:
+def build(leaves: Leaves, form: Form, batch: tuple[int, ...], device: torch.device | None) -> object:
     """The inverse of taking apart, for leaves that start with `batch`."""
     if form.kind == "TensorDict":
-        leaves = {key: value if isinstance(value, Tensor) else to_leaf(value) for key, value in leaves.items()}
-        return nest(leaves, batch + form.shape, device, dict(form.groups) if form.groups else None)
-    if form.kind == "tree":
+        return to_tensordict(leaves, batch + form.shape, device, dict(form.groups) if form.groups else None)
+    if form.skeleton is not None:
         return _grown(form.skeleton, leaves)
-    built = _unboxed(leaves[ONLY])
+    built = leaves[ONLY].tolist() if isinstance(leaves[ONLY], np.ndarray) else leaves[ONLY]
     if form.kind == "object" and len(batch) == 1 and built and all(isinstance(row, TensorDictBase) for row in built):
         return lazy_stack(built)  # They differ in keys or shapes.
     return built

@@ -1,21 +1,20 @@
 """Sampling runs of consecutive steps."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from canter.data.encoding import numpy_view
 from canter.data.keys import Key, Leaves, as_key, beside, missing_key
-from canter.data.replay.rows import Rows, holds_objects
+from canter.data.replay.rows import Array, Form, Rows, holds_objects
 from canter.data.replay.samplers import Sampler
-from canter.data.replay.storage import Slots, positive, ring_slots
+from canter.data.replay.storage import positive, ring_slots
 from canter.errors import InputError
 from canter.kernels import links
 
 _USUAL_IDS: tuple[Key, ...] = (("collector", "traj_ids"), "episode")
 _REBUILT_AT_ONCE = 1 << 16
+_Episodes = tuple[list[object], np.ndarray, np.ndarray]  # Their names, which one each row is in, and where they end.
 
 
 class SliceSampler(Sampler):
@@ -50,12 +49,12 @@ class SliceSampler(Sampler):
         self._end_key: Key = self.end_key or ("next", "done")
         self._id_keys = (self.traj_key,) if self.traj_key else () if self.end_key else _USUAL_IDS
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._links = np.zeros(0, np.uint8)
-        self._tails: dict[Any, int] = {}  # The latest row of each episode under way, by its id and env.
+        self._tails: dict[object, int] = {}  # The latest row of each episode under way, by its id and env.
         self._prune_at = 1024
 
-    def _stage(self, rows: Rows) -> Any:
+    def stage(self, rows: Rows) -> _Episodes:
         for key in (self.traj_key, self.end_key):
             if key is not None and key not in rows.leaves:
                 raise missing_key(key, rows.leaves, "SliceSampler")
@@ -70,10 +69,10 @@ class SliceSampler(Sampler):
         pairs, stream = np.unique(episode * rows.envs + np.arange(rows.size) % rows.envs, return_inverse=True)
         return list(zip(names[pairs // rows.envs].tolist(), (pairs % rows.envs).tolist(), strict=True)), stream, done
 
-    def _written(self, slots: Slots, staged: Any) -> None:
-        self._link(self.storage.write_count, *staged)
+    def written(self, slots: Array, staged: _Episodes) -> None:
+        self._link(self.storage.write_count - len(slots), *staged)
 
-    def _link(self, start: int, names: list[Any], stream: np.ndarray, done: np.ndarray) -> None:
+    def _link(self, start: int, names: list[object], stream: np.ndarray, done: np.ndarray) -> None:
         capacity, stop = self.storage.capacity, start + len(stream)
         tails = np.array([self._tails.pop(name, -1) for name in names], np.int64)
         back = links.distances_back(start, stream, done, tails, capacity)
@@ -87,21 +86,21 @@ class SliceSampler(Sampler):
             self._links[: len(old)] = old
         links.link(self._links, start, back, capacity)
 
-    def _restore(self, state: Any) -> None:
+    def restore(self, state: None) -> None:
         """The index follows from the rows, so it is not saved."""
         storage = self.storage
         stop, step = storage.write_count, -(-_REBUILT_AT_ONCE // storage.envs) * storage.envs
         for start in range(stop - len(storage), stop, step):
             slots = ring_slots(start, min(step, stop - start), storage.capacity)
-            leaves, form = storage._take(slots, (*self._id_keys, self._end_key))
-            self._link(start, *self._stage(Rows(leaves, form, len(slots), storage.envs)))
+            leaves, form = storage.take(slots, (*self._id_keys, self._end_key))
+            self._link(start, *self.stage(Rows(leaves, form, len(slots), storage.envs)))
 
-    def _edited(self) -> None:
-        self._clear()
-        self._restore(None)
+    def edited(self) -> None:
+        self.clear()
+        self.restore(None)
 
-    def _draw(self, count: int) -> tuple[Slots, Leaves]:
-        given: Any = self.slice_len or self.num_slices
+    def _pick(self, count: int) -> tuple[Array, Leaves]:
+        given = self.slice_len or self.num_slices or 1
         if count % given:
             name = "slice_len" if self.slice_len else "num_slices"
             raise InputError(f"The batch size, {count}, must be a multiple of {name}, {given}.")
@@ -124,12 +123,13 @@ class SliceSampler(Sampler):
             )
         return slots[:filled], {"ends": ends[:filled]}
 
-    def _annotate(self, leaves: Leaves, info: Leaves) -> None:
+    def draw(self, count: int) -> tuple[Leaves, Form, Leaves]:
+        leaves, form, info = super().draw(count)
         ends = info.pop("ends")
         if "is_init" in leaves:
             info["is_init"] = _marked(leaves["is_init"], np.roll(ends, 1))
         if self.truncated_key is None:
-            return
+            return leaves, form, info
         keys = self.truncated_key, beside(self.truncated_key, "done"), beside(self.truncated_key, "terminated")
         truncated, done, terminated = (leaves.get(key) for key in keys)
         if terminated is None:
@@ -137,10 +137,7 @@ class SliceSampler(Sampler):
             never = torch.from_numpy(np.zeros((len(ends), 1), bool))
             info[keys[2]] = never if done is None else done.bool() if truncated is None else done > truncated
         info[keys[0]], info[keys[1]] = _marked(truncated, ends), _marked(done, ends)
-
-    def _settings(self) -> dict[str, Any]:
-        names = "num_slices", "slice_len", "end_key", "traj_key", "truncated_key", "strict_length"
-        return {name: getattr(self, name) for name in names}
+        return leaves, form, info
 
 
 def _one_a_row(rows: Rows, key: Key) -> np.ndarray:

@@ -3,21 +3,22 @@
 import math
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from canter.data.encoding import DTYPES, Stream, dtype_name, numpy_view
-from canter.data.files import byte_chunks, read_into
+from canter.data.files import State, byte_chunks, read_into
 from canter.data.keys import Key, Leaves
-from canter.data.replay.room import check_disk, check_memory
-from canter.data.replay.rows import PLAIN, Form, Rows, as_tensor, holds_objects
-from canter.data.replay.storage import CPU, Slots, Storage
+from canter.data.replay.room import check_memory, check_room
+from canter.data.replay.rows import PLAIN, Array, Form, Rows, as_tensor, holds_objects
+from canter.data.replay.storage import CPU, Storage, capacity_for
 from canter.errors import InputError, suggest
 
 
@@ -25,14 +26,14 @@ class Field(NamedTuple):
     """One row's worth of a leaf. Python objects have no dtype."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: torch.dtype | None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (8 if self.dtype is None else self.dtype.itemsize)
 
 
-def _field_of(key: Key, value: Any) -> Field:
+def _field_of(key: Key, value: Array) -> Field:
     if holds_objects(value):
         return Field(value.shape[1:], None)
     try:
@@ -44,7 +45,7 @@ def _field_of(key: Key, value: Any) -> Field:
     return Field(tuple(value.shape[1:]), dtype)
 
 
-def _cast(key: Key, value: Any, dtype: Any) -> Any:
+def _cast(key: Key, value: Array, dtype: torch.dtype | None) -> Tensor:
     """Casts may round, and may not change the kind of number or wrap around."""
     given = _field_of(key, value).dtype
     if given is None or dtype is None or not torch.can_cast(given, dtype):
@@ -65,11 +66,11 @@ def _same_signs(cast: Tensor, value: Tensor) -> bool:
 class LazyTensorStorage(Storage):
     """Up to `max_size` rows in the memory of `device`. The first write fixes the keys, shapes and dtypes.
 
-    With `ndim=2` it takes batches of [envs, time], and knows which rows came from which env.
+    With `ndim=2` it takes batches of [envs, time], and knows which rows came from which env. `compilable` does as
+    the buffer's.
     """
 
-    _format = "columns"
-    _traceable = True
+    _on_host = False  # Whether the rows stay there, and only samples go to the device.
 
     def __init__(
         self, max_size: int, *, device: torch.device | str | int = "cpu", ndim: int = 1, compilable: bool = False
@@ -81,16 +82,9 @@ class LazyTensorStorage(Storage):
         self._tensors: dict[Key, Tensor] = {}
         self._arrays: dict[Key, np.ndarray] = {}
         self._disguised: dict[Key, torch.dtype] = {}  # Dtypes that NumPy lacks, and holds as integers.
-        self._home = self._memory_device()
-        self.on_device = self._home.type != "cpu"
+        self._home = CPU if self._on_host else self.device or CPU
+        self.on_device, self.traceable = self._home.type != "cpu", True
         self._start_clock(self._home, 0)
-
-    @property
-    def _row_dims(self) -> int:
-        return len(self._form.shape)
-
-    def _memory_device(self) -> torch.device:
-        return self.device or CPU
 
     def _allocate(self, sizes: list[int], rows: int) -> list[Tensor]:
         """A block of bytes for each column."""
@@ -106,24 +100,25 @@ class LazyTensorStorage(Storage):
         return fields
 
     def _lay_out(self, fields: dict[Key, Field], form: Form, envs: int) -> None:
-        rows, stored = self._capacity_for(envs), self._stored(fields)
-        numeric = {key: field for key, field in stored.items() if field.dtype is not None}
+        rows, stored = capacity_for(self, envs), self._stored(fields)
+        numeric = {key: dtype for key, (_, dtype) in stored.items() if dtype is not None}
         with torch.inference_mode(False):
             # No block is empty, since an empty one could not be viewed as another dtype.
-            blocks = self._allocate([max(rows * field.nbytes, 16) for field in numeric.values()], rows)
+            blocks = self._allocate([max(rows * stored[key].nbytes, 16) for key in numeric], rows)
             self._tensors = {
-                key: block.view(field.dtype)[: rows * math.prod(field.shape)].view(rows, *field.shape)
-                for (key, field), block in zip(numeric.items(), blocks, strict=True)
+                key: block.view(dtype)[: rows * math.prod(stored[key].shape)].view(rows, *stored[key].shape)
+                for (key, dtype), block in zip(numeric.items(), blocks, strict=True)
             }
         views = {} if self.on_device else {key: numpy_view(column) for key, column in self._tensors.items()}
-        self._disguised = {k: stored[k].dtype for k, v in views.items() if as_tensor(v[:0]).dtype != stored[k].dtype}
+        self._disguised = {k: numeric[k] for k, v in views.items() if as_tensor(v[:0]).dtype != numeric[k]}
         self._arrays = {
             key: views[key] if key in views else np.empty((rows, *field.shape), object)
             for key, field in stored.items()
             if key in views or key not in numeric
         }
         self._fields, self._form, self.capacity, self.envs = fields, form, rows, envs
-        self._traceable = type(self)._traceable and len(numeric) == len(stored)
+        # A graph can work only on tensors that are stored as they came.
+        self.traceable, self.row_dims = stored is fields and len(numeric) == len(stored), len(form.shape)
 
     def _refuse(self, rows: Rows) -> None:
         for key in rows.leaves:
@@ -137,12 +132,12 @@ class LazyTensorStorage(Storage):
             raise InputError(f"The write has {rows.envs} envs, and the buffer holds {self.envs}.")
         raise InputError(f"The write is a {rows.form.kind}, and the buffer holds rows of a {self._form.kind}.")
 
-    def _stage_all(self, batches: list[Rows]) -> list[Any]:
+    def stage(self, batches: list[Rows]) -> list[object]:
         if self._fields:
-            return super()._stage_all(batches)
+            return super().stage(batches)
         before = dict(vars(self))
         try:
-            return super()._stage_all(batches)
+            return super().stage(batches)
         except (InputError, KeyError):  # A first write that is refused does not fix the layout.
             vars(self).update(before)
             raise
@@ -169,7 +164,7 @@ class LazyTensorStorage(Storage):
     def _is_stored_as(self, key: Key, value: np.ndarray) -> bool:
         return key in self._arrays and self._arrays[key].dtype == value.dtype and key not in self._disguised
 
-    def _put(self, slots: Slots, staged: Leaves, in_order: bool = False) -> None:
+    def put(self, slots: Array, staged: Leaves, in_order: bool = False) -> None:
         if isinstance(slots, Tensor) or self.on_device:
             slots = torch.as_tensor(slots, device=self._home)
             for key, value in staged.items():
@@ -190,25 +185,22 @@ class LazyTensorStorage(Storage):
                 else:
                     column[start:], column[: count - room] = value[:room], value[room:]
 
-    def _put_step(self, leaves: Leaves) -> bool:
-        arrays, envs = self._arrays, self.envs
-        if (
-            not (self._traceable and self.has_rows and leaves.keys() == arrays.keys())
-            or self._disguised
-            or self.ndim == 1
-        ):
+    def append_step(self, leaves: Leaves) -> bool:
+        arrays, envs, counted = self._arrays, self.envs, self._count
+        plain = self.traceable and self.has_rows and self.ndim == 2 and not self._disguised
+        if counted is None or not plain or leaves.keys() != arrays.keys():
             return False
-        start = self._count[0] % self.capacity
+        start = counted[0] % self.capacity
         places = [(arrays[key][start : start + envs], value) for key, value in leaves.items()]
         for place, value in places:
             if place.shape != value.shape or place.dtype is not value.dtype:
                 return False
         for place, value in places:
             place[...] = value
-        self._count[0] += envs
+        counted[0] += envs
         return True
 
-    def _take(self, slots: Slots, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
+    def take(self, slots: Array, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
         leaves: Leaves = {}
         if isinstance(slots, Tensor) or self.on_device:
             slots = torch.as_tensor(slots, device=self._home)
@@ -225,16 +217,13 @@ class LazyTensorStorage(Storage):
                     leaves[key] = leaves[key].view(dtype)
         return leaves, self._form
 
-    def _settings(self) -> dict[str, Any]:
-        return {"max_size": self.max_size, "ndim": self.ndim}
-
-    def _state(self) -> dict[str, Any]:
+    def snapshot(self) -> State:
         columns: Leaves = {key: column[: len(self)] for key, column in self._arrays.items()}
         columns.update({key: Stream(byte_chunks(column[: len(self)])) for key, column in self._tensors.items()})
         fields = {key: (shape, dtype and dtype_name(dtype)) for key, (shape, dtype) in self._fields.items()}
         return {"form": tuple(self._form), "envs": self.envs, "fields": fields, "columns": columns}
 
-    def _restore(self, state: dict[str, Any], write_count: int) -> None:
+    def restore(self, state: State, write_count: int) -> None:
         fields = {key: Field(shape, dtype and DTYPES[dtype]) for key, (shape, dtype) in state["fields"].items()}
         self._lay_out(fields, Form(*state["form"]), state["envs"])
         self._start_clock(self._home, write_count)
@@ -252,6 +241,8 @@ class LazyMemmapStorage(LazyTensorStorage):
     storage is collected or the process ends, however it ends. To keep the rows, use the buffer's `dumps`.
     """
 
+    _on_host = True
+
     def __init__(
         self,
         max_size: int,
@@ -264,14 +255,12 @@ class LazyMemmapStorage(LazyTensorStorage):
         super().__init__(max_size, device=device, ndim=ndim, compilable=compilable)
         self.scratch_dir = scratch_dir
 
-    def _memory_device(self) -> torch.device:
-        return CPU
-
     def _allocate(self, sizes: list[int], rows: int) -> list[Tensor]:
         folder = self.scratch_dir or tempfile.gettempdir()
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            check_disk(sum(sizes), rows, folder)
+            advice = "give a scratch_dir on a larger disk, or use a CompressedListStorage"
+            check_room(sum(sizes), rows, shutil.disk_usage(folder).free, f"in {folder}", advice)
             return [_mapped(size, folder) for size in sizes]
         except OSError as error:
             raise InputError(f"The buffer's scratch file cannot be made in {folder}: {error}.") from error

@@ -22,7 +22,8 @@ _INFO = ("index", "write_count", "priority_weight")
 class TensorDictReplayBuffer(ReplayBuffer):
     """A `ReplayBuffer` of TensorDicts. What is read has "index", and a sample has the rest of its info too.
 
-    With a prioritised sampler, rows that are written with `priority_key` start with that priority.
+    With a prioritised sampler, rows that are written with `priority_key` start with that priority. The other
+    arguments, `kwargs`, are a `ReplayBuffer`'s.
     """
 
     def __init__(self, *, priority_key: Key = "td_error", **kwargs: Any) -> None:
@@ -40,7 +41,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         leaves = {key: value for key, value in rows.leaves.items() if key not in _INFO}
         return Rows(leaves, rows.form, rows.size, rows.envs)
 
-    def _present(self, leaves: Leaves, form: Form, batch: tuple[int, ...], info: Leaves) -> Any:
+    def _present(self, leaves: Leaves, form: Form, batch: tuple[int, ...], info: Leaves) -> object:
         if form.kind != "TensorDict":  # Rows of a list storage that are not alike.
             data = build(leaves, form, batch, self.storage.device)
             return data.update(info) if isinstance(data, TensorDictBase) else data
@@ -51,7 +52,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         return build(leaves, form, batch, self.storage.device)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """`update_priority` from a sample to which a loss has written `priority_key`."""
+        """`update_priority` from a sample, `data`, to which a loss has written `priority_key`."""
         if not self._prioritized:
             return
         index, priority, write_count = (data.get(key, None) for key in ("index", self.priority_key, "write_count"))
@@ -60,12 +61,12 @@ class TensorDictReplayBuffer(ReplayBuffer):
             raise missing_key(key, leaves_of(data), "update_tensordict_priority")
         self._update_priority(index, priority, write_count, self.priority_key)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {**super()._settings(), "priority_key": self.priority_key}
 
 
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """A `TensorDictReplayBuffer` with a `PrioritizedSampler`."""
+    """A `TensorDictReplayBuffer` with a `PrioritizedSampler`, which takes `alpha`, `beta`, `eps` and `reduction`."""
 
     def __init__(
         self,
@@ -83,11 +84,11 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
 
 def load_buffer(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> ReplayBuffer:
-    """The buffer that `dumps` saved, with the storage, sampler and batch size that it had, on the CPU or `device`."""
+    """The buffer that `dumps` saved in `path`, with its storage, sampler and batch size, on the CPU or `device`."""
     state = saving.read(Path(path))
-    storage = saving.empty_part(state["storage"], **({} if device is None else {"device": device}))
+    storage, sampler = saving.empty_parts(state, device)
     kind = TensorDictReplayBuffer if "priority_key" in state["buffer"] else ReplayBuffer
     with torch.random.fork_rng([]):
-        buffer = kind(storage=storage, sampler=saving.empty_part(state["sampler"]), **state["buffer"])
+        buffer = kind(storage=storage, sampler=sampler, **state["buffer"])
     saving.restore(Path(path), state, buffer.storage, buffer.sampler)
     return buffer
