@@ -44,7 +44,10 @@ def test_any_split_into_batches_gives_the_transitions_of_a_plain_loop(seed, leng
     pairing = AgentTransitions()
     found = torch.cat([pairing(batch)["agents"] for batch in steps.split(length, 1)])
     columns = found["observation"], found["next", "observation"], found["collector", "traj_ids"]
-    triples = sorted(zip(*(column.tolist() for column in columns), strict=True))
+    unsorted = list(zip(*(column.tolist() for column in columns), strict=True))
+    triples = sorted(unsorted)
+    # Agents may be interleaved in any way, but each episode's transitions come in order.
+    assert sorted(unsorted, key=lambda triple: triple[2]) == sorted(triples, key=lambda triple: triple[2])
     assert [triple[:2] for triple in triples] == [triple[:2] for triple in expected]
     links = {(ours[2], theirs[2]) for ours, theirs in zip(triples, expected, strict=True)}
     assert len(links) == len({ours for ours, _ in links}) == len({theirs for _, theirs in links})

@@ -64,6 +64,22 @@ def test_non_members(spec, value):
     assert not spec.is_in(value)
 
 
+@pytest.mark.parametrize(
+    "spec, value, nearest",
+    [
+        (Bounded(-1, 2, (3,)), [-5, 0.5, 9], [-1, 0.5, 2]),
+        (Bounded(0, 9, (3,), dtype=torch.int64), [-1, 2.6, 11], [0, 3, 9]),
+        (Unbounded((2,)), [-1e6, 0.5], [-1e6, 0.5]),
+        (Categorical(4, (3,)), [-1, 1.6, 7], [0, 2, 3]),
+        (MultiCategorical([2, 5]), [9, 9], [1, 4]),
+        (Binary(3), [-1, 0.4, 0.6], [0, 0, 1]),
+        (OneHot(3), [0.1, 0.7, 0.2], [False, True, False]),
+    ],
+)
+def test_projection_gives_the_nearest_member(spec, value, nearest):
+    assert spec.project(torch.tensor(value)).tolist() == nearest
+
+
 def test_integer_draws_are_uniform_and_include_both_bounds():
     counts = (Bounded(-1, 2, (), dtype=torch.int64).rand((8000,)) + 1).bincount()
     assert counts.tolist() == pytest.approx([2000] * 4, rel=0.08)
@@ -74,17 +90,17 @@ def test_changing_dtype_converts_the_bounds():
 
 
 @pytest.mark.parametrize(
-    "make",
+    "make, message",
     [
-        lambda: Bounded(1, 0),
-        lambda: Categorical(0),
-        lambda: OneHot(3, (2,)),
-        lambda: Bounded([0, 0], 1, (3,)),
-        Binary,
+        (lambda: Bounded(1, 0), "low must not exceed high"),
+        (lambda: Categorical(0), "at least one choice"),
+        (lambda: OneHot(3, (2,)), "must end in n=3"),
+        (lambda: Bounded([0, 0], 1, (3,)), r"\[2\] cannot expand to \[3\]"),
+        (Binary, "needs n or a shape"),
     ],
 )
-def test_impossible_specs_are_refused(make):
-    with pytest.raises(ValueError):
+def test_impossible_specs_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
         make()
 
 
@@ -98,6 +114,7 @@ def test_composite():
     assert not wide.is_in(wide.rand().exclude("a"))
     outside = TensorDict({"a": torch.tensor([2.0, 0.5]), ("b", "c"): torch.tensor(7), "text": "x"})
     assert spec.is_in(spec.project(outside))
+    assert (spec.project(outside)["a"].tolist(), spec.project(outside)["b", "c"]) == ([1, 0.5], 2)
     assert outside["a"][0] == 2
     copy = spec.clone()
     del copy["b", "c"]

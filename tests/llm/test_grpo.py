@@ -81,7 +81,7 @@ def test_every_term_and_gradient_against_each_sequence_alone(pad):
         tokens.append(torch.stack([-advantage * ratio, 0.1 * (gap.exp() - gap - 1), -0.01 * entropy]))
     expected = torch.cat(tokens, 1).mean(1)
     parameters = list(loss.parameters())
-    assert len(parameters) == len(list(model.parameters()))
+    assert list(map(id, parameters)) == list(map(id, model.parameters()))
     wanted = torch.autograd.grad(expected.sum(), parameters)
     for parts in ([data.copy()], loss.prepare(data).split(4)):
         names = ("loss_objective", "loss_kl_to_ref", "loss_entropy")

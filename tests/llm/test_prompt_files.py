@@ -31,6 +31,11 @@ def test_files_as_people_save_them(tmp_path, suffix, text):
         assert read(tmp_path, suffix, text.replace("\n", newline), encoding) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_every_byte_order_mark(tmp_path, encoding):
+    assert read(tmp_path, "txt", "\ufeffCafé\n\ufeff日本", encoding) == [{"prompt": "Café"}, {"prompt": "日本"}]
+
+
 @pytest.mark.parametrize("suffix, header", [("txt", ""), ("csv", "Prompt\r\n")])
 def test_a_prompt_a_line(tmp_path, suffix, header):
     found = read(tmp_path, suffix, f"{header}Smaller, 4 or 8?\r\n  \r\nCafé \r\n", "utf-8-sig")

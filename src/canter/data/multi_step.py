@@ -2,7 +2,6 @@
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from canter.data.columns import TRAJ_IDS, indexable_leaves, to_tensordict
@@ -71,9 +70,8 @@ class MultiStep(nn.Module):
             going = ~stops[last]
             last = last + going
             for key, reward in own.items():
-                sums[key] = torch.where(
-                    expand_as_right(going, reward), sums[key].add(reward[last], alpha=self.gamma**ahead), sums[key]
-                )
+                adding = going.view(going.shape + (1,) * (reward.ndim - 1))
+                sums[key] = torch.where(adding, sums[key].add(reward[last], alpha=self.gamma**ahead), sums[key])
 
         out, steps = dict(leaves), (last - first + 1).view(batch)
         for key in following:

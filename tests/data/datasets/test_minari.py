@@ -38,6 +38,7 @@ def test_a_real_dataset(door):
     assert torch.equal(data["next", "observation"][:-1][going], data["observation"][1:][going])
     last = minari.load_dataset(DOOR)[24].observations[-1]
     np.testing.assert_array_equal(data["next", "observation"][-1], last)
+    np.testing.assert_array_equal(data["action"], np.concatenate([each.actions for each in minari.load_dataset(DOOR)]))
 
 
 def test_nested_spaces_and_a_recording_that_just_stops(folder):

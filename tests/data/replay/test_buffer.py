@@ -128,7 +128,7 @@ def test_a_refused_first_write_does_not_fix_the_layout():
     with pytest.raises(InputError):
         buffer.extend([torch.ones(2), torch.ones(3)])
     buffer.add(torch.ones(5))
-    assert buffer[:].shape == (1, 5)
+    assert buffer[:].tolist() == [[1] * 5]
 
 
 def test_float64_and_arrays_are_cast_to_the_column():
@@ -181,7 +181,9 @@ def test_a_list_holds_anything():
 def test_rows_of_a_list_need_not_be_alike():
     buffer = TensorDictReplayBuffer(storage=ListStorage(4), batch_size=20)
     buffer.extend([TensorDict(tokens=torch.arange(n)) for n in (1, 2, 3)])
-    assert all(len(row["tokens"]) == row["index"] + 1 for row in buffer.sample())
+    batch = buffer.sample()
+    assert len(batch) == 20
+    assert [row["tokens"].tolist() for row in batch] == [list(range(row["index"] + 1)) for row in batch]
     padded = ReplayBuffer(collate_fn=lambda items: torch.nn.utils.rnn.pad_sequence(items, batch_first=True))
     padded.extend([torch.ones(1), torch.ones(2)])
     assert padded[:].tolist() == [[1, 0], [1, 1]]

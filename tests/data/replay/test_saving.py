@@ -62,7 +62,10 @@ def test_columns_load_onto_disk_and_under_another_sampler(tmp_path):
     filled().dumps(tmp_path)
     buffer = TensorDictReplayBuffer(storage=LazyMemmapStorage(8), sampler=PrioritizedSampler(8, 1, 1))
     buffer.loads(tmp_path)
-    assert set(buffer.sample(200)["n"].tolist()) == set(range(6))
+    assert (buffer[:] == filled()[:]).all()
+    batch = buffer.sample(200)
+    assert set(batch["n"].tolist()) == set(range(6))
+    assert batch["priority_weight"].tolist() == [1] * 200
 
 
 def test_a_refused_file_changes_nothing(tmp_path):

@@ -139,7 +139,7 @@ class ReplayBuffer:
         return self._write([in_time_order(leaves, PLAIN, self.storage.ndim)] if leaves else [])
 
     def add_leaves(self, leaves: Leaves) -> None:
-        """`add` for a storage with `ndim=2`, given one step of every env as a flat dict of tensors or arrays."""
+        """`add` for a storage with `ndim=2`, given one step of every env as flat `leaves`: tensors or arrays."""
         if type(self.sampler) is RandomSampler:
             with self._lock:
                 if self.storage.append_step(leaves):

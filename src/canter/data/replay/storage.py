@@ -112,7 +112,7 @@ class Storage:
         raise NotImplementedError
 
     def append_step(self, leaves: Leaves) -> bool:
-        """A short cut for one step of every env. Returns False, having done nothing, unless `leaves` fit as they are."""
+        """A short cut for one step of every env. Does nothing and returns False unless `leaves` fit as they are."""
         return False
 
     def take(self, slots: Array, keys: Collection[Key] | None = None) -> tuple[Leaves, Form]:
