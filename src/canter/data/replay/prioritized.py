@@ -15,7 +15,7 @@ from canter.data.keys import Key, Leaves
 from canter.data.replay.room import check_memory
 from canter.data.replay.rows import Array, Rows, as_tensor
 from canter.data.replay.samplers import Sampler
-from canter.data.replay.storage import CPU, Storage, positive, settings_of, tensor_length
+from canter.data.replay.storage import CPU, Storage, positive, tensor_length
 from canter.errors import InputError, suggest
 from canter.kernels.sum_tree import SumTree, TensorSumTree
 
@@ -194,7 +194,8 @@ class PrioritizedSampler(Sampler):
 
     def snapshot(self) -> State:
         masses = torch.as_tensor(self._tree.masses[: len(self.storage)]).to(CPU)
-        return {**settings_of(self), "masses": masses, "highest": float(self._tree.highest)}
+        settings = {"max_capacity": self.max_capacity, "alpha": self._alpha, "beta": float(self.beta), "eps": self._eps}
+        return {**settings, "reduction": self.reduction, "masses": masses, "highest": float(self._tree.highest)}
 
     def restore(self, state: State | None) -> None:
         slots = np.arange(len(self.storage), dtype=np.int64)

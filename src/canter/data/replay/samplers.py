@@ -1,5 +1,6 @@
 """What every sampler is, and the two that ignore what the rows hold."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from canter.data.keys import Leaves
 from canter.data.replay.rows import Array, Form, Rows
-from canter.data.replay.storage import CPU, Storage, settings_of, tensor_length
+from canter.data.replay.storage import CPU, Storage, tensor_length
 from canter.errors import InputError
 from canter.kernels import draws
 
@@ -58,7 +59,8 @@ class Sampler:
         """Take on a saved `state`, after `attach`. It is None if the rows were saved with another kind of sampler."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings_of(self).items())})"
+        names = [name for name in inspect.signature(type(self)).parameters if hasattr(self, name)]
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 class RandomSampler(Sampler):

@@ -11,23 +11,33 @@ from canter.data.replay.list_storage import CompressedListStorage, ListStorage
 from canter.data.replay.prioritized import PrioritizedSampler
 from canter.data.replay.samplers import RandomSampler, Sampler, SamplerWithoutReplacement
 from canter.data.replay.slices import SliceSampler
-from canter.data.replay.storage import Storage, own_class, settings_of
+from canter.data.replay.storage import UNBOUNDED, Storage
 from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
 from canter.errors import InputError
 
 _KIND, _VERSION = "replay buffer", 1
 _SAVED_ALIKE = {"LazyTensorStorage", "LazyMemmapStorage"}
-_PARTS: dict[str, type] = {
-    part.__name__: part
-    for part in (
-        *(ListStorage, CompressedListStorage, LazyTensorStorage, LazyMemmapStorage, FrameStackStorage),
-        *(RandomSampler, SamplerWithoutReplacement, SliceSampler, PrioritizedSampler),
-    )
+# The arguments that make an empty part like a saved one, on the CPU.
+_SETTINGS: dict[type, tuple[str, ...]] = {
+    ListStorage: ("max_size",),
+    CompressedListStorage: ("max_size", "compression_level"),
+    LazyTensorStorage: ("max_size", "ndim"),
+    LazyMemmapStorage: ("max_size", "ndim"),
+    FrameStackStorage: ("max_size", "ndim", "keys"),
+    RandomSampler: (),
+    SamplerWithoutReplacement: ("drop_last", "shuffle"),
+    SliceSampler: ("num_slices", "slice_len", "end_key", "traj_key", "truncated_key", "strict_length"),
+    PrioritizedSampler: ("max_capacity", "alpha", "beta", "eps", "reduction"),
 }
+_PARTS = {part.__name__: part for part in _SETTINGS}
 
 
 def _described(part: Storage | Sampler) -> State:
-    return {"class": own_class(part).__name__, "settings": settings_of(part), "state": part.snapshot()}
+    """A user's subclass is saved as the class that it comes from."""
+    kind = next((base for base in type(part).__mro__ if base in _SETTINGS), type(part))
+    found = {name: getattr(part, name) for name in _SETTINGS.get(kind, ())}
+    settings = {k: float(v) if k == "beta" else None if v == UNBOUNDED else v for k, v in found.items()}
+    return {"class": kind.__name__, "settings": settings}
 
 
 def save(folder: Path, storage: Storage, sampler: Sampler, buffer: State) -> None:
@@ -36,8 +46,8 @@ def save(folder: Path, storage: Storage, sampler: Sampler, buffer: State) -> Non
         "buffer": buffer,
         "write_count": storage.write_count,
         "counter": int(sampler.counter),
-        "storage": _described(storage),
-        "sampler": _described(sampler),
+        "storage": {**_described(storage), "state": storage.snapshot()},
+        "sampler": {**_described(sampler), "state": sampler.snapshot()},
     }
     save_state(folder, state, kind=_KIND, version=_VERSION)
 
@@ -55,9 +65,9 @@ def empty_parts(state: State, device: torch.device | str | None) -> tuple[Storag
 
 def restore(folder: Path, state: State, storage: Storage, sampler: Sampler) -> None:
     """Load into copies, which take the place of the originals only once all has gone well."""
-    saved, mine = state["storage"], settings_of(storage)
+    saved, (kind, mine) = state["storage"], _described(storage).values()
     fits = all(saved["settings"].get(name) == mine.get(name) for name in ("max_size", "ndim", "keys"))
-    if not fits or (len(classes := {saved["class"], own_class(storage).__name__}) > 1 and classes != _SAVED_ALIKE):
+    if not fits or (saved["class"] != kind and {saved["class"], kind} != _SAVED_ALIKE):
         raise InputError(
             f"The buffer in {folder} has a {saved['class']} with {saved['settings']}, which does not fit this "
             f"{type(storage).__name__} with {mine}. Make one like it, or call canter.data.load_buffer."
@@ -65,6 +75,7 @@ def restore(folder: Path, state: State, storage: Storage, sampler: Sampler) -> N
     new_storage, new_sampler = copy.copy(storage), copy.copy(sampler)
     new_storage.restore(saved["state"], state["write_count"])
     new_sampler.attach(new_storage, state["counter"], sampler.compilable)
-    new_sampler.restore(state["sampler"]["state"] if state["sampler"]["class"] == own_class(sampler).__name__ else None)
+    alike = state["sampler"]["class"] == _described(sampler)["class"]
+    new_sampler.restore(state["sampler"]["state"] if alike else None)
     vars(storage).update(vars(new_storage))
     vars(sampler).update(vars(new_sampler), storage=storage)

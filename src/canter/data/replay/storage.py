@@ -1,6 +1,5 @@
 """What every storage is: a ring of slots, and a count of the rows ever written. Slots are int64 and 1-D."""
 
-import inspect
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -139,18 +138,6 @@ def capacity_for(storage: Storage, envs: int) -> int:
     if envs > storage.max_size:
         raise InputError(f"A storage of max_size {storage.max_size} cannot hold one step of {envs} envs.")
     return storage.max_size // envs * envs
-
-
-def own_class(part: object) -> type:
-    """The class of a storage or sampler, or for a user's subclass the one that it comes from."""
-    return next(base for base in type(part).__mro__ if base.__module__.startswith("canter."))
-
-
-def settings_of(part: object) -> dict[str, object]:
-    """The arguments that make an empty storage or sampler like this one, wherever it is to be kept."""
-    names = inspect.signature(own_class(part)).parameters
-    found = {name: getattr(part, name) for name in names if name not in ("device", "scratch_dir", "compilable")}
-    return {k: v.item() if isinstance(v, Tensor) else None if v == UNBOUNDED else v for k, v in found.items()}
 
 
 def _along(index: object, length: int) -> np.ndarray:
