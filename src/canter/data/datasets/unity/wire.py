@@ -48,7 +48,6 @@ class Message(Protocol):
     """One of the messages above. Its class, and so its fields, exist only at run time."""
 
     def __getattr__(self, field: str) -> Any: ...
-    def SerializeToString(self) -> bytes: ...
 
 
 @cache

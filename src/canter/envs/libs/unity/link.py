@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
 
-from canter.data.datasets.unity.wire import messages, parse
+from canter.data.datasets.unity.wire import Message, messages, parse
 from canter.envs.libs.unity.player import Player
 from canter.errors import CanterError, InputError, require
 
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
 _VERSION = "1.5.0"
 _CARRY_ON, _CLOSING = 200, 400
 _POLL_SECONDS = 0.05
-
-
-class Message(Protocol):
-    """A protobuf message. Its class, and so its fields, exist only at run time."""
-
-    def __getattr__(self, field: str) -> Any: ...
 
 
 class UnityError(CanterError, RuntimeError):

@@ -6,8 +6,9 @@ import numpy as np
 
 from canter.data.columns import Row
 from canter.data.datasets.unity.behavior import Behavior
+from canter.data.datasets.unity.wire import Message
 from canter.envs.libs.unity.channels import Statistics
-from canter.envs.libs.unity.link import Link, Message
+from canter.envs.libs.unity.link import Link
 from canter.errors import InputError
 
 _STEP, _RESET = 0, 1
