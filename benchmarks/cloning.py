@@ -13,7 +13,7 @@ import canter
 from benchmarks import report
 from benchmarks.episodes import play
 from canter.data.datasets.unity.demo import read_demo, read_unity_demo
-from canter.training.collect import collect
+from canter.training.tools.collect import collect
 
 RECOVERED = 0.95  # Of the teacher's return.
 

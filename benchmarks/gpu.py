@@ -5,6 +5,7 @@ launch to the end of the device's work. `--device cpu` runs the same code, to wh
 """
 
 import argparse
+import contextlib
 import functools
 import statistics
 import time
@@ -18,30 +19,32 @@ from tensordict.nn import CudaGraphModule, NormalParamExtractor, TensorDictModul
 
 from benchmarks import report
 from benchmarks.workload import Library
-from canter.training.config import make_config
+from canter.training.loop.assembly import open_loop
+from canter.training.runs.config import make_config
 
 ENV, OBSERVATIONS, ACTIONS, BATCH, ROWS = "HalfCheetah-v5", 17, 6, 256, 2048
 Call = Callable[[], Any]
+OPEN = contextlib.ExitStack()  # The loops stay open until the process ends.
 torchrl = Library("torchrl")
 
 
-def trainer_of(algorithm: str, device: str, **settings: Any) -> Any:
+def loop_of(algorithm: str, device: str, **settings: Any) -> Any:
     config = make_config(algorithm, ENV, overrides={"device": device, "batch_size": BATCH, **settings})
-    return config.trainer(ENV, config.settings)
+    return OPEN.enter_context(open_loop(config.entry, ENV, config.settings))
 
 
 def canter_sac(device: str, compiled: bool) -> Call:
     settings = {"hidden": (256, 256), "warmup_steps": ROWS, "buffer_size": ROWS, "actor_delay": 1}
-    trainer = trainer_of("sac", device, compile=compiled, **settings)
-    while trainer.steps < ROWS:
-        trainer.iterate()
-    return functools.partial(trainer._update, True)
+    loop = loop_of("sac", device, compile=compiled, **settings)
+    while loop.steps < ROWS:
+        loop.iterate()
+    return functools.partial(loop.updates.take, 1)
 
 
 def canter_ppo(device: str, compiled: bool) -> Call:
-    trainer = trainer_of("ppo", device, compile=compiled, hidden=(64, 64))
-    samples = trainer._with_advantages(trainer.collect(trainer.collector)[0])
-    return functools.partial(trainer._update, {key: value[:BATCH] for key, value in samples.items()}, False)
+    loop = loop_of("ppo", device, compile=compiled, hidden=(64, 64))
+    samples = (learner := loop.learners[""]).with_advantages(loop.envs.collect(0).batches[""])
+    return functools.partial(learner.gradient_step, {key: value[:BATCH] for key, value in samples.items()}, False)
 
 
 def torchrl_actor(width: int, activation: type) -> Any:

@@ -133,17 +133,18 @@ def length_reward(prompt: str, response: str) -> float:
 
 
 def _canter_steps(device: str, steps: int, folder: Path) -> list[float]:
-    from canter.training.config import make_config
-    from canter.training.grpo import GRPOTrainer
+    from canter.training.loop.assembly import open_loop
+    from canter.training.runs.config import make_config
 
     (folder / "prompts.json").write_text(json.dumps(STEP_PROMPTS))
     settings = {"prompts_per_step": 2, "max_new_tokens": STEP_TOKENS, "lr": 1e-6, "device": device}
     settings.update(prompts=folder / "prompts.json", reward="benchmarks.llm:length_reward")
-    trainer, seconds = GRPOTrainer(MODEL, make_config("grpo", MODEL, overrides=settings).settings), []
-    for _ in range(steps):
-        start = time.perf_counter()
-        assert trainer.iterate().metrics["uniform_groups"] == 0
-        seconds.append(time.perf_counter() - start)
+    config, seconds = make_config("grpo", MODEL, overrides=settings), []
+    with open_loop(config.entry, MODEL, config.settings) as loop:
+        for _ in range(steps):
+            start = time.perf_counter()
+            assert loop.iterate().metrics["uniform_groups"] == 0
+            seconds.append(time.perf_counter() - start)
     return seconds
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import canter
 from benchmarks import report
 from benchmarks.episodes import play
-from canter.training.collect import collect
+from canter.training.tools.collect import collect
 
 ENV = "Pendulum-v1"
 

@@ -21,8 +21,8 @@ import canter
 from canter import data
 from canter.envs import ExplorationType, set_exploration_type
 from canter.training.api import evaluate
-from canter.training.collect import collect
-from canter.training.folder import RunFolder
+from canter.training.runs.folder import RunFolder
+from canter.training.tools.collect import collect
 from tests.fixture_envs import draw
 
 FIXTURES = Path(__file__).resolve().with_name("fixtures")

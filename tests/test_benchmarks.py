@@ -15,7 +15,7 @@ from benchmarks.races.results import Result
 from benchmarks.races.settings import RACES
 from benchmarks.races.turns import Runner, run_phase
 from benchmarks.sides import Timing, _check_same
-from canter.training.config import make_config
+from canter.training.runs.config import make_config
 
 
 def family(title, *ratios, **options):

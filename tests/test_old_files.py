@@ -12,10 +12,10 @@ import torch
 import canter
 from canter.data import load_buffer
 from canter.errors import InputError
-from canter.training.algorithms import summaries
+from canter.training.algorithms.registry import summaries
 from canter.training.api import evaluate, resume
-from canter.training.export import export
-from canter.training.folder import RunFolder
+from canter.training.runs.folder import RunFolder
+from canter.training.tools.export import export
 from tests.make_fixtures import EPISODES, FIXTURES, buffer_rows, furnish, scores_of
 
 RUNS = sorted(path.name for path in FIXTURES.glob("run-*"))

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import canter
 from canter.cli.parser import build
-from canter.training.agent import Agent
-from canter.training.algorithms import algorithms
+from canter.training.agents.agent import Agent
+from canter.training.algorithms.registry import algorithms
 from canter.training.api import Run
 
 RECORD = Path(__file__).with_name("public_api.txt")
+BUILT_IN = algorithms()  # Before any test registers its own.
 PACKAGES = [
     "data",
+    "graphs",
     "modules",
     "envs",
     "envs.transforms",
@@ -53,9 +55,13 @@ def describe(name, value, seen):
             yield from describe(f"{name}.{key}", getattr(member, "__func__", member), seen)
 
 
-def public_api():
-    seen = set()
-    for name, value in {"train": canter.train, "load": canter.load}.items():
+class Forgetful(set):
+    def add(self, value):
+        pass
+
+
+def public_api(seen):
+    for name, value in {"train": canter.train, "load": canter.load, "register": canter.register}.items():
         yield from describe(f"canter.{name}", value, seen)
     for name, returned in {"canter.train()": Run, "canter.load()": Agent}.items():  # Users never construct these.
         yield from (line for line in describe(name, returned, seen) if not line.startswith(f"{name}("))
@@ -66,18 +72,19 @@ def public_api():
             yield from describe(f"{package}.{name}", getattr(module, name), seen)
     for name, command in build()[1].items():
         yield from (f"$ canter {name} {flag}" for flag in command.flags())
-    for entry in algorithms():
+    for entry in BUILT_IN:
         for env in entry.envs or [""]:
             flags = build(entry.name, env)[1]["train"].flags()
             yield from (" ".join(f"$ canter train {entry.name} {env} {flag}".split()) for flag in flags)
 
 
 def test_nothing_public_has_changed():
-    recorded, present = set(RECORD.read_text().splitlines()), set(public_api())
-    assert sorted(recorded - present) == [], "These were promised, and are gone or changed."
+    recorded, present = set(RECORD.read_text().splitlines()), set(public_api(set()))
+    # What a class inherits is described where it is first met, and that may have been another class.
+    assert sorted(recorded - set(public_api(Forgetful()))) == [], "These were promised, and are gone or changed."
     assert sorted(present - recorded) == [], "These are new. Record them with: python -m tests.test_public_api"
 
 
 if __name__ == "__main__":
     recorded = RECORD.read_text().splitlines() if RECORD.exists() else []
-    RECORD.write_text("".join(f"{line}\n" for line in sorted({*recorded, *public_api()})))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted({*recorded, *public_api(set())})))

@@ -7,9 +7,10 @@ import pytest
 # The rest are in their packages' `__all__`, and so in public_api.txt.
 SHOWN = {
     "canter.envs.base": ["ArrayEnv"],
+    "canter.training.algorithms.policy_gradient": ["OnPolicyLearner"],
     "canter.training.on_policy": ["A2CTrainer"],
     "canter.training.settings.base": ["Algorithm", "setting"],
-    "canter.training.settings.on_policy": ["A2CSettings"],
+    "canter.training.settings.on_policy": ["A2CSettings", "OnPolicySettings"],
 }
 
 

@@ -15,6 +15,7 @@ import canter
 from canter.collectors import RayCollector, WorkerError
 from canter.errors import InputError
 from tests import toy_envs
+from tests.make_fixtures import GAMES, PPO
 from tests.worker_envs import Chatty, counting, faulty, noted, running, telling, wait_until
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray may only run where there is no way out."
@@ -114,3 +115,9 @@ class TestTwoNodes:
             collector.next()
         assert fault == "block" or time.time() - next(tmp_path.glob("failed-*")).stat().st_mtime < 5
         wait_until(lambda: not running(processes))
+
+
+def test_groups_of_agents_train_on_ray_as_they_do_in_workers(tmp_path):
+    settings = {**PPO, "central_critic": True, "workers": 2, "num_envs": 4, "steps": 192}
+    runs = [canter.train("ppo", GAMES, out=tmp_path / f"run{where}", ray=where, **settings) for where in ("", "local")]
+    torch.testing.assert_close(*[canter.load(run).policy.state_dict() for run in runs], rtol=0, atol=0)

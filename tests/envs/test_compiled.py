@@ -12,7 +12,7 @@ from canter.data import Bounded, Unbounded
 from canter.envs import CompiledEnv, GymEnv, check_env_specs
 from canter.errors import InputError
 from canter.training.api import evaluate
-from canter.training.sources import make_batch, make_env
+from canter.training.sources.envs import make_batch, make_env
 
 names = pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
 

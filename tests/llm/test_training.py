@@ -13,7 +13,7 @@ import canter
 from canter.cli.main import main
 from canter.errors import CanterError, InputError
 from canter.training import api
-from canter.training.folder import RunFolder
+from canter.training.runs.folder import RunFolder
 from tests.toy_models import letter_tokenizer, small_model
 
 REWARDS = "tests.toy_models"

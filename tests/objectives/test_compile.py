@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from canter import objectives
 from canter.modules import MLP, ValueOperator
-from canter.training.hardware import has_cxx_compiler
+from canter.training.loop.hardware import has_cxx_compiler
 from tests.objectives.test_policy_gradient import batch, networks, outputs_and_gradients
 from tests.objectives.test_value import cartpole_batch, random_inputs
 

@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from canter.training.driver import Progress
+    from rich.console import Group
+
+    from canter.training.loop.driver import Progress
 
 _REDRAW_SECONDS = 0.2
 _LINE_SECONDS = 2.0
@@ -46,7 +48,7 @@ def _figures(progress: "Progress", pace: _Pace) -> dict[str, str]:
     }
 
 
-def _panel(title: str, progress: "Progress", pace: _Pace) -> Any:
+def _panel(title: str, progress: "Progress", pace: _Pace) -> "Group":
     from rich.console import Group
     from rich.panel import Panel
     from rich.progress_bar import ProgressBar

@@ -4,23 +4,26 @@ import argparse
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from canter._startup import import_trainers
 from canter.cli.display import display
 from canter.cli.parser import parse
 from canter.errors import CanterError, InputError
-from canter.training.config import make_config
+from canter.training.runs.config import make_config
+
+if TYPE_CHECKING:
+    from canter.training.api import Run
 
 
-def _print_return(summary: dict[str, Any]) -> None:
+def _print_return(summary: Mapping[str, object]) -> None:
     if summary["eval_episodes"]:
         mean, std = summary["eval_return_mean"], summary["eval_return_std"]
         print(f"Return {mean:.2f} +/- {std:.2f} over {summary['eval_episodes']} episodes")
 
 
-def _print_run(run: Any) -> None:
+def _print_run(run: "Run") -> None:
     print(f"Trained for {run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s, into {run.path}")
     _print_return(run.summary)
 
@@ -34,7 +37,7 @@ def _train(args: argparse.Namespace) -> None:
         raise InputError("--seeds names a seed twice.")
     import_trainers(freeze=True)
     from canter.training.api import start
-    from canter.training.folder import check_unused, new_folder
+    from canter.training.runs.folder import check_unused, new_folder
 
     root = args.out
     if args.seeds:
@@ -62,7 +65,7 @@ def _resume(args: argparse.Namespace) -> None:
 def _eval(args: argparse.Namespace) -> None:
     import_trainers(freeze=True)
     from canter.training.api import Saved, evaluate
-    from canter.training.video import film
+    from canter.training.tools.video import film
 
     if args.video is not None:
         saved = Saved.open(args.run, args.best)
@@ -75,7 +78,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 def _collect(args: argparse.Namespace) -> None:
     import_trainers(freeze=True)
-    from canter.training.collect import collect
+    from canter.training.tools.collect import collect
 
     options = {
         name: getattr(args, name) for name in ("steps", "random_fraction", "deterministic", "seed", "env", "best")
@@ -88,14 +91,14 @@ def _collect(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     import_trainers(freeze=True)
     from canter.training.api import load
-    from canter.training.export import export
+    from canter.training.tools.export import export
 
     inputs, outputs = export(load(args.run, best=args.best), args.file, args.group)
     print(f"Wrote {args.file}, from a batch of {', '.join(inputs)} to {', '.join(outputs)}")
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from canter.training.plot import plot
+    from canter.training.tools.plot import plot
 
     plot(args.runs, args.out, args.metric)
     print(f"Wrote {args.out}")

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import canter
 from canter.errors import InputError, suggest
-from canter.training.algorithms import algorithms, find_algorithm, summaries
-from canter.training.config import PRESETS
+from canter.training.algorithms.registry import algorithms, find_algorithm, summaries
+from canter.training.runs.config import PRESETS
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
 _RESUME_FLAGS = [
@@ -38,12 +38,12 @@ def count(text: str) -> int:
     return int(float(text))
 
 
-def _add_setting(parser: Any, field: dataclasses.Field[Any]) -> None:
+def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any]) -> None:
     default, name = field.default, field.name.replace("_", "-")
     shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
     choices = f": {', '.join(field.metadata['choices'])}" if field.metadata["choices"] else ""
     text = f"{field.metadata['help']}{choices}".replace("%", "%%") + (f" ({shown})" if shown else "")
-    options: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "TEXT"}.get(field.type)}  # type: ignore[arg-type]
+    options: dict[str, Any] = {"metavar": "N" if field.type is int else "X" if field.type is float else "TEXT"}
     if field.type is bool:
         options = {"action": argparse.BooleanOptionalAction}
     elif isinstance(default, tuple):
@@ -51,7 +51,7 @@ def _add_setting(parser: Any, field: dataclasses.Field[Any]) -> None:
     parser.add_argument(f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options)
 
 
-def _add_train(commands: Any, algorithm: str | None, env: str) -> Parser:
+def _add_train(commands: "argparse._SubParsersAction[Parser]", algorithm: str | None, env: str) -> Parser:
     listing = "".join(f"\n  {name:<10} {summary}" for name, summary in summaries().items())
     parser = commands.add_parser(
         "train",
@@ -75,7 +75,7 @@ def _add_train(commands: Any, algorithm: str | None, env: str) -> Parser:
     return parser
 
 
-def _add_run_command(commands: Any, name: str, summary: str) -> Parser:
+def _add_run_command(commands: "argparse._SubParsersAction[Parser]", name: str, summary: str) -> Parser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--env", metavar="ENV", help="an env to use in place of the run's")

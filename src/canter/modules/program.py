@@ -48,6 +48,9 @@ class Batch:
     groups: Groups | None = None
 
 
+BatchShape = Batch
+
+
 @dataclass(frozen=True)
 class Opaque:
     """Anything that takes a TensorDict."""

@@ -26,7 +26,7 @@ class OffPolicyLoss(LossModule):
     """
 
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
-    _squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
+    squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:
         super().__init__(reduction)
@@ -92,7 +92,7 @@ class OffPolicyLoss(LossModule):
     def _errors(self, predicted: Tensor, target: Tensor, values: Leaves) -> Tensor:
         """Each critic's distance to the target, [critics, *samples]. The largest error becomes the priority."""
         gaps = predicted.detach() - target
-        values[self.tensor_keys.priority] = (gaps.square_() if self._squares_td_error else gaps.abs_()).amax(0)
+        values[self.tensor_keys.priority] = (gaps.square_() if self.squares_td_error else gaps.abs_()).amax(0)
         return self._distance(predicted, target.expand_as(predicted))
 
 

@@ -81,4 +81,4 @@ class REDQLoss(SoftLoss):
 class REDQLoss_deprecated(REDQLoss):
     """REDQ's older formulation. It measures the entropy at s alone, not at s and s', and logs less."""
 
-    _older, _squares_td_error = True, False
+    _older, squares_td_error = True, False

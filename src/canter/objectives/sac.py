@@ -16,7 +16,7 @@ class SACLoss(SoftLoss):
     the critics' summed distances to r + gamma V'(s'). Also "loss_alpha", "alpha" and "entropy".
     """
 
-    _squares_td_error = False
+    squares_td_error = False
 
     def __init__(
         self,

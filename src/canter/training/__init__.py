@@ -1,1 +1,1 @@
-"""Whole training runs: settings, trainers and run folders. Importing it does not import torch."""
+"""Training by name: agents, sources, algorithms, loops, runs and tools."""

@@ -11,28 +11,31 @@ from typing import Any
 import numpy as np
 import torch
 
+from canter.data.files import State
 from canter.errors import InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
-from canter.training import tensorboard, trust
-from canter.training.config import Config, make_config
-from canter.training.driver import Driver, Progress, Watch, return_statistics
-from canter.training.folder import RunFolder, check_unused
-from canter.training.group_sources import check_scene_outside
-from canter.training.hardware import choose_threads
-from canter.training.randomness import eval_seed, seed_everything
-from canter.training.settings.base import Settings, changed
-from canter.training.sources import name_of
-from canter.training.trainer import Trainer
+from canter.training.loop import tensorboard
+from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop
+from canter.training.loop.base import Loop
+from canter.training.loop.driver import Driver, Progress, Watch, return_statistics
+from canter.training.loop.hardware import choose_threads
+from canter.training.loop.randomness import eval_seed, seed_everything
+from canter.training.runs import trust
+from canter.training.runs.config import Config, make_config
+from canter.training.runs.folder import RunFolder, check_unused
+from canter.training.settings.base import AgentSettings, Settings, changed
+from canter.training.settings.grpo import GRPOSettings
+from canter.training.sources.envs import EnvSource, name_of
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It can be passed wherever a run's folder can."""
+    """A finished run: its folder's `path`, and its `summary`. It can be passed wherever a run's folder can."""
 
     path: Path
-    summary: dict[str, Any]
+    summary: State
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -40,18 +43,18 @@ class Run:
 
 def train(
     algorithm: str,
-    env: Any,
+    env: EnvSource,
     *,
     out: PathLike | None = None,
     preset: str = "default",
     config: PathLike | None = None,
-    callback: Callable[[dict[str, Any]], Any] | None = None,
-    **settings: Any,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    **settings: object,
 ) -> Run:
-    """Train an agent into a new run folder, `out` or one under runs/.
+    """Train an agent with the `algorithm` of that name, into a new run folder, `out` or one under runs/.
 
     `env` is a name as on the command line, a function that makes a Gymnasium or Canter env, or an env
-    to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the preset.
+    to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
     `callback` is given each row of metrics as it is logged, and ends training early by returning True.
     """
     chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
@@ -65,7 +68,7 @@ def train(
 
 
 def load(run: PathLike, *, best: bool = False) -> Any:
-    """The agent in a run's latest checkpoint, or its best. No env is made, and no code from the folder is run."""
+    """The agent in a `run`'s latest checkpoint, or its `best`. No env is made, and no code from the folder is run."""
     return Saved.open(run, best).agent()
 
 
@@ -76,18 +79,18 @@ class Saved:
     folder: RunFolder
     config: Config
     checkpoint: Path
-    state: dict[str, Any]
+    state: State
 
     @classmethod
     def open(cls, run: PathLike, best: bool = False) -> "Saved":
         folder = RunFolder(run)
         return cls(folder, folder.config(), *(folder.best() if best else folder.latest()))
 
-    def agent(self) -> Any:
+    def agent(self) -> object:
         with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
-            return self.config.trainer.load_agent(self.config.settings, self.state["trainer"], self.checkpoint)
+            return load_agent(self.config.entry, self.config.settings, self.state["trainer"])
 
-    def source(self, given: Any = None) -> Any:
+    def source(self, given: EnvSource | None = None) -> EnvSource:
         """What to make envs from: `given`, or else the run's own name if that is safe to call."""
         return _source(given, self.config, self.folder)
 
@@ -97,23 +100,24 @@ class Saved:
         return eval_seed(self.config.settings.seed if given is None else given)
 
 
-def start(config: Config, env: Any, out: Path | None, watch: Watch = None) -> Run:
+def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None) -> Run:
     if out is not None:
         check_unused(out)
-    # The trainer comes first, so that a run that cannot start leaves no folder behind.
-    with _trainer(config, env) as trainer:
+    # The loop comes first, so that a run that cannot start leaves no folder behind.
+    with started(config, env) as loop:
         folder = RunFolder.create(out, config)
         with folder.locked():
-            return Run(folder.path, Driver(trainer, folder, watch).run())
+            return Run(folder.path, Driver(loop, folder, watch).run())
 
 
-def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: Any) -> Run:
+def resume(run: PathLike, *, env: EnvSource | None = None, watch: Watch = None, **changes: object) -> Run:
     """Carry on from a run's latest checkpoint. `changes` may set `steps` and `device`, among others."""
     folder = RunFolder(run)
     config = _reopened(folder, changes)
     config.settings.check()
     # A cluster answers with pickles, so joining one is like running its code.
-    if (cluster := getattr(config.settings, "ray", "")) not in ("", "local") and "ray" not in changes:
+    cluster = config.settings.ray if isinstance(config.settings, AgentSettings) else ""
+    if cluster not in ("", "local") and "ray" not in changes:
         raise InputError(
             f"{folder.path} names the Ray cluster {cluster!r}, which is not joined unasked. "
             "Pass --ray ADDRESS, or --ray '' to run here."
@@ -123,8 +127,8 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
         saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
         if saved is not None and "steps" in changes and config.settings.steps < saved[1]["steps"]:
             raise InputError(f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that.")
-        with _trainer(config, _source(env, config, folder)) as trainer:
-            driver = Driver(trainer, folder, watch)
+        with started(config, _source(env, config, folder)) as loop:
+            driver = Driver(loop, folder, watch)
             if saved is not None:
                 driver.restore(*saved)
             folder.write_config(config)
@@ -132,35 +136,41 @@ def resume(run: PathLike, *, env: Any = None, watch: Watch = None, **changes: An
 
 
 def evaluate(
-    run: PathLike, *, episodes: int = 100, seed: int | None = None, env: Any = None, best: bool = False, **changes: Any
-) -> dict[str, Any]:
+    run: PathLike,
+    *,
+    episodes: int = 100,
+    seed: int | None = None,
+    env: EnvSource | None = None,
+    best: bool = False,
+    **changes: object,
+) -> State:
     """Play the deterministic policy of the latest checkpoint, or the best. `changes` may set a model's `reward`."""
     if episodes < 1:
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best)
     settings, state = _reopened(saved.folder, changes).settings, saved.state["trainer"]
     with _as_set(settings, saved.config.env):
-        arguments = saved.source(env), settings, state, saved.checkpoint, episodes, saved.seed(seed)
-        return {"steps": saved.state["steps"], **return_statistics(saved.config.trainer.evaluate_saved(*arguments))}
+        returns = evaluate_saved(saved.config.entry, saved.source(env), settings, state, episodes, saved.seed(seed))
+        return {"steps": saved.state["steps"], **return_statistics(returns)}
 
 
-def _reopened(folder: RunFolder, changes: dict[str, Any]) -> Config:
+def _reopened(folder: RunFolder, changes: State) -> Config:
     """A run's configuration with the user's changes. Any reward in it is safe to call."""
     config = folder.config()
-    if "reward" not in changes:
-        trust.check_reward(getattr(config.settings, "reward", ""), folder.path)
-    elif not hasattr(config.settings, "reward"):
+    if isinstance(config.settings, GRPOSettings):
+        if "reward" not in changes:
+            trust.check_reward(config.settings.reward, folder.path)
+    elif "reward" in changes:
         raise InputError(f"{folder.path} takes its rewards from its env. Only a grpo run has a reward function.")
     return dataclasses.replace(config, settings=changed(config.settings, changes))
 
 
-def _source(given: Any, config: Config, folder: RunFolder) -> Any:
+def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSource:
     if given is not None:
         return given
     if not config.env:
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
     trust.check_env(config.env, folder.path)
-    check_scene_outside(config.env, folder.path)
     return config.env
 
 
@@ -170,19 +180,18 @@ def _as_set(settings: Settings, env: object) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(choose_threads(settings, env))
     try:
-        with cpu_graphs(getattr(settings, "graphs", True) and are_enabled()):
+        with cpu_graphs(are_enabled() and (not isinstance(settings, AgentSettings) or settings.graphs)):
             yield
     finally:
         torch.set_num_threads(before)
 
 
 @contextlib.contextmanager
-def _trainer(config: Config, env: Any) -> Iterator[Trainer]:
+def started(config: Config, env: EnvSource) -> Iterator[Loop]:
+    """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
-    kind = config.trainer
-    trainer = kind.__new__(kind)  # In two steps, so that a half-built trainer is closed too.
-    with _as_set(config.settings, env), contextlib.closing(trainer):
+    with _as_set(config.settings, env):
         seed_everything(config.settings.seed)
-        trainer.__init__(env, config.settings)
-        yield trainer
+        with open_loop(config.entry, env, config.settings) as loop:
+            yield loop

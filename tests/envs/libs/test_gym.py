@@ -53,7 +53,7 @@ def test_any_space_round_trips(space, categorical):
     env = SerialEnv(2, lambda: GymWrapper(Echo(space), categorical))
     check_env_specs(env)
     data, member = env.rand_step(env.reset()), env.envs[0]
-    sent, echoed = member._actions.read(to_row(data), 1), member._observations.read(to_row(data["next"]), 1)
+    sent, echoed = member.action_codec.read(to_row(data), 1), member.observation_codec.read(to_row(data["next"]), 1)
     assert data_equivalence(sent, echoed, exact=True)
 
 

@@ -13,7 +13,7 @@ from canter.envs import DMControlEnv, GymEnv, GymWrapper, check_env_specs
 from canter.envs.libs.atari import AtariFrames
 from canter.envs.libs.gym import make_gymnasium
 from canter.errors import InputError, MissingExtraError
-from canter.training.sources import make_env
+from canter.training.sources.envs import make_env
 from tests.toy_envs import Counting
 
 

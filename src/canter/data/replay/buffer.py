@@ -192,6 +192,11 @@ class ReplayBuffer:
         leaves.update(info)
         return leaves
 
+    def sample_apart(self, batch_size: int | None = None) -> tuple[Leaves, Leaves]:
+        """`sample_leaves` for a `batch_size`, as the leaves and the info, so that no name in one hides the other's."""
+        leaves, _, info = self._sample(batch_size)
+        return leaves, info
+
     def __iter__(self) -> Iterator[Any]:
         """Samples: to the end of a pass for a sampler without replacement, and without end for the others."""
         while True:

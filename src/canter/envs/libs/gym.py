@@ -48,17 +48,17 @@ class GymWrapper(ArrayEnv):
         self._seed: int | None = None
         self._reset_takes = () if size else ("seed", "options")
         name = "pixels" if _is_rgb(seen) else "observation"
-        self._observations = Codec.of_space(seen, name, categorical_action_encoding)
-        taken = [path_of(part.key)[0] for part in self._observations.parts]
-        self._actions = Codec.of_space(acted, "action", categorical_action_encoding, taken)
-        self.observation_spec = self._observations.spec.expand(size)
-        self.action_spec = self._actions.spec.expand(size)
+        self.observation_codec = Codec.of_space(seen, name, categorical_action_encoding)
+        taken = [path_of(part.key)[0] for part in self.observation_codec.parts]
+        self.action_codec = Codec.of_space(acted, "action", categorical_action_encoding, taken)
+        self.observation_spec = self.observation_codec.spec.expand(size)
+        self.action_spec = self.action_codec.spec.expand(size)
         self.done_spec = flags_spec(size)
         self._use(env)
 
     def _use(self, env: Any) -> None:
         self._env, forms = env, self.row_layout.forms("observation")
-        self._vector = VectorStepper(env, self._observations, self._actions, forms) if self.batch_size else None
+        self._vector = VectorStepper(env, self.observation_codec, self.action_codec, forms) if self.batch_size else None
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `unwrapped`.
@@ -73,7 +73,7 @@ class GymWrapper(ArrayEnv):
         elif mask:
             observation, _ = self._env.reset(**{"seed": self._seed, **self._reset_keywords})
             self._seed = None
-            self._observations.write(observation, out, ...)
+            self.observation_codec.write(observation, out, ...)
         return out
 
     def _step_arrays(self, row: Row) -> Row:
@@ -91,8 +91,8 @@ class GymWrapper(ArrayEnv):
             super().step_row_into(row, out, index)
 
     def _simulate(self, row: Row, out: Row, index: Index) -> None:
-        observation, reward, terminated, truncated, _ = self._env.step(self._actions.read(row, index))
-        self._observations.write(observation, out, index)
+        observation, reward, terminated, truncated, _ = self._env.step(self.action_codec.read(row, index))
+        self.observation_codec.write(observation, out, index)
         out["reward"][index] = reward
         if terminated or truncated:  # The flags start out False.
             out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated

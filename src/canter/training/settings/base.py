@@ -1,10 +1,11 @@
 """Declaring settings, and reading their values from flags, files and keywords."""
 
 import dataclasses
-import importlib
+import itertools
 import math
 import numbers
 import os
+import pkgutil
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,8 +26,11 @@ _TRUTH = {
 }
 
 
-def setting(default: Any, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
-    """A field of type bool, int, float, str or tuple[int, ...]. Numbers lie from `low` to `high`."""
+def setting(default: object, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
+    """A field of type bool, int, float, str or tuple[int, ...], with its `default` and a line of `help`.
+
+    Numbers lie from `low` to `high`, and text is one of `choices` if there are any.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
 
 
@@ -49,6 +53,11 @@ class Settings:
         if self.eval_every and not self.eval_episodes:
             raise InputError("eval_every asks for evaluations, which eval_episodes=0 skips. Change one of them.")
 
+    @property
+    def work(self) -> float:
+        """Roughly how many multiply-adds a gradient step's forward pass takes."""
+        return math.inf
+
 
 @dataclass(frozen=True)
 class AgentSettings(Settings):
@@ -70,27 +79,49 @@ class AgentSettings(Settings):
         if self.restarts and not (self.workers or self.ray):
             raise InputError("restarts replaces workers, and there are none. Set workers or ray too.")
 
+    @property
+    def work(self) -> float:
+        return sum(a * b for a, b in itertools.pairwise(self.hidden)) * vars(self).get("batch_size", 256)
+
+
+@dataclass(frozen=True)
+class DatasetSettings(AgentSettings):
+    """What every run on a dataset has."""
+
+    dataset: str = setting("", "a Minari id, or the folder of a saved buffer")
+
+    def check(self) -> None:
+        super().check()
+        if not self.dataset:
+            raise InputError(
+                f"Offline training needs --dataset: {self.__dataclass_fields__['dataset'].metadata['help']}."
+            )
+        refuse(self, ("workers", "ray", "restarts"), "offline training, which collects nothing")
+
 
 @dataclass(frozen=True)
 class Algorithm:
-    """Its trainer is named, not imported, so that the command line starts without torch."""
+    """What `canter.train` knows by `name`, and the command line describes by `summary`.
+
+    The class of its `settings` says which loop it trains in. Its `learner` is a class, or "module:Class" so that the
+    command line can start without torch. With `envs`, this form serves only envs whose names start with one of those.
+    """
 
     name: str
     summary: str
     settings: type[Settings]
-    trainer_name: str  # module:class, under canter.training.
-    envs: tuple[str, ...] = ()  # If given, this form serves only envs whose names start so.
+    learner: type | str
+    envs: tuple[str, ...] = ()
 
-    @property
-    def trainer(self) -> Any:
-        module, name = self.trainer_name.split(":")
-        return getattr(importlib.import_module(f"canter.training.{module}"), name)
+    def learner_class(self) -> Any:
+        """The class itself, of whichever kind its loop takes."""
+        return pkgutil.resolve_name(self.learner) if isinstance(self.learner, str) else self.learner
 
 
 def refuse(settings: Settings, names: tuple[str, ...], what: str) -> None:
     """Raise if any of these general settings is switched on, rather than ignore it."""
     for name in names:
-        if getattr(settings, name, None):
+        if getattr(settings, name):
             raise InputError(f"The setting {name} is not available for {what}.")
 
 
@@ -98,7 +129,7 @@ def canonical(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
-def changed(settings: SettingsT, changes: Mapping[str, Any], source: str = "") -> SettingsT:
+def changed(settings: SettingsT, changes: Mapping[str, object], source: str = "") -> SettingsT:
     """A copy with some values replaced. Values may be text. `source` starts any error's message."""
     fields = {field.name: field for field in dataclasses.fields(settings)}
     parsed = {}
@@ -115,7 +146,7 @@ def changed(settings: SettingsT, changes: Mapping[str, Any], source: str = "") -
     return dataclasses.replace(settings, **parsed)
 
 
-def _parse(value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
+def _parse(value: object, kind: object, rules: Mapping[str, Any]) -> Any:
     """Raises a ValueError whose message is what the value should have been."""
     if typing.get_origin(kind) is tuple:
         items = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
@@ -135,7 +166,7 @@ def _parse(value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     return _number(value, kind, rules["low"], rules["high"])
 
 
-def _number(value: Any, kind: type, low: float, high: float) -> Any:
+def _number(value: object, kind: object, low: float, high: float) -> float:
     wanted = "a whole number" if kind is int else "a number"
     wanted += f" from {low:g} to {high:.10g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
     try:
@@ -144,4 +175,4 @@ def _number(value: Any, kind: type, low: float, high: float) -> Any:
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high) or (kind is int and not number.is_integer()):
         raise ValueError(wanted)
-    return kind(number)
+    return int(number) if kind is int else number

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
+from canter.training.settings.base import DatasetSettings, setting
 from canter.training.settings.multi_agent import UnitySettings
 
 
 @dataclass(frozen=True)
-class BCSettings(AgentSettings):
+class BCSettings(DatasetSettings):
     steps: int = setting(5_000, "gradient steps to train for", low=1)
     dataset: str = setting("", "a Unity .demo file, a Minari id, or the folder of a saved buffer")
     alignment: str = setting(
@@ -20,12 +19,6 @@ class BCSettings(AgentSettings):
         0.1, "share of the data held out; the weights that fit it best are kept. 0 keeps the last", high=0.9
     )
 
-    def check(self) -> None:
-        super().check()
-        if not self.dataset:
-            raise InputError("bc needs --dataset: a Unity .demo file, a Minari id, or the folder of a saved buffer.")
-        refuse(self, ("workers", "ray", "restarts"), "bc, which collects nothing")
-
 
 @dataclass(frozen=True)
 class GroupBCSettings(BCSettings):
@@ -35,10 +28,3 @@ class GroupBCSettings(BCSettings):
 @dataclass(frozen=True)
 class UnityBCSettings(UnitySettings, GroupBCSettings):
     steps: int = setting(5_000, "gradient steps to train for", low=1)
-
-
-ALGORITHMS = [
-    Algorithm("bc", "behaviour cloning from a dataset or a Unity recording", BCSettings, "cloning:BCTrainer"),
-    Algorithm("bc", "cloning for a group", GroupBCSettings, "group_cloning:GroupBCTrainer", ("pettingzoo:",)),
-    Algorithm("bc", "cloning for a behaviour", UnityBCSettings, "group_cloning:GroupBCTrainer", ("unity:",)),
-]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import Algorithm, Settings, setting
+from canter.training.settings.base import Settings, setting
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,3 @@ class GRPOSettings(Settings):
         for name, form in (("prompts", "FILE"), ("reward", "module:function")):
             if not getattr(self, name):
                 raise InputError(f"GRPO needs --{name} {form}.")
-
-
-ALGORITHMS = [
-    Algorithm("grpo", "group relative policy optimisation of a language model", GRPOSettings, "grpo:GRPOTrainer")
-]

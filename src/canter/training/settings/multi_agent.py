@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
+from canter.training.settings.base import AgentSettings, refuse, setting
 from canter.training.settings.on_policy import PPOSettings
 
 
@@ -46,8 +46,8 @@ class GroupPPOSettings(PPOSettings):
 
     def check(self) -> None:
         super().check()
-        # Batches differ in size with the agents that decided, and are collected in this process.
-        refuse(self, ("compile", "workers", "ray", "restarts"), "groups of agents")
+        # A new worker could not answer the decisions that its agents were waiting on.
+        refuse(self, ("restarts",), "groups of agents")
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,3 @@ class UnityPPOSettings(UnitySettings, GroupPPOSettings):
     steps: int = setting(1_000_000, "decisions to train for, counted over all agents", low=1)
     num_envs: int = setting(1, "players run side by side", low=1)
     rollout_steps: int = setting(256, "steps of each player between updates", low=1)
-
-
-ALGORITHMS = [
-    Algorithm("ppo", "PPO for each group", GroupPPOSettings, "multi_agent:GroupTrainer", ("pettingzoo:",)),
-    Algorithm("ppo", "PPO for each behaviour", UnityPPOSettings, "multi_agent:GroupTrainer", ("unity:",)),
-]

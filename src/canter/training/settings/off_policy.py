@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Algorithm, refuse, setting
+from canter.training.settings.base import AgentSettings, DatasetSettings, setting
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class OffPolicySettings(ReplaySettings):
                 f"{self.num_envs * self.rollout_steps} transitions."
             )
 
+    @property
+    def clips_rewards(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True)
 class DQNSettings(OffPolicySettings):
@@ -57,16 +61,27 @@ class DQNSettings(OffPolicySettings):
     exploration_fraction: float = setting(0.2, "share of the steps over which that chance falls", high=1)
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]")
 
+    @property
+    def clips_rewards(self) -> bool:
+        return self.clip_rewards
+
 
 @dataclass(frozen=True)
-class DDPGSettings(OffPolicySettings):
+class DeterministicSettings(OffPolicySettings):
+    """Of an actor that explores by added noise."""
+
     noise: float = setting(0.1, "deviation of the exploration noise, bounds being 1")
     noise_type: str = setting("normal", "ou is correlated in time", choices=("normal", "ou"))
     actor_delay: int = setting(1, "gradient steps for each that also moves the actor and the targets", low=1)
 
 
 @dataclass(frozen=True)
-class TD3Settings(DDPGSettings):
+class DDPGSettings(DeterministicSettings):
+    """It has no more."""
+
+
+@dataclass(frozen=True)
+class TD3Settings(DeterministicSettings):
     actor_delay: int = setting(2, "gradient steps for each that also moves the actor and the targets", low=1)
     target_noise: float = setting(0.2, "deviation of the noise on the target's action")
     target_noise_clip: float = setting(0.5, "limit of that noise")
@@ -81,7 +96,9 @@ class SACSettings(OffPolicySettings):
 
 
 @dataclass(frozen=True)
-class REDQSettings(SACSettings):
+class REDQSettings(OffPolicySettings):
+    alpha: float = setting(1.0, "first weight of the entropy", low=1e-12)
+    fixed_alpha: bool = setting(False, "keep that weight, rather than learn it")
     updates_per_step: float = setting(20.0, "gradient steps for each env step", low=1e-6)
     rollout_steps: int = setting(1, "steps of each env between rounds of updates", low=1)
     lr: float = setting(3e-4, "Adam's learning rate")
@@ -96,16 +113,9 @@ class REDQSettings(SACSettings):
 
 
 @dataclass(frozen=True)
-class OfflineSettings(ReplaySettings):
+class OfflineSettings(ReplaySettings, DatasetSettings):
     steps: int = setting(100_000, "gradient steps to train for", low=1)
-    dataset: str = setting("", "a Minari id, or the folder of a saved buffer")
     lr: float = setting(3e-4, "Adam's learning rate")
-
-    def check(self) -> None:
-        super().check()
-        if not self.dataset:
-            raise InputError("Offline training needs --dataset: a Minari id, or the folder of a saved buffer.")
-        refuse(self, ("workers", "ray", "restarts"), "offline training, which collects nothing")
 
 
 @dataclass(frozen=True)
@@ -119,14 +129,3 @@ class CQLSettings(OfflineSettings):
 class IQLSettings(OfflineSettings):
     expectile: float = setting(0.7, "which expectile of Q the value follows", low=0.01, high=0.99)
     temperature: float = setting(3.0, "how sharply actions are weighted by their advantage; 0 clones the data")
-
-
-ALGORITHMS = [
-    Algorithm("dqn", "deep Q-learning, for discrete actions", DQNSettings, "off_policy:DQNTrainer"),
-    Algorithm("ddpg", "deep deterministic policy gradients", DDPGSettings, "off_policy:DDPGTrainer"),
-    Algorithm("td3", "twin delayed DDPG", TD3Settings, "off_policy:TD3Trainer"),
-    Algorithm("sac", "soft actor-critic", SACSettings, "off_policy:SACTrainer"),
-    Algorithm("redq", "SAC with many critics and updates", REDQSettings, "off_policy:REDQTrainer"),
-    Algorithm("cql", "conservative Q-learning, from a dataset", CQLSettings, "offline:CQLTrainer"),
-    Algorithm("iql", "implicit Q-learning, from a dataset", IQLSettings, "offline:IQLTrainer"),
-]

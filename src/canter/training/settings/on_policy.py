@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import AgentSettings, Algorithm, setting
+from canter.training.settings.base import AgentSettings, setting
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,11 @@ class OnPolicySettings(AgentSettings):
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; returns are reported unclipped")
     log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
+
+    @property
+    def trace_decay(self) -> float:
+        """The advantage estimate's lambda. Without a setting for it, returns are sums of real rewards."""
+        return vars(self).get("gae_lambda", 1.0)
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,3 @@ class ReinforceSettings(OnPolicySettings):
     num_envs: int = setting(8, "envs stepped side by side", low=1)
     rollout_steps: int = setting(256, "steps of each env between updates", low=1)
     lr: float = setting(3e-3, "Adam's learning rate")
-
-
-ALGORITHMS = [
-    Algorithm("ppo", "proximal policy optimisation", PPOSettings, "on_policy:PPOTrainer"),
-    Algorithm("a2c", "advantage actor-critic", A2CSettings, "on_policy:A2CTrainer"),
-    Algorithm("reinforce", "REINFORCE with a baseline", ReinforceSettings, "on_policy:ReinforceTrainer"),
-]

@@ -11,7 +11,7 @@ from canter.cli.main import main
 from canter.data import LazyTensorStorage, TensorDictReplayBuffer, read_unity_demo
 from canter.errors import InputError
 from canter.training.api import evaluate, resume
-from canter.training.collect import collect
+from canter.training.tools.collect import collect
 from tests.envs.libs.unity import wire
 
 

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from canter.training.group_sources import check_scene_outside
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,8 +11,7 @@ import canter
 from canter.cli.main import main
 from canter.errors import DivergedError, InputError
 from canter.training.api import evaluate, resume
-from canter.training.group_sources import check_scene_outside
-from canter.training.multi_agent import team_view
+from canter.training.loop.groups import team_view
 from tests.envs.libs.unity.player import build
 
 MATCHER, CHOOSER = "Matcher?team=0", "Chooser?team=0"
@@ -137,7 +137,8 @@ def test_a_run_may_name_only_a_unity_build_or_module_outside_itself(stand_in, tm
         (["unity:editor", "--num-envs", "2"], "Editor just 1"),
         (["unity:editor", "--env-parameters", "gravity"], "must be NAME=X"),
         (["pettingzoo:absent_module"], "no module named"),
-        (["unity:editor", "--compile"], "compile is not available"),
+        (["unity:editor", "--workers", "2"], "neither the Editor nor a port"),
+        (["unity:editor", "--workers", "2", "--restarts", "1"], "restarts is not available"),
         (["pettingzoo:"], "pettingzoo:MODULE"),
     ],
 )

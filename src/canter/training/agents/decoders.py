@@ -1,0 +1,118 @@
+"""How a network's draws go back to the env as actions, and stored actions become draws again."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.keys import Key, Leaves
+from canter.data.specs import Bounded
+from canter.errors import InputError
+from canter.training.agents.heads import ToBounds, ToSpec, choice_counts, head_for
+from canter.training.agents.task import Task
+
+ACTION, MASK = "_action", "_mask"
+_MOST_CHOICES = 4096
+
+
+class Decoder(nn.Module):
+    """Calling it with the values of the keys in `draws` gives a tuple of the env's actions."""
+
+    draws: list[Key] = [ACTION]
+    width: int  # Of the network's output.
+
+    def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
+        """The way back."""
+        raise NotImplementedError
+
+    def masks(self, observations: Sequence[Tensor]) -> Leaves:
+        """What the actor reads of the observations that rule choices out."""
+        return {}
+
+
+class SeparateActions(Decoder):
+    """A distribution for each part of the action."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self._masks = task.mask_places()
+        pairs = zip(task.action_specs.values(), self._masks, strict=True)
+        self.heads = [head_for(spec, place is not None) for spec, place in pairs]
+        self.parts = nn.ModuleList(head.part for head in self.heads)
+        self.draws, self.width = [f"_draw_{i}" for i in range(len(self.heads))], sum(x.width for x in self.heads)
+
+    def forward(self, *draws: Tensor) -> tuple[Tensor, ...]:
+        return tuple(head.part(draw) for head, draw in zip(self.heads, draws, strict=True))
+
+    def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
+        return [head.part.encode(action) for head, action in zip(self.heads, actions, strict=True)]
+
+    def masks(self, observations: Sequence[Tensor]) -> Leaves:
+        return {f"{MASK}_{i}": observations[place] for i, place in enumerate(self._masks) if place is not None}
+
+
+class ContinuousAction(Decoder):
+    """All parts as one vector in [-1, 1]."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        for key, spec in task.action_specs.items():
+            if choice_counts(spec) is not None:
+                raise InputError(f"This algorithm needs continuous actions, but {key!r} is {spec}. Try dqn or ppo.")
+            if not (isinstance(spec, Bounded) and (spec.high.double() - spec.low.double() < 1e30).all()):
+                raise InputError(f"This algorithm needs bounded actions, but {key!r} is {spec}. Try ppo.")
+        self._parts = [ToBounds(spec) for spec in task.action_specs.values()]
+        self.parts, self.widths = nn.ModuleList(self._parts), [part.shape.numel() for part in self._parts]
+        self.width = sum(self.widths)
+
+    def forward(self, action: Tensor) -> tuple[Tensor, ...]:
+        return tuple(part(piece) for part, piece in zip(self._parts, action.split(self.widths, -1), strict=True))
+
+    def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.cat([part.encode(action) for part, action in zip(self._parts, actions, strict=True)], -1)]
+
+
+class DiscreteAction(Decoder):
+    """All parts as one index among the combinations of their choices."""
+
+    table: Tensor
+    strides: Tensor
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.counts: list[int] = []
+        self.masked: dict[int, slice] = {}  # For each mask's place among the observations, the choices that it covers.
+        self.widths = []
+        for (key, spec), place in zip(task.action_specs.items(), task.mask_places(), strict=True):
+            if (counts := choice_counts(spec)) is None:
+                raise InputError(f"DQN needs discrete actions, but {key!r} is {spec}. Try sac, td3 or ppo.")
+            if place is not None:
+                self.masked.setdefault(place, slice(len(self.counts), len(self.counts) + len(counts)))
+            self.counts += counts
+            self.widths.append(len(counts))
+        self.width = math.prod(self.counts)
+        if self.width > _MOST_CHOICES:
+            raise InputError(f"The action has {self.width:,} combinations, and DQN takes {_MOST_CHOICES:,}. Try ppo.")
+        self._parts = [ToSpec(spec) for spec in task.action_specs.values()]
+        table = list(itertools.product(*map(range, self.counts)))
+        strides = [math.prod(self.counts[i + 1 :]) for i in range(len(self.counts))]
+        self.register_buffer("table", torch.tensor(table), persistent=False)
+        self.register_buffer("strides", torch.tensor(strides), persistent=False)
+
+    def forward(self, index: Tensor) -> tuple[Tensor, ...]:
+        pieces = nn.functional.embedding(index, self.table).split(self.widths, -1)
+        return tuple(part(piece) for part, piece in zip(self._parts, pieces, strict=True))
+
+    def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
+        choices = [part.encode(action) for part, action in zip(self._parts, actions, strict=True)]
+        return [(torch.cat(choices, -1) * self.strides).sum(-1)]
+
+    def masks(self, observations: Sequence[Tensor]) -> Leaves:
+        """Which combinations are allowed. Each mask holds its choices' options end to end."""
+        verdicts = []
+        for place, choices in self.masked.items():
+            options = observations[place].bool().split(self.counts[choices], -1)
+            verdicts += [one[..., column] for one, column in zip(options, self.table.T[choices], strict=True)]
+        return {MASK: torch.stack(verdicts).all(0)} if verdicts else {}

@@ -1,0 +1,152 @@
+"""The one place where networks are built, and the four kinds of policy that are made of them."""
+
+import math
+
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from torch import Tensor, nn
+
+from canter.data import Bounded, Categorical
+from canter.modules import (
+    MLP,
+    AdditiveGaussianModule,
+    EGreedyModule,
+    IndependentNormal,
+    OrnsteinUhlenbeckProcessModule,
+    QValueModule,
+    TanhNormal,
+    ValueOperator,
+)
+from canter.training.agents.decoders import ACTION, MASK, ContinuousAction, DiscreteAction, SeparateActions
+from canter.training.agents.encoder import FEATURES, Encoder
+from canter.training.agents.heads import WithScale
+from canter.training.agents.policy import Policy
+from canter.training.agents.task import Task
+from canter.training.agents.vision import Vision, VisionNetwork
+from canter.training.settings.base import AgentSettings
+from canter.training.settings.off_policy import DeterministicSettings, DQNSettings
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+TEAM = "_team"  # What a central critic sees of the other agents.
+_SEEN = "_seen"  # The features after the convolutions.
+_OU_PULL = 0.15
+
+
+def make_network(
+    inputs: Encoder | int, outputs: int, settings: AgentSettings, last_gain: float | None = None, extra_inputs: int = 0
+) -> nn.Module:
+    """A network of an encoder's features, or of that many values, and then of `extra_inputs` more, such as an action.
+
+    Images pass through convolutions first. With `last_gain`, weights start orthogonal and the last layer's are scaled.
+    """
+    if isinstance(inputs, Encoder) and inputs.images:
+        vision = Vision(inputs.images, inputs.width, orthogonal=last_gain is not None)
+        return VisionNetwork(vision, make_network(vision.out_features, outputs, settings, last_gain, extra_inputs))
+    width = (inputs.width if isinstance(inputs, Encoder) else inputs) + extra_inputs
+    mlp = MLP(width, outputs, num_cells=settings.hidden, activation_class=ACTIVATIONS[settings.activation])
+    layers = [layer for layer in mlp if isinstance(layer, nn.Linear)]
+    for layer in layers if last_gain is not None else ():
+        nn.init.orthogonal_(layer.weight, last_gain if last_gain and layer is layers[-1] else math.sqrt(2))
+        nn.init.zeros_(layer.bias)
+    return mlp
+
+
+def _encoder(task: Task, settings: AgentSettings) -> Encoder:
+    return Encoder(list(task.observation_specs.values()), settings.normalize_observations)
+
+
+class _Split(nn.Module):
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        self.widths = widths
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.split(self.widths, -1)
+
+
+def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Policy:
+    """One network, with a distribution for each part of the action. Each step stores its draws and features."""
+    encoder, decoder = _encoder(task, settings), SeparateActions(task)
+    network = make_network(encoder, decoder.width, settings, last_gain=0.01)
+    steps, reads, outputs = {}, FEATURES, [f"_output_{i}" for i in range(len(decoder.heads))]
+    if isinstance(network, VisionNetwork):  # A step of its own, which the critic shares.
+        steps["vision"], reads, network = TensorDictModule(network.vision, [FEATURES], [_SEEN]), _SEEN, network.mlp
+    split = nn.Sequential(network, _Split([head.width for head in decoder.heads])) if outputs[1:] else network
+    steps["network"] = TensorDictModule(split, [reads], outputs)
+    written = [] if encoder.images else [FEATURES]  # An image's features are as large as the image.
+    for i, head in enumerate(decoder.heads):
+        inputs = {"logits": outputs[i], **({"mask": f"{MASK}_{i}"} if head.masked else {})}
+        if head.continuous:
+            inputs = {"loc": outputs[i], "scale": f"_scale_{i}"}
+            steps[f"scale_{i}"] = TensorDictModule(WithScale(head.width, log_std), [outputs[i]], list(inputs.values()))
+        written += [f"_draw_{i}", f"_log_prob_{i}"]
+        steps[f"draw_{i}"] = ProbabilisticTensorDictModule(
+            inputs,
+            [decoder.draws[i]],
+            distribution_class=head.family,
+            distribution_kwargs=head.options,
+            return_log_prob=True,
+            log_prob_key=written[-1],
+        )
+    return Policy(task, encoder, TensorDictSequential(steps), decoder, written)
+
+
+def greedy_policy(task: Task, settings: DQNSettings) -> Policy:
+    """The best of a Q-network's allowed actions, or with a falling chance a random one."""
+    encoder, decoder = _encoder(task, settings), DiscreteAction(task)
+    spec, mask = Categorical(decoder.width), MASK if decoder.masked else None
+    written = ["action_value", "chosen_action_value"]
+    actor = TensorDictSequential(
+        TensorDictModule(make_network(encoder, decoder.width, settings), [FEATURES], written[:1]),
+        QValueModule(action_mask_key=mask, out_keys=[ACTION, *written], spec=spec),
+    )
+    falling = max(1, round(settings.exploration_fraction * settings.steps))
+    exploration = EGreedyModule(spec, 1.0, settings.final_epsilon, falling, action_key=ACTION, action_mask_key=mask)
+    return Policy(task, encoder, actor, decoder, written, exploration)
+
+
+def deterministic_policy(task: Task, settings: DeterministicSettings) -> Policy:
+    """A squashed network's output, with noise added while exploring."""
+    encoder, decoder = _encoder(task, settings), ContinuousAction(task)
+    network = nn.Sequential(make_network(encoder, decoder.width, settings), nn.Tanh())
+    level = Bounded(-1, 1, (decoder.width,)), settings.noise, settings.noise
+    noise: TensorDictModule = AdditiveGaussianModule(*level, action_key=ACTION)
+    if settings.noise_type == "ou":
+        sigma = math.sqrt(_OU_PULL * (2 - _OU_PULL))  # The process then has a deviation of 1.
+        noise = OrnsteinUhlenbeckProcessModule(
+            *level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None
+        )
+    return Policy(task, encoder, TensorDictModule(network, [FEATURES], [ACTION]), decoder, exploration=noise)
+
+
+class _LocAndScale(nn.Module):
+    def forward(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        loc, log_scale = outputs.chunk(2, -1)
+        return loc, log_scale.clamp(-10, 2).exp()
+
+
+def normal_policy(task: Task, settings: AgentSettings, squashed: bool = True) -> Policy:
+    """A normal that is `squashed` into the bounds, or else a plain one around a squashed mean."""
+    encoder, decoder, written = _encoder(task, settings), ContinuousAction(task), ["loc", "scale"]
+    network = make_network(encoder, decoder.width * (1 + squashed), settings)
+    head = [_LocAndScale()] if squashed else [nn.Tanh(), WithScale(decoder.width, 0.0)]
+    actor = TensorDictSequential(
+        TensorDictModule(nn.Sequential(network, *head), [FEATURES], written),
+        ProbabilisticTensorDictModule(
+            written, [ACTION], distribution_class=TanhNormal if squashed else IndependentNormal
+        ),
+    )
+    return Policy(task, encoder, actor, decoder, written)
+
+
+def value_critic(policy: Policy, settings: AgentSettings, team_width: int = 0) -> TensorDictModuleBase:
+    """For a stochastic policy, whose convolutions it shares. One that sees a team as well has its own."""
+    if team_width or not policy.encoder.images:
+        network = make_network(policy.encoder, 1, settings, 1.0, team_width)
+        return ValueOperator(network, [FEATURES, TEAM] if team_width else [FEATURES])
+    vision = policy.actor["vision"]
+    return TensorDictSequential(vision, ValueOperator(make_network(vision.out_features, 1, settings, 1.0), [_SEEN]))
+
+
+def q_critics(policy: Policy, settings: AgentSettings, count: int) -> list[TensorDictModule]:
+    networks = [make_network(policy.encoder, 1, settings, extra_inputs=policy.decoder.width) for _ in range(count)]
+    return [TensorDictModule(network, [FEATURES, ACTION], ["state_action_value"]) for network in networks]

@@ -1,0 +1,96 @@
+"""A policy, in named parts.
+
+Observations go in and actions come out by position. Between them, and in the batches that learners are handed, every
+name is Canter's own, so none can meet a name of the user's.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import Tensor, nn
+
+from canter.data.keys import Key, Leaves, as_keys, inside
+from canter.modules.program import BatchShape, flatten, run
+from canter.training.agents.decoders import Decoder
+from canter.training.agents.encoder import FEATURES, Encoder
+from canter.training.agents.task import Task
+
+
+class _Parts(nn.Module):
+    def __init__(
+        self,
+        encoder: Encoder,
+        actor: TensorDictModuleBase,
+        exploration: TensorDictModule | None,
+        decoder: Decoder,
+        carried: list[Key],
+        written: list[Key],
+    ) -> None:
+        super().__init__()
+        self.encoder, self.memory, self.actor, self.exploration = encoder, nn.Identity(), actor, exploration
+        self.decoder, self._carried, self._written = decoder, carried, written
+        self._steps = [step for part in (actor, exploration) if part is not None for step in flatten(part)]
+
+    def inputs(self, observations: Sequence[Tensor]) -> Leaves:
+        return {FEATURES: self.memory(self.encoder(*observations)), **self.decoder.masks(observations)}
+
+    def forward(self, *leaves: Tensor | None) -> tuple[Tensor, ...]:
+        count = len(leaves) - len(self._carried)
+        values = self.inputs([leaf for leaf in leaves[:count] if leaf is not None])
+        values.update({key: x for key, x in zip(self._carried, leaves[count:], strict=True) if x is not None})
+        run(self._steps, values, BatchShape(values[FEATURES].shape[:-1]))
+        return *self.decoder(*[values[key] for key in self.decoder.draws]), *[values[key] for key in self._written]
+
+
+class Policy(TensorDictModule):
+    """From the env's observations to its actions, and to what else a learner or a user wants of each step.
+
+    The `encoder` makes features of the observations, which pass through `memory`. The `actor` draws from those,
+    `exploration` perturbs its draws, and the `decoder` puts them in the env's terms. `stored` says where a row has each
+    further output: under its own name, unless the env has taken that.
+    """
+
+    encoder: Encoder
+    memory: nn.Module
+    actor: TensorDictModuleBase
+    exploration: TensorDictModule | None
+    decoder: Decoder
+
+    def __init__(
+        self,
+        task: Task,
+        encoder: Encoder,
+        actor: TensorDictModuleBase,
+        decoder: Decoder,
+        written: Sequence[str] = (),
+        exploration: TensorDictModule | None = None,
+    ) -> None:
+        # What exploration writes besides the draw is its state, which it reads back on the next step.
+        carried = [key for key in as_keys(getattr(exploration, "out_keys", None)) if key not in decoder.draws]
+        stored: dict[Key, Key] = {key: task.free_name(str(key)) for key in (*written, *carried)}
+        parts = _Parts(encoder, actor, exploration, decoder, carried, list(stored))
+        reads = [*task.observation_specs, *[stored[key] for key in carried]]
+        super().__init__(parts, reads, [*task.action_specs, *stored.values()])
+        self.task, self.stored = task, stored
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.scale.device
+
+    def inputs(self, batch: Leaves) -> Leaves:
+        """What the actor and the critics read, from the observations of a learner's batch."""
+        return self.module.inputs([batch[key] for key in self.task.observation_keys])
+
+    def next_inputs(self, batch: Leaves) -> Leaves:
+        """The same under "next", from the observations that followed."""
+        return {("next", str(key)): value for key, value in self.inputs(inside(batch, "next")).items()}
+
+    def draws(self, batch: Leaves) -> Leaves:
+        """What the actor must draw for the env to receive the actions of a learner's batch."""
+        found = self.decoder.encode([batch[key] for key in self.task.action_keys])
+        return dict(zip(self.decoder.draws, found, strict=True))
+
+    def observe(self, batch: Leaves) -> None:
+        """Learn the statistics of the observations of a learner's batch."""
+        self.encoder.observe(*[batch[key] for key in self.task.observation_keys])

@@ -1,0 +1,88 @@
+"""Networks for observations that hold images."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from canter.data.specs import Bounded, TensorSpec, Unbounded
+from canter.modules.convnet import ConvNet
+
+_SMALLEST_SIDE = 8
+# Channels, kernels and strides: those of Mnih et al. (2015), which need a side of 36, and a pair for smaller images.
+_LARGE = [32, 64, 64], [8, 4, 3], [4, 2, 1]
+_SMALL = [16, 32], [4, 3], [2, 1]
+
+
+@dataclass(frozen=True)
+class Image:
+    """An observation's shape, seen as planes of `height` x `width`."""
+
+    shape: tuple[int, ...]
+    channels_last: bool
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "Image | None":
+        """Bytes with two or more dimensions are an image, and so are floats in [0, 1] with three or more."""
+        shape = tuple(spec.shape)
+        if spec.dtype is torch.uint8:
+            fits = isinstance(spec, Bounded | Unbounded) and len(shape) >= 2
+        else:
+            unit = isinstance(spec, Bounded) and bool((spec.low == 0).all() and (spec.high == 1).all())
+            fits = unit and spec.dtype.is_floating_point and len(shape) >= 3
+        if not fits:
+            return None
+        last = len(shape) > 2 and shape[-1] < shape[-3]
+        height, width = shape[-3:-1] if last else shape[-2:]
+        return cls(shape, last, height, width) if min(height, width) >= _SMALLEST_SIDE else None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def planes(self, flat: Tensor) -> Tensor:
+        """[*batch, size] as [*batch, channels, height, width]."""
+        image = flat.unflatten(-1, self.shape)
+        image = image.movedim(-1, -3) if self.channels_last else image
+        return image.unsqueeze(-3) if len(self.shape) == 2 else image.flatten(-len(self.shape), -3)
+
+
+class Vision(nn.Module):
+    """Replaces the images at the start of an encoder's features by what convolutions make of them."""
+
+    def __init__(self, images: list[Image], width: int, orthogonal: bool) -> None:
+        super().__init__()
+        self.images, self._rest = images, width - sum(image.size for image in images)
+        self.networks = nn.ModuleList()
+        for image in images:
+            cells, kernels, strides = _LARGE if min(image.height, image.width) >= 36 else _SMALL
+            channels = image.size // (image.height * image.width)
+            self.networks.append(ConvNet(channels, None, cells, kernels, strides, activation_class=nn.ReLU))
+        for layer in self.modules() if orthogonal else ():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+        with torch.no_grad():
+            self.out_features = self(torch.zeros(width)).shape[-1]
+
+    def forward(self, features: Tensor) -> Tensor:
+        *flats, rest = features.split([*(image.size for image in self.images), self._rest], -1)
+        parts = []
+        for image, network, flat in zip(self.images, self.networks, flats, strict=True):
+            planes = image.planes(flat)
+            parts.append(network(planes if planes.dtype is torch.uint8 else planes / 255))
+        return torch.cat([*parts, rest], -1) if self._rest or len(parts) > 1 else parts[0]
+
+
+class VisionNetwork(nn.Module):
+    """An MLP of what `vision` makes of the features, and of any further inputs."""
+
+    def __init__(self, vision: Vision, mlp: nn.Module) -> None:
+        super().__init__()
+        self.vision, self.mlp = vision, mlp
+
+    def forward(self, features: Tensor, *extra: Tensor) -> Tensor:
+        return self.mlp(self.vision(features), *extra)

@@ -1,0 +1,42 @@
+"""Conservative Q-learning (Kumar et al., 2020): SAC on a dataset, with other actions' values held down."""
+
+from torch import Tensor, nn
+
+from canter.data.keys import Leaves
+from canter.objectives import CQLLoss
+from canter.training.agents.networks import normal_policy, q_critics
+from canter.training.agents.policy import Policy
+from canter.training.algorithms.learner import Terms
+from canter.training.algorithms.replay_learner import ReplayLearner
+from canter.training.settings.off_policy import CQLSettings
+
+
+class CQL(ReplayLearner[CQLSettings]):
+    loss: CQLLoss
+    make_policy = staticmethod(normal_policy)
+
+    def __init__(self, policy: Policy, settings: CQLSettings) -> None:
+        super().__init__(policy, settings)
+        self.train_with(
+            CQLLoss(
+                policy.actor,
+                q_critics(policy, settings, 2),
+                loss_function="l2",
+                alpha_init=settings.alpha,
+                min_q_weight=settings.cql_weight,
+                num_random=settings.sampled_actions,
+            )
+        )
+
+    def update(self, batch: Leaves, with_actor: bool) -> Terms:
+        terms = self.descend(batch, with_actor, unused="loss_actor_bc")
+        self.targets.step()
+        return terms
+
+    def parts(self) -> dict[str, nn.Module | Tensor]:
+        loss = self.loss
+        return {
+            "log_alpha": loss.log_alpha,
+            "critics": loss.qvalue_network,
+            "target_critics": loss.target_qvalue_network,
+        }

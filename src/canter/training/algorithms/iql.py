@@ -1,0 +1,49 @@
+"""Implicit Q-learning (Kostrikov et al., 2022): cloning the dataset's actions, each by its advantage."""
+
+from torch import Tensor, nn
+
+from canter.data.keys import Leaves
+from canter.modules import ValueOperator
+from canter.objectives import IQLLoss
+from canter.training.agents.encoder import FEATURES
+from canter.training.agents.networks import make_network, normal_policy, q_critics
+from canter.training.agents.policy import Policy
+from canter.training.agents.task import Task
+from canter.training.algorithms.learner import Terms
+from canter.training.algorithms.replay_learner import ReplayLearner
+from canter.training.settings.off_policy import IQLSettings
+
+
+class IQL(ReplayLearner[IQLSettings]):
+    loss: IQLLoss
+
+    @staticmethod
+    def make_policy(task: Task, settings: IQLSettings) -> Policy:
+        # Stored actions often lie on the bounds, where a squashed normal has no mass.
+        return normal_policy(task, settings, squashed=False)
+
+    def __init__(self, policy: Policy, settings: IQLSettings) -> None:
+        super().__init__(policy, settings)
+        self.train_with(
+            IQLLoss(
+                policy.actor,
+                q_critics(policy, settings, 2),
+                ValueOperator(make_network(policy.encoder, 1, settings), [FEATURES]),
+                loss_function="l2",
+                temperature=settings.temperature,
+                expectile=settings.expectile,
+            )
+        )
+
+    def update(self, batch: Leaves, with_actor: bool) -> Terms:
+        terms = self.descend(batch, with_actor)
+        self.targets.step()
+        return terms
+
+    def parts(self) -> dict[str, nn.Module | Tensor]:
+        loss = self.loss
+        return {
+            "critics": loss.qvalue_network,
+            "target_critics": loss.target_qvalue_network,
+            "value": loss.value_network,
+        }

@@ -1,0 +1,48 @@
+"""Proximal policy optimisation (Schulman et al., 2017): several epochs of clipped steps on each batch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from canter.data.keys import Leaves
+from canter.objectives import ClipPPOLoss
+from canter.training.algorithms.policy_gradient import OnPolicyLearner
+from canter.training.settings.on_policy import PPOSettings
+
+
+class PPO(OnPolicyLearner[PPOSettings]):
+    loss: ClipPPOLoss
+
+    def make_loss(self) -> ClipPPOLoss:
+        return ClipPPOLoss(
+            self.policy.actor,
+            self.critic,
+            clip_epsilon=self.settings.clip_epsilon,
+            entropy_coeff=self.settings.entropy_coeff,
+            critic_coeff=self.settings.critic_coeff,
+            loss_critic_type="l2",
+            normalize_advantage=True,
+        )
+
+    def anneal(self, remaining: float) -> None:
+        super().anneal(remaining)
+        self.loss.clip_epsilon.fill_(self.settings.clip_epsilon * remaining)
+
+    def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
+        count = len(samples["advantage"])
+        parts = max(1, round(count / self.settings.batch_size))
+        for _ in range(self.settings.epochs):
+            columns = [(column,) for column in samples.values()]
+            if parts > 1:
+                order = torch.randperm(count).to(self.device)
+                columns = [column.index_select(0, order).tensor_split(parts) for column in samples.values()]
+            for pieces in zip(*columns, strict=True):
+                minibatch = dict(zip(samples, pieces, strict=True))
+                yield self._padded(minibatch) if self.ragged else minibatch
+
+    def _padded(self, minibatch: Leaves) -> Leaves:
+        """Filled up with rows that do not count, minibatches of any size need only a few graphs."""
+        count, step = len(minibatch["advantage"]), max(self.settings.batch_size // 8, 16)
+        rows = torch.arange(-(-count // step) * step, device=self.device)
+        padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}
+        return {**padded, ("collector", "mask"): rows < count}

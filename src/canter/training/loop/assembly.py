@@ -1,0 +1,105 @@
+"""Putting a run together from its algorithm, env and settings, and putting its agent together from a checkpoint."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+
+from canter.data.files import State
+from canter.training.agents.agent import Agent, GroupAgents
+from canter.training.agents.policy import Policy
+from canter.training.agents.task import Task
+from canter.training.agents.weights import load_policy
+from canter.training.loop.base import ALONE, Loop
+from canter.training.loop.cast import Cast, play_cast
+from canter.training.loop.envs import Envs, play_anew
+from canter.training.loop.groups import Groups, play_scenes
+from canter.training.loop.hardware import choose_device, has_cxx_compiler
+from canter.training.loop.off_policy import OffPolicyLoop
+from canter.training.loop.offline import OfflineLoop
+from canter.training.loop.on_policy import OnPolicyLoop
+from canter.training.settings.base import AgentSettings, Algorithm, DatasetSettings, Settings
+from canter.training.settings.cloning import GroupBCSettings
+from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.multi_agent import GroupPPOSettings
+from canter.training.settings.off_policy import OffPolicySettings
+from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.sources.datasets import demo_in, load_dataset
+from canter.training.sources.envs import EnvSource
+from canter.training.sources.scenes import make_scenes, scene_name
+
+
+@contextlib.contextmanager
+def open_loop(algorithm: Algorithm, source: EnvSource, settings: Settings) -> Iterator[Loop]:
+    """The settings' class says which loop. Whatever has been started is closed, even if building fails."""
+    if isinstance(settings, AgentSettings) and settings.compile and not has_cxx_compiler():
+        print("canter: no C++ compiler was found, so the update runs without compiling.", file=sys.stderr)
+        settings = dataclasses.replace(settings, compile=False)
+    with contextlib.ExitStack() as stack:
+        yield _loop(algorithm, source, settings, stack)
+
+
+def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: contextlib.ExitStack) -> Loop:
+    device, kind = choose_device(settings, source), algorithm.learner_class()
+
+    def policy_for(task: Task) -> Policy:
+        return kind.make_policy(task, settings).to(device)
+
+    if isinstance(settings, GroupPPOSettings):
+        groups = Groups(scene_name(source), settings, stack)
+        policies = {name: policy_for(task) for name, task in groups.tasks.items()}
+        width = groups.team_width(policies)
+        return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
+    if isinstance(settings, OnPolicySettings | OffPolicySettings):
+        envs = Envs(source, settings, settings.num_envs, stack)
+        learner = kind(policy_for(envs.task), settings)
+        if isinstance(settings, OffPolicySettings):
+            return OffPolicyLoop(envs, learner, settings)
+        return OnPolicyLoop(envs, {ALONE: learner}, settings)
+    if isinstance(settings, DatasetSettings):
+        demo = demo_in(settings)
+        stage: Cast | Envs
+        if isinstance(settings, GroupBCSettings):
+            stage = Cast(scene_name(source), settings, demo, stack)
+        else:
+            stage = Envs(source, settings, 1, stack)
+        learner = kind(policy_for(stage.task), settings)
+        return OfflineLoop(stage, learner, load_dataset(settings, stage.task, demo), settings)
+    assert isinstance(settings, GRPOSettings)
+    from canter.training.loop.language import LanguageLoop  # Only it needs Transformers.
+
+    return LanguageLoop(kind, source, settings, device)
+
+
+def _policies(algorithm: Algorithm, settings: Settings, state: State) -> dict[str, Policy]:
+    policies = {}
+    for name, saved in state.get("groups", {ALONE: state}).items():
+        policies[name] = algorithm.learner_class().make_policy(Task.from_state(saved["task"]), settings).eval()
+        load_policy(policies[name], saved["weights"])
+    return policies
+
+
+def load_agent(algorithm: Algorithm, settings: Settings, state: State) -> object:
+    """What `canter.load` returns, from a checkpoint alone: without an env, and on the CPU."""
+    if isinstance(settings, GRPOSettings):
+        return algorithm.learner_class().load_policy(state["model"], settings, state["weights"])
+    policies = _policies(algorithm, settings, state)
+    return GroupAgents(policies, state["group_map"]) if "groups" in state else Agent(policies[ALONE])
+
+
+def evaluate_saved(
+    algorithm: Algorithm, source: EnvSource, settings: Settings, state: State, episodes: int, seed: int
+) -> list[float]:
+    """What `canter eval` reports."""
+    if isinstance(settings, GRPOSettings):
+        from canter.training.loop.language import evaluate_model
+
+        return evaluate_model(algorithm.learner_class(), source, settings, state["weights"], episodes, seed)
+    assert isinstance(settings, AgentSettings)
+    policies = _policies(algorithm, settings, state)
+    if isinstance(settings, GroupPPOSettings):
+        return play_scenes(scene_name(source), settings, policies, episodes, seed)
+    if isinstance(settings, GroupBCSettings):
+        with contextlib.closing(make_scenes(scene_name(source), settings, 1, seed)) as env:
+            return play_cast(env, policies[ALONE], state["name"], settings, episodes, seed)
+    return play_anew(source, settings, policies[ALONE], state["env"], episodes, seed)

@@ -1,0 +1,93 @@
+"""What the driver needs of a loop, and what a loop needs of the envs that it is in."""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter.data.files import State
+from canter.data.keys import Key
+from canter.errors import DivergedError
+from canter.training.agents.policy import Policy
+from canter.training.settings.base import Settings
+
+LOG_ROWS = 200  # About how many rows a run logs.
+ALONE = ""  # The name of the policy or learner of an env that has no groups.
+
+
+@dataclass
+class Report:
+    """What one iteration has to log: losses and the like, and the returns of the episodes that ended."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    returns: list[float] = field(default_factory=list)
+
+
+class Stage(Protocol):
+    """Where policies are evaluated, by the names of their groups."""
+
+    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[float]: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, steps: int) -> None:
+        """A simulator's state is not saved, so a resumed run starts new episodes, from seeds that follow `steps`."""
+
+
+class Loop:
+    """All the state of a training run. `steps` counts toward `settings.steps`, and grows with every iteration."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.device, self.steps = settings, device, 0
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def iterate(self) -> Report:
+        """Do a short piece of training. Checkpoints and Ctrl-C wait for it to end."""
+        raise NotImplementedError
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        """The returns of the present policy. It must not disturb training."""
+        raise NotImplementedError
+
+    def state_dict(self) -> State:
+        raise NotImplementedError
+
+    def load_state_dict(self, state: State, checkpoint: Path) -> None:
+        """Called with `steps` already restored."""
+        raise NotImplementedError
+
+    def save_files(self, checkpoint: Path) -> None:
+        """Write what has a format of its own, such as a replay buffer, into a checkpoint's folder."""
+
+    def finish(self, run: Path) -> None:
+        """Write any final product into the run folder."""
+
+    @property
+    def remaining(self) -> float:
+        """The share of the steps that is still to come."""
+        return max(1 - self.steps / self.settings.steps, 0)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Count a block's time toward the display's breakdown."""
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start
+
+
+def check_finite(values: Mapping[Key, Tensor | np.ndarray] | Mapping[str, float], step: int) -> None:
+    """Stop the run at a NaN or an infinity, before it can reach a checkpoint."""
+    for key, value in values.items():
+        if isinstance(value, float) and math.isfinite(value):
+            continue
+        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise DivergedError(f"{key!r} became {'NaN' if np.isnan(array).any() else 'infinite'} by step {step}.")

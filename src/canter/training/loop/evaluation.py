@@ -1,0 +1,107 @@
+"""Episode returns: in batches as they are collected, and in evaluation."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
+from canter.data.columns import Row, to_leaf
+from canter.data.keys import Leaves
+from canter.envs import EnvBase, ExplorationType, set_exploration_type
+from canter.envs.rollout import Rollout
+
+Actor = Callable[[TensorDictBase], TensorDictBase]
+_EVAL_CHUNK = 25
+
+
+class EpisodeTracker:
+    """Adds up each env's rewards across batches."""
+
+    def __init__(self) -> None:
+        self._returns = np.zeros(1)
+
+    def finished(self, reward: np.ndarray, done: np.ndarray) -> list[float]:
+        """The returns of the episodes that end in a batch. Inputs are [envs, time, 1]."""
+        reward, done = reward.reshape(len(reward), -1), done.reshape(len(done), -1)
+        totals = reward.cumsum(1, dtype=np.float64) + self._returns
+        returns, spent = [], np.zeros(len(totals))
+        for env, step in zip(*done.nonzero(), strict=True):
+            returns.append(float(totals[env, step] - spent[env]))
+            spent[env] = totals[env, step]
+        self._returns = (totals[:, -1] - spent)[:, None]
+        return returns
+
+
+def play(env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int) -> list[float]:
+    """The returns of the deterministic policy, on an env with one batch dimension.
+
+    Each row plays a fixed share of the episodes: taking the first to finish would favour short ones.
+    """
+    rows = env.batch_size[0]
+    left = np.array([len(range(row, episodes, rows)) for row in range(rows)])
+    totals, lengths = np.zeros(rows), np.zeros(rows, int)
+    returns: list[float] = []
+
+    def tally(row: Row, following: Row) -> bool:
+        totals[:] += following[reward_key].reshape(rows, -1).mean(1)
+        lengths[:] += 1
+        ended = following["done"].reshape(rows) | (lengths >= max_steps)
+        if np.count_nonzero(ended):
+            returns.extend(totals[ended & (left > 0)].tolist())
+            left[ended] -= 1
+            totals[ended] = lengths[ended] = 0
+            loop.restart(ended)
+        return len(returns) == episodes
+
+    with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
+        torch.default_generator.manual_seed(seed)
+        env.eval()._set_seed(seed)
+        loop, reward_key = Rollout(env, policy), env.reward_key
+        while len(returns) < episodes:
+            loop.run(64, stop=tally)
+    return returns
+
+
+def reward_of(transitions: Leaves) -> Tensor:
+    """[transitions, 1]. Each member of a Unity group is given the whole group reward."""
+    return transitions["next", "reward"] + transitions.get(("next", "group_reward"), 0)
+
+
+def episodes_in(transitions: Leaves) -> Iterator[tuple[int, list[float], bool]]:
+    """Each episode's number, its rewards among these transitions, and whether it ends."""
+    numbers, lengths = transitions[TRAJ_IDS].unique_consecutive(return_counts=True)
+    rewards, ends = reward_of(transitions)[:, 0].tolist(), lengths.cumsum(0)
+    done = transitions["next", "done"][ends - 1, 0]
+    for number, length, end, ended in zip(*(x.tolist() for x in (numbers, lengths, ends, done)), strict=True):
+        yield number, rewards[end - length : end], ended
+
+
+def play_groups(
+    env: EnvBase, policy: Actor, groups: list[str], episodes: int, seed: int, max_steps: int
+) -> list[float]:
+    """Single agents' returns under the deterministic policy, as many from each group.
+
+    They are those of the first episodes to start: the first to finish would be the short ones.
+    """
+    shares = {name: len(range(index, episodes, len(groups))) for index, name in enumerate(groups)}
+    rewards: dict[tuple[str, int], list[float]] = {}
+    finished: set[tuple[str, int]] = set()
+    pairing, idle = AgentTransitions(), 0
+    with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
+        torch.default_generator.manual_seed(seed)
+        loop = Rollout(env, policy)
+        # An agent may never be heard of again, and a group may never start enough episodes.
+        while len(finished) < episodes and idle < max_steps:
+            values = {key: to_leaf(column) for key, column in loop.run(_EVAL_CHUNK).items()}
+            idle += _EVAL_CHUNK
+            for name, transitions in pairing.pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
+                for number, earned, ended in episodes_in(transitions):
+                    if number < shares[name] and (name, number) not in finished:
+                        so_far, idle = rewards.setdefault((name, number), []), 0
+                        so_far += earned
+                        if ended or len(so_far) >= max_steps:
+                            finished.add((name, number))
+    return [sum(earned[:max_steps]) for earned in rewards.values()]

@@ -1,0 +1,136 @@
+"""The loop for a language model. A step samples one batch of replies and learns from it."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch.utils.data import DataLoader
+
+from canter.data.files import State, sync
+from canter.envs import ExplorationType, set_exploration_type
+from canter.errors import InputError
+from canter.llm.loading import quietly
+from canter.training.agents.weights import Weights
+from canter.training.algorithms.grpo import GRPO, precision
+from canter.training.loop.base import Loop, Report, check_finite
+from canter.training.loop.hardware import choose_device
+from canter.training.settings.grpo import GRPOSettings
+from canter.training.sources.prompts import Prompts
+
+
+class LanguageLoop(Loop):
+    settings: GRPOSettings
+
+    def __init__(self, kind: type[GRPO], source: object, settings: GRPOSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        self.source = _model_name(source)
+        # The files are read before the model, which takes far longer to fail on.
+        prompts = Prompts(settings.prompts, settings)
+        held_out = Prompts(settings.eval_prompts, settings) if settings.eval_prompts else None
+        self.policy = kind.load_policy(self.source, settings).to(device)
+        self.prompts = prompts.bind(self.policy)
+        self.eval_prompts = prompts if held_out is None else held_out.bind(self.policy)
+        order = torch.Generator().manual_seed(settings.seed)
+        loader = DataLoader(prompts, None, shuffle=True, generator=order, collate_fn=lambda item: item)
+        self.env = prompts.env(loader, settings.prompts_per_step, settings.group_size)
+        self.learner = kind(self.policy, settings)
+
+    def iterate(self) -> Report:
+        settings = self.settings
+        with self.timing("generate"), precision(self.policy, settings), set_exploration_type(ExplorationType.RANDOM):
+            batch = self.learner.loss.prepare(self.env.rollout(1, self.policy)[:, 0])
+        informative = batch["advantage"].reshape(-1, settings.group_size).any(1)
+        metrics = {
+            "reply_tokens": batch["token_count"][0].item() / len(batch),
+            "cut_short": 1 - batch["masks", "finished"].float().mean().item(),
+            "uniform_groups": 1 - informative.float().mean().item(),
+        }
+        # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
+        needed = informative | bool(settings.kl_coeff or settings.entropy_coeff)
+        rows = needed.repeat_interleave(settings.group_size).nonzero()[:, 0].tolist()
+        with self.timing("update"):
+            for _ in range(settings.epochs if rows else 0):
+                check_finite(terms := self.learner.update(batch, rows), self.steps)
+                metrics.update(terms)
+        self.steps += 1
+        return Report(metrics, batch["next", "reward"].flatten().tolist())
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        return _reply_greedily(self.eval_prompts, episodes, seed)
+
+    def state_dict(self) -> State:
+        place = {"model": self.source, "prompts_crc32": self.prompts.digest, "env": self.env.state_dict()}
+        return place | self.learner.state_dict(trained=self.steps > 0)
+
+    def load_state_dict(self, state: State, checkpoint: Path) -> None:
+        if state["prompts_crc32"] != self.prompts.digest:
+            raise InputError(
+                f"{self.settings.prompts} has changed since the run was saved, so its place in it is lost."
+            )
+        self.learner.load_state_dict(state)
+        self.env.load_state_dict(state["env"])
+
+    def finish(self, run: Path) -> None:
+        """Write model/, whole, and for LoRA also adapter/."""
+        policy = self.policy
+        if self.settings.lora:
+            _save_folder(run / "adapter", partial(policy.model.save_pretrained, save_embedding_layers=False))
+            policy.model = policy.model.merge_and_unload()
+        _save_folder(run / "model", policy.model.save_pretrained, policy.tokenizer.save_pretrained)
+
+
+def _model_name(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"GRPO trains a model given by its name or folder, not a {type(source).__name__}.")
+    return os.fspath(source)
+
+
+def _reply_greedily(prompts: Prompts, episodes: int, seed: int) -> list[float]:
+    """The rewards for a seeded choice of the prompts, each once."""
+    chosen = [prompts[i] for i in np.random.default_rng(seed).permutation(len(prompts))[:episodes]]
+    size, returns = prompts.settings.prompts_per_step * prompts.settings.group_size, []
+    with set_exploration_type(ExplorationType.DETERMINISTIC), precision(prompts.policy, prompts.settings):
+        for start in range(0, len(chosen), size):
+            part = chosen[start : start + size]
+            returns += (
+                prompts.env(iter(part), len(part)).rollout(1, prompts.policy)["next", "reward"].flatten().tolist()
+            )
+    return returns
+
+
+def evaluate_model(
+    kind: type[GRPO], source: object, settings: GRPOSettings, weights: Weights | None, episodes: int, seed: int
+) -> list[float]:
+    prompts = Prompts(settings.eval_prompts or settings.prompts, settings)
+    policy = kind.load_policy(_model_name(source), settings, weights)
+    try:
+        policy.to(choose_device(settings, source))
+    except InputError:
+        policy.cpu()  # A run from a GPU can be evaluated on a machine without one.
+    return _reply_greedily(prompts.bind(policy), episodes, seed)
+
+
+def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
+    """The folder gets its name only once it is whole."""
+    scratch, old = folder.with_name(f".partial-{folder.name}"), folder.with_name(f".old-{folder.name}")
+    for leftover in (scratch, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        with quietly():
+            for write in writers:
+                write(scratch)
+        for path in scratch.rglob("*"):
+            sync(path)
+        if folder.exists():
+            folder.rename(old)
+        scratch.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Could not write {folder}: {error}. Try again with: canter resume {folder.parent}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

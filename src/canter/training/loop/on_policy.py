@@ -1,0 +1,58 @@
+"""The on-policy loop: collect a batch, hand each group's to its learner, and throw it away."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+from canter.data.files import State
+from canter.training.algorithms.policy_gradient import OnPolicyLearner
+from canter.training.loop.base import ALONE, Loop, Report, check_finite
+from canter.training.loop.envs import Envs
+from canter.training.loop.groups import Groups
+from canter.training.settings.on_policy import OnPolicySettings
+
+
+class OnPolicyLoop(Loop):
+    settings: OnPolicySettings
+
+    def __init__(
+        self, envs: Envs | Groups, learners: Mapping[str, OnPolicyLearner[OnPolicySettings]], settings: OnPolicySettings
+    ) -> None:
+        super().__init__(settings, next(iter(learners.values())).device)
+        self.envs, self.learners = envs, learners
+        self._policies = {name: learner.policy for name, learner in learners.items()}
+        envs.start(self._policies, settings.rollout_steps)
+
+    def iterate(self) -> Report:
+        remaining = self.remaining
+        with self.timing("collect"):
+            experience = self.envs.collect(self.steps)
+        self.steps += experience.steps
+        report = Report(experience.metrics)
+        for name, batch in experience.batches.items():
+            learner, returns = self.learners[name], experience.returns[name]
+            with self.timing("update"):
+                if self.settings.anneal:
+                    learner.anneal(remaining)
+                metrics = learner.update(batch)
+            check_finite({key: x for key, x in metrics.items() if key.startswith(("loss_", "grad_"))}, self.steps)
+            if len(self.learners) > 1:
+                metrics.update({"return": statistics.fmean(returns)} if returns else {})
+                metrics = {f"{name}/{metric}": value for metric, value in metrics.items()}
+            report.metrics.update(metrics)
+            report.returns += returns
+        return report
+
+    def evaluate(self, episodes: int, seed: int) -> list[float]:
+        return self.envs.evaluate(self._policies, episodes, seed)
+
+    def state_dict(self) -> State:
+        state = self.envs.state_dict()
+        for name, learner in self.learners.items():
+            (state if name == ALONE else state["groups"][name]).update(learner.state_dict())
+        return state
+
+    def load_state_dict(self, state: State, checkpoint: Path) -> None:
+        self.envs.load_state_dict(state, self.steps)
+        for name, learner in self.learners.items():
+            learner.load_state_dict(state if name == ALONE else state["groups"][name], name)

@@ -1,0 +1,126 @@
+"""A run's configuration: presets, config files, and the `config.toml` in its folder."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from canter.errors import InputError, suggest
+from canter.training.algorithms.registry import find_algorithm
+from canter.training.settings.base import Algorithm, Settings, canonical, changed
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+PRESETS = ("default", "zoo")
+_HEADER = ("format", "algorithm", "env")
+
+
+@dataclass(frozen=True)
+class Config:
+    """`env` is empty for an env that was passed as an object and has no name to find it by."""
+
+    algorithm: str
+    env: str
+    settings: Settings
+
+    @property
+    def entry(self) -> Algorithm:
+        return find_algorithm(self.algorithm, self.env)
+
+    def as_toml(self) -> str:
+        entries = {
+            "format": FORMAT,
+            "algorithm": self.algorithm,
+            "env": self.env,
+            **dataclasses.asdict(self.settings),
+        }
+        return tomli_w.dumps(entries)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file as editors save it: with any line ends, and with or without a byte-order mark."""
+    try:
+        return tomllib.loads(path.read_text(json.detect_encoding(path.read_bytes())))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def preset_values(algorithm: str, env: str, preset: str) -> dict[str, object]:
+    """The values in `presets/ALGORITHM.toml` for an env. Later tables that match it add to earlier ones."""
+    if preset not in PRESETS:
+        raise InputError(f"Unknown preset {preset!r}. {suggest(preset, PRESETS)}")
+    path = Path(__file__).parents[1] / "algorithms" / "presets" / f"{algorithm}.toml"
+    tables = read_toml(path).get(preset, {}) if path.exists() else {}
+    matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
+    if not matching and preset != "default":
+        raise InputError(f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}.")
+    return {name: value for values in matching for name, value in values.items()}
+
+
+def make_config(
+    algorithm: str,
+    env: str,
+    preset: str = "default",
+    file: Path | None = None,
+    overrides: Mapping[str, object] = {},
+) -> Config:
+    """Defaults, then the preset, then the file, then `overrides`."""
+    defaults = find_algorithm(algorithm, env).settings()
+    settings = changed(defaults, preset_values(algorithm, env, preset))
+    if file is not None:
+        settings = changed(settings, _file_values(file, algorithm, env), f"{file}: ")
+        _check_unasked(file, settings, overrides)
+    settings = changed(settings, overrides)
+    settings.check()
+    return Config(algorithm, env, settings)
+
+
+def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
+    """A run's own config.toml can be passed, but never decides which env's code runs."""
+    entries = read_toml(file)
+    header = {canonical(name): entries.pop(name) for name in list(entries) if canonical(name) in _HEADER}
+    if isinstance(header.get("format"), int):
+        _check_version(file, header["format"])
+    for name, given in (("algorithm", algorithm), ("env", env)):
+        if header.get(name, given) not in (given, ""):
+            raise InputError(f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it.")
+    return entries
+
+
+def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, object]) -> None:
+    """Nor does a file choose code to import, or a cluster to join, which answers with pickles."""
+    for name, harmless in {"reward": ("",), "ray": ("", "local")}.items():
+        if (value := vars(settings).get(name, "")) not in harmless and name not in map(canonical, overrides):
+            raise InputError(
+                f"{file} sets {name} to {value!r}, and a file never chooses code to run or a cluster to join. "
+                f"Give --{name} yourself."
+            )
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter.")
+
+
+def read_config(path: Path) -> Config:
+    entries = read_toml(path)
+    version, algorithm, env = (entries.pop(name, None) for name in _HEADER)
+    if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
+        raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
+    _check_version(path, version)
+    return Config(algorithm, env, changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: "))

@@ -1,0 +1,179 @@
+"""The run folder: config.toml, metrics.jsonl, checkpoints/ and summary.json."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from canter.data.files import State, load_versioned_state, save_state, sync, write_text
+from canter.errors import InputError
+from canter.training.runs.config import Config, read_config
+from canter.training.runs.migrations import CHECKPOINT_FORMAT, migrate
+
+_KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        hint = f", or carry on with: canter resume {path}" if (path / "config.toml").exists() else ""
+        raise InputError(f"{path} is not an empty folder, and will not be overwritten. Choose another{hint}.")
+
+
+def check_new_file(path: Path, suffixes: tuple[str, ...]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+
+
+def runs_in(path: Path) -> list[Path]:
+    """The run at a path, or else those in it, each of which may be a folder of seeds."""
+    if (path / "config.toml").is_file():
+        return [path]
+    return sorted(file.parent for pattern in ("*", "*/seed-*") for file in path.glob(f"{pattern}/config.toml"))
+
+
+def new_folder(config: Config) -> Path:
+    """Make the first free one of runs/ALGORITHM-ENV-N."""
+    stem = re.sub(r"[^\w.-]+", "_", f"{config.algorithm}-{config.env or 'env'}")[:80]
+    number = 1
+    while True:
+        try:
+            (path := Path("runs") / f"{stem}-{number}").mkdir(parents=True)
+            return path
+        except FileExistsError:
+            number += 1
+
+
+def read_checkpoint(path: Path) -> State:
+    """The state in one of a run's checkpoints, in the present format."""
+    return _migrated(path, *_read_as_saved(path))
+
+
+def _read_as_saved(path: Path) -> tuple[State, int]:
+    return load_versioned_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
+
+
+def _migrated(path: Path, state: State, version: int) -> State:
+    return state if version == CHECKPOINT_FORMAT else migrate(state, version, RunFolder(path.parent.parent).config())
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    @classmethod
+    def create(cls, path: Path | None, config: Config) -> "RunFolder":
+        path = path or new_folder(config)
+        check_unused(path)
+        try:
+            (path / "checkpoints").mkdir(parents=True)
+        except FileExistsError:
+            raise InputError(f"Another run has just taken {path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot make the run folder {path}: {error.strerror}.") from error
+        folder = cls(path)
+        folder.write_config(config)
+        return folder
+
+    def config(self) -> Config:
+        if not (self.path / "config.toml").is_file():
+            hint = f" Name one of the runs in it, such as {found[0]}." if (found := runs_in(self.path)) else ""
+            raise InputError(f"{self.path} is not a run folder: it has no config.toml.{hint}")
+        return read_config(self.path / "config.toml")
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.path / "config.toml", config.as_toml())
+
+    def write_summary(self, summary: State) -> None:
+        write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    def drop_summary(self) -> None:
+        """A summary says that the run has ended, so one that carries on has none."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep any other process from training in this folder. The lock dies with its holder."""
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.path}.") from None
+        with held:
+            yield
+
+    def log(self, metrics: State) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def metrics(self) -> list[State]:
+        """The logged rows, without a line that a crash cut short."""
+        path, rows = self.path / "metrics.jsonl", []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after a checkpoint, since training takes those steps again."""
+        rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
+        write_text(self.path / "metrics.jsonl", "".join(rows))
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
+        return sorted(found, key=lambda path: int(path.name[5:]))
+
+    def latest(self) -> tuple[Path, State]:
+        """The newest checkpoint's folder and state."""
+        found = self.checkpoints()
+        if not found:
+            raise InputError(f"{self.path} has no checkpoint.")
+        try:
+            saved = _read_as_saved(found[-1])
+        except InputError as error:
+            if len(found) == 1 or "Upgrade" in str(error):
+                raise
+            raise InputError(f"{error} Remove that folder to go back to {found[-2].name}.") from error
+        return found[-1], _migrated(found[-1], *saved)
+
+    def best(self) -> tuple[Path, State]:
+        """The folder and state of the checkpoint that did best in the evaluations during training."""
+        best = self.latest()[1]["best"]
+        if best is None:
+            asked = self.config().settings.eval_every
+            cause = "has not been evaluated yet" if asked else "was trained without eval_every"
+            raise InputError(f"{self.path} has no best checkpoint, since it {cause}.")
+        return self._checkpoint(best["step"]), read_checkpoint(self._checkpoint(best["step"]))
+
+    def _checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:09d}"
+
+    def save_checkpoint(self, step: int, state: State, save_more: Callable[[Path], None]) -> None:
+        """A checkpoint gets its name only once it is whole, and loses it before it is deleted."""
+        root = self.path / "checkpoints"
+        scratch, final = root / ".partial", self._checkpoint(step)
+        if final.exists():
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            save_state(scratch, state, kind="checkpoint", version=CHECKPOINT_FORMAT)
+            save_more(scratch)
+            scratch.rename(final)
+            sync(root)
+        except OSError as error:
+            kept = f" {found[-1]} still stands." if (found := self.checkpoints()) else ""
+            raise OSError(f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        best = state["best"] and self._checkpoint(state["best"]["step"])
+        for old in self.checkpoints()[:-_KEPT]:
+            if old != best:
+                shutil.rmtree(old.rename(scratch))

@@ -1,0 +1,92 @@
+"""The envs that a run trains in: in this process, in workers, or on Ray."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from torch import nn
+
+from canter.collectors import Collector, MultiSyncCollector, RayCollector
+from canter.collectors.collector import BaseCollector
+from canter.collectors.multi import MultiCollector
+from canter.data.files import State
+from canter.envs import EnvBase, SerialEnv
+from canter.envs.serial import member_states
+from canter.graphs.cpu import seal
+from canter.training.settings.base import AgentSettings
+
+
+class Pool:
+    """`count` envs from `make`, which is given how many to batch. Workers have equally many, so there may be more.
+
+    With workers, `env` is a closed sample of one's share: it has specs, and gives any error that they would.
+    The state has the same form with any number of workers, so evaluation and a resumed run can load it.
+    """
+
+    collector: BaseCollector
+
+    def __init__(self, make: Callable[[int], EnvBase], count: int, settings: AgentSettings) -> None:
+        self._settings, self._workers = settings, max(settings.workers, 1) if settings.workers or settings.ray else 0
+        self._make = functools.partial(make, math.ceil(count / max(self._workers, 1)))
+        self.env = self._make()
+        self.size = self.env.batch_size.numel() * max(self._workers, 1)
+        self._remote: MultiCollector | None = None
+        if self._workers:
+            self.env.close()
+
+    def start(self, policy: nn.Module, steps: int, random_frames: int = 0) -> None:
+        """Make the collector, whose batches are [envs, steps]. Workers act with a copy of the policy."""
+        settings, frames = self._settings, steps * self.size
+        seal(policy)
+        if not self._workers:
+            graphs = settings.graphs
+            self.collector = Collector(
+                self.env, policy, frames_per_batch=frames, init_random_frames=random_frames, cudagraph_policy=graphs
+            )
+            return
+        kind = functools.partial(RayCollector, sync=True, address=settings.ray) if settings.ray else MultiSyncCollector
+        self.collector = self._remote = kind(
+            self._make,
+            policy,
+            num_workers=self._workers,
+            frames_per_batch=frames,
+            init_random_frames=random_frames,
+            device="cpu",
+            cat_results=0,
+            timeout=settings.worker_timeout or None,
+            restarts=settings.restarts,
+        )
+
+    def seed(self, seed: int) -> None:
+        if self._remote is None:
+            self.env._set_seed(seed)
+        else:
+            self._remote.set_seed(seed)
+
+    def state_dict(self) -> State:
+        if self._remote is None:
+            return self.env.state_dict()
+        shares = member_states(self._remote.state_dict()["env"], self._workers)
+        if not isinstance(self.env, SerialEnv):
+            return shares[0]
+        states = [state for share in shares for state in member_states(share, self.env.num_workers)]
+        return {f"worker{index}": state for index, state in enumerate(states)}
+
+    def load_state_dict(self, state: State) -> None:
+        if self._remote is None:
+            return self.env.load_state_dict(state)
+        shares = [state] * self._workers
+        if isinstance(self.env, SerialEnv):
+            states, count = member_states(state, len(state)), self.env.num_workers
+            shares = [
+                {f"worker{index}": states[(start + index) % len(states)] for index in range(count)}
+                for start in range(0, count * self._workers, count)
+            ]
+        by_worker = {f"worker{index}": share for index, share in enumerate(shares)}
+        self._remote.load_state_dict({**self._remote.counters(), "env": by_worker})
+
+    def close(self) -> None:
+        if self._remote is not None:
+            self._remote.shutdown()
+        elif not self._workers:
+            self.env.close()

@@ -1,0 +1,77 @@
+"""Filming an episode."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from canter.data.columns import Row
+from canter.data.files import State, replacing
+from canter.envs import EnvBase, ExplorationType, set_exploration_type
+from canter.envs.rollout import Rollout
+from canter.errors import InputError, require
+from canter.training.agents.agent import Agent
+from canter.training.loop.envs import playing
+from canter.training.runs.folder import check_new_file
+from canter.training.sources.envs import EnvSource
+
+_MOST_FRAMES = 3000
+
+
+def _camera(env: EnvBase) -> Any:
+    """What has the `render` method: the first env of the batch, told to return arrays."""
+    member = env.envs[0] if hasattr(env, "envs") else env
+    simulator = getattr(member, "unwrapped", None)
+    if simulator is not None and "rgb_array" in simulator.metadata.get("render_modes", ()):
+        simulator.render_mode = "rgb_array"
+    elif simulator is not None or not hasattr(member, "render"):
+        raise InputError("This env cannot be filmed: it does not render to an array.")
+    return member
+
+
+def film(agent: object, source: EnvSource, learnt: State, path: Path, seed: int) -> int:
+    """Write one episode of the deterministic policy as an MP4 or a GIF. Returns the number of frames.
+
+    `learnt` is the training env's state dict.
+    """
+    check_new_file(path, (".mp4", ".gif"))
+    if not isinstance(agent, Agent):
+        raise InputError("Only a run with a single policy for an env can be filmed.")
+    gif = path.suffix.lower() == ".gif"
+    encoder = require("PIL.Image" if gif else "imageio_ffmpeg", "video")
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        for name, value in {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "osmesa"}.items():
+            os.environ.setdefault(name, value)
+    with playing(source, 1, agent.task, learnt) as env, replacing(path) as scratch:
+        env.eval()._set_seed(seed)
+        camera = _camera(env)
+        rate = getattr(camera, "metadata", {}).get("render_fps") or 30
+        frames: list[np.ndarray] = []
+
+        def shoot(row: Row, following: Row) -> bool:
+            frames.append(np.array(camera.render(), np.uint8))
+            return bool(following["done"].flat[0]) or len(frames) == _MOST_FRAMES
+
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            Rollout(env, agent.policy).run(_MOST_FRAMES, stop=shoot)
+        (_write_gif if gif else _write_mp4)(encoder, frames, rate, scratch)
+    return len(frames)
+
+
+def _write_gif(image: ModuleType, frames: list[np.ndarray], rate: float, path: Path) -> None:
+    stride = -int(-rate // 50)  # Viewers slow down a GIF that is quicker than 50 frames a second.
+    first, *rest = (image.fromarray(frame) for frame in frames[::stride])
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 * stride / rate, loop=0)
+
+
+def _write_mp4(ffmpeg: ModuleType, frames: list[np.ndarray], rate: float, path: Path) -> None:
+    height, width = frames[0].shape[:2]
+    writer = ffmpeg.write_frames(path, (width, height), fps=rate, macro_block_size=2, ffmpeg_log_level="error")
+    with contextlib.closing(writer):
+        writer.send(None)
+        for frame in frames:
+            writer.send(np.ascontiguousarray(frame[..., :3]))

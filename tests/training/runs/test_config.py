@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from canter.errors import InputError
+from canter.training.algorithms.registry import find_algorithm
+from canter.training.runs import config
+from canter.training.runs.config import make_config, read_config
+from canter.training.settings.base import changed
+
+
+def from_file(tmp_path, text, encoding="utf-8", **overrides):
+    (tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    return make_config("ppo", "CartPole-v1", "zoo", tmp_path / "c.toml", overrides).settings
+
+
+def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
+    settings = from_file(tmp_path, "lr = 0.5\nseed = 3", lr="0.25")
+    assert (settings.lr, settings.seed, settings.epochs) == (0.25, 3, 20)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("count", ["1e6", "1_000_000", "1000000.0", '"1e6"'])
+def test_files_as_people_save_them(tmp_path, encoding, count):
+    settings = from_file(tmp_path, f"# café\r\nsteps = {count}\r\n\r\nNum-Envs = 2\r\nhidden = [8, 4]", encoding)
+    assert (settings.steps, settings.num_envs, settings.hidden) == (1_000_000, 2, (8, 4))
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("epoch = 3", r"c\.toml: Unknown setting 'epoch'. Did you mean 'epochs'"),
+        ("steps = 1\nlr = 0,5", "line 2"),
+        ("steps = true", "whole number"),
+        ("lr = nan", "must be a number"),
+        ("anneal = 3", "true or false"),
+        ("num_envs = 1\nnum-envs = 2", "twice"),
+        ("env = 'Acrobot-v1'", "is for the env 'Acrobot-v1'"),
+        ("format = 2", "format version 2.*Upgrade"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "algorithm, name, value, more", [("ppo", "ray", "head:6379", ""), ("grpo", "reward", "a:b", "prompts = 'p.txt'")]
+)
+def test_a_file_chooses_no_code_and_no_cluster(tmp_path, algorithm, name, value, more):
+    (file := tmp_path / "c.toml").write_text(f"{name.upper()} = '{value}'\n{more}")
+    with pytest.raises(InputError, match=f"sets {name} to '{value}'.*Give --{name} yourself"):
+        make_config(algorithm, "x", file=file)
+    assert getattr(make_config(algorithm, "x", file=file, overrides={name: value}).settings, name) == value
+
+
+@given(
+    env=st.text(),
+    lr=st.floats(0, 1e300),
+    hidden=st.lists(st.integers(1, 999), max_size=3),
+    anneal=st.booleans(),
+)
+def test_a_config_round_trips(tmp_path, env, lr, hidden, anneal):
+    made = make_config("ppo", env, overrides={"lr": lr, "hidden": hidden, "anneal": anneal})
+    (tmp_path / "config.toml").write_text(made.as_toml(), encoding="utf-8")
+    assert read_config(tmp_path / "config.toml") == made
+
+
+def test_every_preset_is_valid():
+    files = list((config.Path(config.__file__).parents[1] / "algorithms" / "presets").glob("*.toml"))
+    assert files
+    for path in files:
+        for preset, tables in config.read_toml(path).items():
+            for env in tables:
+                values = config.preset_values(path.stem, env, preset)
+                settings = changed(find_algorithm(path.stem, env).settings(), values)
+                assert all(
+                    getattr(settings, name) in (value, tuple(np.atleast_1d(value))) for name, value in values.items()
+                )
