@@ -56,7 +56,7 @@ def test_graphs_change_no_weight_beyond_rounding(name, tmp_path, monkeypatch, re
 
 def test_learning_inside_the_rollout_loop_is_learning_after_each_step(tmp_path, monkeypatch):
     def trained(name):
-        settings = {**OFF, "rollout_steps": 1, "steps": 1200, "warmup_steps": 0, "anneal": True, "eval_every": 500}
+        settings = {**OFF, "rollout_steps": 1, "steps": 1200, "warmup_steps": 101, "anneal": True, "eval_every": 500}
         run = canter.train("td3", ENVS + "continuous", out=tmp_path / name, graphs=False, **settings)
         return weights(run), run.summary["steps"], run.summary["best_step"]
 

@@ -62,7 +62,11 @@ class OffPolicyTrainer(ReplayTrainer):
         return reward.clip(-1, 1) if self._clips_rewards else reward
 
     def iterate(self) -> Report:
-        if self.settings.rollout_steps == 1 and isinstance(self.collector, Collector):
+        if (
+            self.settings.rollout_steps == 1
+            and self.steps >= self.settings.warmup_steps
+            and isinstance(self.collector, Collector)
+        ):
             return self._step_by_step(self.collector)
         before = self.steps
         values, returns = self.collect(self.collector)
@@ -78,7 +82,7 @@ class OffPolicyTrainer(ReplayTrainer):
         than its update, so they share that. They stop where anything else is due.
         """
         settings, envs, updates = self.settings, self.env.batch_size.numel(), self.updates
-        due = [settings.steps, settings.warmup_steps, self.steps + settings.steps // _REPORTS]
+        due = [settings.steps, self.steps + max(settings.steps // _REPORTS, 1)]
         due += [(self.steps // every + 1) * every for every in [settings.eval_every] if every]
         rounds = math.ceil((min(step for step in due if step > self.steps) - self.steps) / envs)
         rounds = min(rounds, math.ceil(_MOST_ROUNDS / max(envs * settings.updates_per_step, 1)))
