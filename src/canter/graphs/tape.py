@@ -247,6 +247,8 @@ class Recorder(TorchDispatchMode):
         places = _changed_arguments(function)
         if function is aten.native_batch_norm.default and args[5]:  # Its schema hides the running statistics.
             places = [(3, "running_mean"), (4, "running_var")]
+        elif function.__name__.startswith("_fused_") and kwargs.get("grad_scale") is None:
+            places = [place for place in places if place[1] != "grads"]  # An optimiser writes them only to unscale.
         if not places or torch.Tag.inplace_view in function.tags:
             return []
         changed = tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
