@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import os
 import pickle
@@ -214,6 +215,14 @@ def test_a_whole_update_trains_as_it_would_eagerly(make, change):
     torch.testing.assert_close(found, trained(lambda f: f, make, between), rtol=1e-4, atol=1e-5)
 
 
+def test_a_replayed_step_takes_a_gradient_that_is_broadcast():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = FlatAdam([weight], 1.0)
+    for _ in range(25):
+        optimizer.minimize(weight.sum())
+    torch.testing.assert_close(weight.detach(), torch.full((3,), -25.0))
+
+
 def test_gradients_are_left_for_a_step_outside_and_add_up_if_they_are_not_cleared():
     network = nn.Linear(3, 1)
     fast, x = capture(lambda x: network(x).sum().backward(), "cpu", 1, cpu=True), torch.ones(1, 3)
@@ -289,11 +298,10 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(cause):
 
 
 def test_python_state_that_reaches_the_operations_is_noticed():
-    state = {"count": 0, "total": torch.zeros(())}
+    state, counts = {"total": torch.zeros(())}, itertools.count(1)
 
     def counting(x):
-        state["count"] += 1
-        return x * state["count"]
+        return x * next(counts)
 
     def rebinding(x):
         state["total"] = state["total"] + x

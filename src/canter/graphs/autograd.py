@@ -74,7 +74,7 @@ class _Forward(Graph):
     """It keeps the recorded call's autograd graph. The backward pass of each set of results is recorded from that."""
 
     def __init__(self, call: Call, recording: Recording, owner: nn.Module) -> None:
-        super().__init__(recording, [owner], None)
+        super().__init__(recording, [owner])
         self._call = call
         self.tensors = [tensor for _, tensor in self.tape.tensors]
         self.params = [tensor for tensor in self.tensors if tensor.requires_grad]

@@ -206,7 +206,8 @@ class Replayed(Generic[T]):
     def _record(self, signature: _Signature, call: Call, leaves: list[object]) -> object:
         earlier = [] if signature.previous is None else signature.previous.tape.tensors
         gradients = [(tensor, tensor.grad) for _, tensor in earlier if tensor.is_leaf and tensor.requires_grad]
-        recording = record(call, leaves, self._scalars)
+        roots = [] if self.sealed else [self.function, *(x for x in leaves if not isinstance(x, Tensor | int | float))]
+        recording = record(call, leaves, self._scalars, roots=roots)
         inputs = [(leaf, own) for leaf, own in zip(leaves, recording.inputs, strict=True) if own is not None]
         changed = [pair for buffer, pair in enumerate(inputs, 1) if buffer in recording.tape.before]
         if changed and shares_memory(leaves):  # Its copies of them did not.
@@ -261,13 +262,14 @@ class Replayed(Generic[T]):
         return graph
 
     def _graph(self, call: Call, recording: Recording, gradients: Gradients) -> Graph:
-        modules, root = ([], self.function) if self.owner is None else ([self.owner], None)
-        return Graph(recording, modules, root, gradients, self.sealed)
+        return Graph(recording, [] if self.owner is None else [self.owner], gradients, self.sealed)
 
     def _keep(self, signature: _Signature, graph: Graph) -> None:
         # An earlier one may hold again, as after eval() and train(). But it may also be keeping old weights alive.
         if signature.graphs:
             signature.setbacks = 0 if signature.graphs[0].replays >= _PAID_OFF else signature.setbacks + 1
+            if signature.setbacks > 1 and not any(each.replays for each in signature.graphs):
+                self._warn("something that it reads in Python is changed or replaced between every two calls")
         signature.graphs = [graph, *signature.graphs[:2]]
         signature.previous, signature.attempts = None, 0
         signature.wait = self._patience(max(signature.setbacks - 1, 0))

@@ -21,7 +21,7 @@ class Disagrees(Exception):
 
 
 class Graph:
-    """Besides what the recording used, it watches `modules`, and the way from `root` to any of that.
+    """Besides what the recording used, it watches `modules`, and the way from the function to any of that.
 
     If `sealed`, it watches nothing, and does not tell autograd what it writes.
     """
@@ -30,7 +30,6 @@ class Graph:
         self,
         recording: Recording,
         modules: Iterable[nn.Module],
-        root: object,
         gradients: Gradients = (),
         sealed: bool = False,
     ) -> None:
@@ -53,7 +52,7 @@ class Graph:
             (p, old, p.grad, id(old) in read) for p, old in gradients if old is not p.grad or id(old) in read
         ]
         used_tensors = [tensor for _, tensor in tape.tensors]
-        self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], root)
+        self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], recording.reach)
 
     def holds(self) -> bool:
         """Whether the function would still do what it did."""

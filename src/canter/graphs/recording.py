@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from canter.graphs.calls import Calls
-from canter.graphs.effects import python_effects
+from canter.graphs.effects import python_effects, step_hooks
+from canter.graphs.reach import Reach
 from canter.graphs.tape import Recorder, Tape
 from canter.graphs.trees import Structure, flatten
 
@@ -26,6 +27,7 @@ class Recording:
     results: list[object]
     structure: Structure
     modules: list[nn.Module]
+    reach: Reach
     layout: list[object]  # Of the results, in the tape's terms.
 
     def difference(self, other: "Recording") -> str | None:
@@ -37,8 +39,14 @@ class NeedsFloats(Exception):
     """The function failed on tensors in the place of its floats. Nothing has been changed."""
 
 
-def record(call: Call, leaves: Sequence[object], scalars: bool, differentiable: bool = False) -> Recording:
-    """With `scalars`, floats become inputs too. If `differentiable`, the results keep their autograd graph."""
+def record(
+    call: Call, leaves: Sequence[object], scalars: bool, differentiable: bool = False, roots: Sequence[object] = ()
+) -> Recording:
+    """With `scalars`, floats become inputs too. If `differentiable`, the results keep their autograd graph.
+
+    Whatever can be reached from `roots` is watched for effects in Python.
+    """
+    reach = Reach(roots)
     inputs = [_input_for(leaf, scalars) for leaf in leaves]
     floats = [own for own, leaf in zip(inputs, leaves, strict=True) if own is not None and isinstance(leaf, float)]
     recorder = Recorder([own for own in inputs if own is not None])
@@ -48,7 +56,7 @@ def record(call: Call, leaves: Sequence[object], scalars: bool, differentiable: 
     results: list[object] = []
     try:
         with (
-            python_effects(recorder.refuse) as modules,
+            python_effects(recorder.refuse, reach) as modules,
             hooks if differentiable else contextlib.nullcontext(),
             recorder,
             calls,
@@ -75,8 +83,13 @@ def record(call: Call, leaves: Sequence[object], scalars: bool, differentiable: 
     for _, tensor in tape.tensors:
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             recorder.refuse("a parameter has a hook on its gradient, which a replay would not call")
+    if any(
+        any(step_hooks(each))
+        for each in reach.optimizers_of({id(tensor) for buffer, tensor in tape.tensors if buffer in tape.before})
+    ):
+        recorder.refuse("an optimiser has a hook on its step, which a replay would not call")
     kept = [own if isinstance(leaf, Tensor) else leaf for leaf, own in zip(leaves, inputs, strict=True)]
-    return Recording(tape, kept, inputs, results, structure, modules, layout)
+    return Recording(tape, kept, inputs, results, structure, modules, reach, layout)
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:

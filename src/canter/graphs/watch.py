@@ -1,59 +1,57 @@
 """Noticing, in microseconds, that something a graph was recorded with has since been moved, replaced or changed."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter, getitem, is_
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import SimpleNamespace
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from canter.graphs import effects
+from canter.graphs.reach import MODULE_FIELDS, Holder, Link, Reach, is_library_code
 
-_MOST_VISITED, _DEEPEST, _LONGEST = 5000, 6, 512
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
 _SIMPLE = int, float, str, type(None), Tensor
 _gradient_state = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_contents = attrgetter("cell_contents")
-Container = dict[Any, object] | list[object]  # Any key at all.
-Holder = Container | CellType
+_shape = attrgetter("shape")
+Container = dict[str, object] | list[object]
 
 
 class Watch:
     """Each kind of thing is in a list of its own, so that checking all of them takes no Python loop."""
 
-    def __init__(self, tensors: Iterable[Tensor], modules: Iterable[nn.Module], root: object = None) -> None:
+    def __init__(self, tensors: Iterable[Tensor], modules: Iterable[nn.Module], reach: Reach) -> None:
         self._tensors = list(tensors)
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._leaves = [tensor for tensor in self._tensors if tensor.requires_grad or isinstance(tensor, nn.Parameter)]
         self._gradient_states = [(tensor.requires_grad, None, None) for tensor in self._leaves]
         self._shaped = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._strides = list(map(Tensor.stride, self._shaped))
+        self._shapes = list(map(_shape, self._tensors))
         self._empty: list[object] = list(effects.GLOBAL_HOOKS)
         self._containers: list[object] = []
         self._copies: list[object] = []
-        self._entries: tuple[list[Holder], list[object], list[object]] = [], [], []  # Holders, keys and values.
-        self._cells: tuple[list[CellType], list[object]] = [], []
+        self._links: dict[tuple[int, Hashable], Link] = {}
         self._readings: list[tuple[Callable[[], object], object]] = []
         parts = {id(part): part for module in modules for part in module.modules()}
         for part in parts.values():
             self._add_module(part)
-        if root is not None:
-            self._add_paths(root, {*parts, *map(id, self._tensors)})
+        self._add_paths(reach, {*parts, *map(id, self._tensors)})
+        self._entries = _columns(list(self._links.values()))
+        self._settings = _columns([link for link in reach.settings() if not link.is_changed()])
 
     def holds(self) -> bool:
-        (holders, keys, values), (cells, contents) = self._entries, self._cells
+        (holders, keys, values), (places, names, settings) = self._entries, self._settings
         try:
             return (
                 list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-                and all(map(is_, map(getitem, holders, keys), values))  # type: ignore[arg-type]
+                and all(map(is_, map(getitem, holders, keys), values))
                 and self._containers == self._copies
                 and not any(self._empty)
                 and list(map(Tensor.stride, self._shaped)) == self._strides
+                and list(map(_shape, self._tensors)) == self._shapes
                 and self._gradients_hold()
-                and (not cells or all(map(is_, map(_contents, cells), contents)))
+                and (not places or list(map(getitem, places, names)) == settings)
                 and (not self._readings or all(read() == value for read, value in self._readings))
             )
         except (LookupError, ValueError, RuntimeError):  # An entry is gone, or is now an array that has no truth value.
@@ -67,14 +65,8 @@ class Watch:
             or [(a, b or None, c or None) for a, b, c in states] == self._gradient_states
         )
 
-    def _add_entry(self, holder: Holder, key: object, value: object) -> None:
-        if isinstance(holder, CellType):
-            self._cells[0].append(holder)
-            self._cells[1].append(value)
-        else:
-            self._entries[0].append(holder)
-            self._entries[1].append(key)
-            self._entries[2].append(value)
+    def _add_entry(self, holder: Holder, key: Hashable, value: object) -> None:
+        self._links[id(holder), key] = Link(holder, key, value)
 
     def _add_container(self, container: Container) -> None:
         self._containers.append(container)
@@ -84,7 +76,13 @@ class Watch:
                 self._add_entry(container, key, value)
 
     def _add_module(self, module: nn.Module) -> None:
-        self._add_container(state := vars(module))
+        state, derived = vars(module), effects.derived_weights(module)
+        if derived:
+            self._add_container(state["_forward_pre_hooks"])
+            for name in state.keys() - {*derived}:
+                self._add_entry(state, name, state[name])
+        else:
+            self._add_container(state)
         self._empty += [state[name] for name in effects.MODULE_HOOKS if not state[name]]
         for name, value in state.items():
             value = vars(value) if isinstance(value, SimpleNamespace) else value
@@ -94,7 +92,7 @@ class Watch:
             elif isinstance(value, dict | list) and value and (name == "_modules" or name not in effects.TORCH_FIELDS):
                 self._add_container(value)
         if effects.own_functions(module):  # The user's code may read anything that it can reach.
-            deep = [name for name in state.keys() - _MODULE_FIELDS if not isinstance(state[name], _SIMPLE)]
+            deep = [name for name in state.keys() - MODULE_FIELDS if not isinstance(state[name], _SIMPLE)]
             if reading := (read := effects.state_reader(module, deep))():
                 self._readings.append((read, reading))
 
@@ -105,39 +103,38 @@ class Watch:
             self._add_entry(optimizer.state, param, state)
             for name, value in state.items():
                 self._add_entry(state, name, value)
+        self._empty += [hooks for hooks in effects.step_hooks(optimizer) if not hooks]
         # A group may say which of its settings it keeps in tensors, where a graph sees them change.
         self._readings.append((read := partial(_settings, optimizer), read()))
 
-    def _add_paths(self, root: object, used: set[int]) -> None:
+    def _add_paths(self, reach: Reach, used: set[int]) -> None:
         """Watch every link on the way from the function to a tensor, module or optimiser that it used."""
-        links: dict[int, list[tuple[object, Holder | None, object, object]]] = {id(root): []}
-        pending, ends = deque([(root, 0)]), []
-        while pending and len(links) < _MOST_VISITED:
-            parent, depth = pending.popleft()
-            if isinstance(parent, Optimizer):
-                if any(id(param) in used for group in parent.param_groups for param in group["params"]):
-                    self._add_optimizer(parent)
-                    ends.append(id(parent))
-            elif id(parent) in used or (
-                isinstance(parent, nn.Module) and used.intersection(map(id, parent.parameters()))
-            ):
-                ends.append(id(parent))
-            for holder, key, child in _links_of(parent) if depth < _DEEPEST and id(parent) not in used else ():
-                if isinstance(child, float | bool) and holder is not None and isinstance(parent, FunctionType):
-                    self._readings.append((read := partial(_value_at, holder, key), read()))
-                elif not isinstance(child, int | float | str | type | ModuleType | None):
-                    if id(child) not in links:
-                        pending.append((child, depth + 1))
-                    links.setdefault(id(child), []).append((parent, holder, key, child))
+        ends, seen = list(used), set(used)
+        for optimizer in reach.optimizers_of(used):
+            self._add_optimizer(optimizer)
+            ends.append(id(optimizer))
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            if idle := [param for param in params if id(param) not in used]:  # A step skips those with no gradient.
+                self._readings.append((read := partial(_have_gradients, idle), read()))
         while ends:
-            for parent, holder, key, child in links.pop(ends.pop(), ()):
-                if holder is not None:
-                    self._add_entry(holder, key, child)
-                ends.append(id(parent))
+            for parent, link in reach.links.get(ends.pop(), ()):
+                if link.holder is not None and not link.is_changed():
+                    self._add_entry(link.holder, link.key, link.value)
+                if parent not in seen:
+                    seen.add(parent)
+                    ends.append(parent)
+                    # One of its methods was called. Which attributes those read is known only of the user's code.
+                    if isinstance(owner := reach.things[parent], nn.Module) and is_library_code(owner):
+                        self._add_module(owner)
 
 
-def _value_at(holder: Holder, key: Any) -> str:
-    return repr(holder.cell_contents if isinstance(holder, CellType) else holder[key])
+def _columns(links: Sequence[Link]) -> tuple[list[Holder], list[Hashable], list[object]]:
+    holders = [link.holder for link in links if link.holder is not None]
+    return holders, [link.key for link in links], [link.value for link in links]
+
+
+def _have_gradients(params: list[Tensor]) -> list[bool]:
+    return [param.grad is not None for param in params]
 
 
 def _settings(optimizer: Optimizer) -> list[object]:
@@ -150,26 +147,3 @@ def _settings(optimizer: Optimizer) -> list[object]:
             if key not in getattr(group, "in_tensors", ())
         ),
     ]
-
-
-def _links_of(thing: object) -> Iterator[tuple[Holder | None, object, object]]:
-    """What an object refers to, each with where that could be replaced."""
-    if isinstance(thing, Tensor | Optimizer):
-        return
-    if isinstance(thing, FunctionType):
-        for cell in thing.__closure__ or ():
-            if cell != CellType():
-                yield cell, None, cell.cell_contents
-        space = {} if effects.is_library_code(thing) else thing.__globals__
-        yield from ((space, name, space[name]) for name in effects.names_in(thing.__code__) if name in space)
-        yield None, None, thing.__defaults__
-    elif isinstance(thing, MethodType):
-        yield from ((None, None, part) for part in (thing.__self__, thing.__func__))
-    elif isinstance(thing, partial):
-        yield from ((None, None, part) for part in (thing.func, thing.args, thing.keywords))
-    elif isinstance(thing, dict | list | tuple):
-        pairs = thing.items() if isinstance(thing, dict) else enumerate(thing)
-        if len(thing) <= _LONGEST:
-            yield from ((None if isinstance(thing, tuple) else thing, key, value) for key, value in pairs)
-    elif isinstance(state := getattr(thing, "__dict__", None), dict):
-        yield from ((state, name, value) for name, value in state.items())
