@@ -9,7 +9,7 @@ from canter.graphs.recording import record
 
 class Built:
     def __init__(self, function, *example):
-        self.recording = record(lambda leaves: function(*leaves), example, scalars=False)
+        self.recording = record(lambda leaves: function(*leaves), example)
         assert self.recording.tape.refusal is None
         self.recording.tape.undo()
         self.code = code_for(self.recording.tape)

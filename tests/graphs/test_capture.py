@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,6 +86,8 @@ def test_changes_to_arguments_reach_the_caller_even_where_they_share_memory():
         lambda x, a: x.clamp(1 - a, 1 + a).clamp(-1.5, a) + torch.full_like(x, a) + torch.where(x > a, a, x),
         lambda x, a: (x.long() * a, x.double() * a, x.sum() * a),
         lambda x, a: x * a if a > -1 else x,
+        lambda x, a: (*torch._foreach_lerp([x], [x * 2], a), *torch._foreach_add([x], [x], alpha=1 - a)),
+        lambda x, a: (torch.full((2,), fill_value=a), x.half() * 1000 * (a * 1e-7) * 1000),
     ],
 )
 def test_a_float_that_changes_makes_no_new_graph(function):
@@ -101,6 +104,25 @@ def test_a_float_that_python_reads_is_a_constant(function):
     for value in [0.5, 2.25] * 10:
         torch.testing.assert_close(fast(torch.ones(2), value), function(torch.ones(2), value))
     assert len(calls) <= 7
+
+
+def test_a_numpy_float_is_an_input_even_beside_a_float_that_python_reads():
+    fast, calls = captured(lambda x, fixed, a: x * math.exp(fixed) + a)
+    for value in np.linspace(0, 1, 20, dtype=np.float32):
+        torch.testing.assert_close(fast(torch.ones(2), 0.0, value), torch.ones(2) + value)
+    assert len(calls) == 3
+
+
+def test_tensors_returned_inside_an_object_stay_the_callers():
+    fast = capture(lambda x: torch.distributions.Normal(x + 1, 1), "cpu", cpu=True)
+    with pytest.warns(GraphWarning, match="in an object"):
+        results = [fast(torch.full((2,), i)) for i in map(float, range(12))]
+    assert [result.mean[0] for result in results] == list(range(1, 13))
+
+
+def test_the_deviation_of_large_numbers_does_not_overflow():
+    x = torch.randn(4, 5)
+    torch.testing.assert_close(replaying(torch.std, x)(x * 1e25), (x * 1e25).std())
 
 
 def test_the_number_of_graphs_is_bounded():
@@ -215,6 +237,38 @@ def test_a_whole_update_trains_as_it_would_eagerly(make, change):
     torch.testing.assert_close(found, trained(lambda f: f, make, between), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "NAdam", "Adamax", "Adagrad", "RMSprop"])
+def test_torchs_optimisers_are_replayed_as_they_come(name):
+    make, counts = partial(getattr(torch.optim, name), lr=0.01, weight_decay=0.1), []
+
+    def wrap(update):
+        fast, calls = captured(update, 2)
+        counts.append(calls)
+        return fast
+
+    torch.testing.assert_close(trained(wrap, make), trained(lambda f: f, make), rtol=1e-4, atol=1e-5)
+    assert len(counts[0]) == 3
+
+
+def test_adam_with_foreach_runs_eagerly_and_says_so():
+    make = partial(torch.optim.Adam, foreach=True)
+    with pytest.warns(GraphWarning, match="item"):
+        found = trained(lambda f: capture(f, "cpu", cpu=True), make)
+    torch.testing.assert_close(found, trained(lambda f: f, make))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_a_rate_in_a_tensor_may_change(kind):
+    def make(params):
+        return kind(params, torch.tensor(0.01))
+
+    def between(step, network, optimizer):
+        optimizer.param_groups[0]["lr"].mul_(0.8)
+
+    found = trained(lambda f: capture(f, "cpu", cpu=True), make, between)
+    torch.testing.assert_close(found, trained(lambda f: f, make, between), rtol=1e-4, atol=1e-5)
+
+
 def test_a_replayed_step_takes_a_gradient_that_is_broadcast():
     weight = nn.Parameter(torch.zeros(3))
     optimizer = FlatAdam([weight], 1.0)
@@ -321,6 +375,13 @@ def test_a_branch_on_a_tensor_holds_until_it_goes_the_other_way():
     for scale in (torch.full((2,), 2.0), torch.full((2,), 7.0)):
         torch.testing.assert_close(fast(scale), function(scale))
     with pytest.raises(ValueError, match="scale"):
+        fast(-torch.ones(2))
+
+
+def test_a_distribution_is_validated_after_a_write_too():
+    count = torch.zeros(())
+    fast = replaying(lambda scale: (count.add_(1), torch.distributions.Normal(0, scale).entropy()), torch.ones(2))
+    with pytest.raises(ValueError, match="distribution"):
         fast(-torch.ones(2))
 
 
@@ -446,6 +507,24 @@ def test_a_damaged_cache_is_built_again(fresh_cache, damage):
 def test_a_cache_that_cannot_be_written_only_costs_time(fresh_cache, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder would be")
     assert [fresh_cache(), fresh_cache()] == [1, 1]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_worker_on_one_thread_can_use_its_parents_graph():
+    code = """
+import os, signal, torch
+from canter.graphs import build, capture
+build._prefers_blas = lambda *_: False
+torch.set_num_threads(2)
+f, x = capture(lambda x: x @ x, "cpu", cpu=True), torch.ones(256, 256)
+[f(x) for _ in range(6)]
+if not (child := os.fork()):
+    signal.alarm(20)
+    torch.set_num_threads(1)
+    os._exit(int(f(x).min() != 256))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_it_needs_no_compiler():

@@ -27,7 +27,8 @@ def capture(
 
     A replay runs no Python. So `function` must not read a tensor's value on the host, and whatever changes between
     calls, such as a schedule, must be an argument or a tensor that is changed in place. On the CPU, a function that
-    cannot be replayed goes on running eagerly, after one `GraphWarning` that gives the cause.
+    cannot be replayed goes on running eagerly, after one `GraphWarning` that gives the cause. While it is recorded
+    there, a float argument is a 0-d tensor, so do not branch on its type.
     """
     device = torch.device(device)
     if device.type in RECORDERS:

@@ -146,7 +146,7 @@ class _Forward(Graph):
             engine = torch.autograd.Variable._execution_engine
             return engine.run_backward(tuple(results), tuple(leaves), True, False, tuple(self.params), True, False)
 
-        recording = record(call, grads, scalars=False)
+        recording = record(call, grads)
         if recording.tape.refusal is not None or recording.tape.before:
             return None
         backward = _Backward(recording, self)

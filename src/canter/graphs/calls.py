@@ -1,9 +1,12 @@
 """Watching a recording's calls of torch's Python functions, for what never reaches the dispatcher."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _get_value
 from torch.overrides import TorchFunctionMode
 
 from canter.graphs.tape import Recorder, tensors_in
@@ -12,14 +15,23 @@ from canter.graphs.tape import Recorder, tensors_in
 _ESCAPES = {"numpy", "__array__", "tolist", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "apply_", "map_"}
 _HOOKS = {"register_hook", "retain_grad"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"}
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
 class Calls(TorchFunctionMode):
-    """`scalars` are float64 tensors that stand for Python floats. They are made to act as those would."""
+    """`floats` are float64 tensors that stand for the Python floats in these places of the arguments.
 
-    def __init__(self, recorder: Recorder, scalars: Sequence[Tensor] = ()) -> None:
+    They are made to act as those would. `read` gathers the places of those whose value Python needed after all.
+    """
+
+    def __init__(self, recorder: Recorder, floats: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self._recorder, self.scalars = recorder, {id(scalar): scalar for scalar in scalars}
+        self._recorder, self.read = recorder, set[int]()
+        self._scalars = {id(own): (own, {place}) for place, own in floats.items()}
+
+    def places_in(self, values: Sequence[object]) -> set[int]:
+        """Of the floats that any of these was worked out from."""
+        return {place for x in tensors_in(values) if id(x) in self._scalars for place in self._scalars[id(x)][1]}
 
     def __torch_function__(
         self,
@@ -29,6 +41,11 @@ class Calls(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        refusals = self._recorder.refusals
+        if name == "item" and _reads_step_count(sys._getframe(1)):
+            count = tensors_in(args)[0].to(torch.float64, copy=True).reshape(())
+            self._scalars[id(count)] = count, set()
+            return count
         if name in _ESCAPES:
             self._recorder.refuse(f"Tensor.{name} reads a tensor's values in Python")
         elif name in _HOOKS:
@@ -40,42 +57,70 @@ class Calls(TorchFunctionMode):
         elif name == "lstm":  # oneDNN's kernel would hide the cell, and has a workspace that cannot be copied.
             with torch.backends.mkldnn.flags(False, None, None, None):
                 return function(*args, **kwargs)
-        if self.scalars and not self.scalars.keys().isdisjoint(map(id, tensors_in([*args, *kwargs.values()]))):
-            return self._with_scalars(function, name, list(args), kwargs)
-        return function(*args, **kwargs)
+        result = self._call(function, name, list(args), kwargs)
+        if self._recorder.refusals > refusals:
+            self.read |= self.places_in([*args, *kwargs.values()])
+        return result
 
-    def _with_scalars(
+    def _call(
         self, function: Callable[..., object], name: str, args: list[object], kwargs: dict[str, object]
     ) -> object:
-        others = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if id(tensor) not in self.scalars]
         plain = name.strip("_").removeprefix("i" if name.startswith("__i") else "")
-        if not others and (plain in _ARITHMETIC or plain.removeprefix("r") in _ARITHMETIC):
+        # Where torch takes only a number, it would read a tensor. These are the usual such places.
+        factor = kwargs.get(_FACTORS.get(plain, ""))
+        if isinstance(factor, Tensor) and not factor.ndim and len(args) > 1 and isinstance(args[1], Tensor):
+            del kwargs[_FACTORS[plain]]
+            args[1] = args[1] * factor.detach().to(_factor_dtype(args[1], factor))
+        given = tensors_in([*args, *kwargs.values()]) if self._scalars else []
+        others = [tensor for tensor in given if id(tensor) not in self._scalars]
+        if len(others) == len(given) or plain in ("float", "bool", "int", "index", "item"):
+            return function(*args, **kwargs)
+        if plain.startswith("foreach_") and hasattr(Tensor, name.removeprefix("_foreach_")):
+            return self._each(name.removeprefix("_foreach_"), args, kwargs)
+        is_arithmetic = plain in _ARITHMETIC or plain.removeprefix("r") in _ARITHMETIC
+        if is_arithmetic and not others:
             # Never in place: `x *= 2` makes a new float.
             result = (function if plain not in _ARITHMETIC else getattr(Tensor, f"__{plain}__", function))(*args)
             if isinstance(result, Tensor) and result.is_floating_point():
-                self.scalars[id(result)] = result
+                self._scalars[id(result)] = result, self.places_in(args)
             return result
-        if plain in ("float", "bool", "int", "index", "item"):
-            return function(*args, **kwargs)
         dtype = next((x.dtype for x in others if x.is_floating_point()), torch.get_default_dtype())
+        if is_arithmetic and dtype.itemsize < 4 and others[0].ndim:  # A half would not hold the number.
+            dtype = torch.float32
 
         def cast(value: object) -> object:
-            return self.scalars[id(value)].to(dtype) if id(value) in self.scalars else value
+            return self._scalars[id(value)][0].to(dtype) if id(value) in self._scalars else value
 
-        # Where torch takes only a number, it would read the tensor. These are the usual such places.
-        factor = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(plain, "")
-        if id(kwargs.get(factor)) in self.scalars and isinstance(args[1], Tensor | int | float):
-            args[1] = self.scalars[id(kwargs.pop(factor))].to(dtype) * args[1]
         if plain in ("clamp", "clip"):
             args = [torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x for x in args]
             kwargs = {
                 key: torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x for key, x in kwargs.items()
             }
-        if plain in ("full", "full_like", "new_full") and id(args[-1]) in self.scalars:
-            ones = function(*args[:-1], 1.0, **kwargs)
-            assert isinstance(ones, Tensor)
-            return ones.fill_(self.scalars[id(args[-1])])
+        if plain in ("full", "full_like", "new_full") and id(kwargs.get("fill_value", args[-1])) in self._scalars:
+            value = self._scalars[id(kwargs.pop("fill_value") if "fill_value" in kwargs else args.pop())][0]
+            return tensors_in(function(*args, 1.0, **kwargs))[0].fill_(value)
         return function(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
+
+    def _each(self, method: str, args: list[object], kwargs: dict[str, object]) -> list[object]:
+        """One of the `_foreach` functions, a tensor at a time."""
+        results = []
+        for i in range(len(tensors_in(args[0]))):
+            own = [arg[i] if isinstance(arg, list | tuple) else arg for arg in args]
+            results.append(self._call(getattr(Tensor, method), method, own, dict(kwargs)))
+        return results
+
+
+def _reads_step_count(caller: FrameType) -> bool:
+    """torch's optimisers only do arithmetic on the number. With `foreach`, they need it where no tensor will do."""
+    stepping = "" if caller.f_back is None else caller.f_back.f_code.co_name
+    return caller.f_code is _get_value.__code__ and stepping.startswith("_single_tensor")
+
+
+def _factor_dtype(tensor: Tensor, factor: Tensor) -> torch.dtype:
+    """One with which their product has the dtype that it would with a Python number."""
+    if not tensor.is_floating_point():
+        return torch.get_default_dtype() if factor.is_floating_point() else tensor.dtype
+    return factor.dtype if tensor.ndim else tensor.dtype
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

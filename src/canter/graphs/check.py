@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from canter.graphs.build import code_for
-from canter.graphs.program import GaveWay, Program, call_of
+from canter.graphs.program import FailedCheck, GaveWay, Program, call_of
 from canter.graphs.tape import Op, Tape, bytes_of
 from canter.graphs.views import GENERATOR, View, views_in
 
@@ -34,7 +34,7 @@ def disagreement(tape: Tape, program: Program) -> str | None:
         tape.undo()
         for buffer in tape.made.intersection(dtypes):  # So that a result which is never written shows.
             bytes_of(tape.storages[buffer]).fill_(0xFF)
-        with contextlib.suppress(GaveWay):
+        with contextlib.suppress(GaveWay, FailedCheck):
             program()
         errors = _errors(_values(tape.storages, dtypes), expected)
         # Beyond the words lies a spare normal number, which may differ in its last bit.
@@ -129,7 +129,7 @@ def _culprit(tape: Tape) -> str:
         copies = {view.buffer: tensor_of(view).untyped_storage().clone() for view in views_in(op)}
         alone = Tape([op], tape.sizes, {GENERATOR: tape.storages[GENERATOR], **copies}, generators=tape.generators)
         states = [generator.get_state() for generator in tape.generators]
-        with contextlib.suppress(GaveWay, IndexError):
+        with contextlib.suppress(GaveWay, FailedCheck):
             code_for(alone).bind(alone)()
         for generator, state in zip(tape.generators, states, strict=True):
             generator.set_state(state)

@@ -17,7 +17,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from canter.graphs.effects import is_understood
-from canter.graphs.graph import Disagrees, Gradients, Graph, own_copy, shares_memory
+from canter.graphs.graph import FLOAT_TYPES, Disagrees, Gradients, Graph, own_copy, shares_memory
 from canter.graphs.program import GaveWay
 from canter.graphs.recording import Call, NeedsFloats, Recording, is_plain, record
 from canter.graphs.tracing import runs_eagerly
@@ -38,7 +38,7 @@ class GraphWarning(UserWarning):
 
 @contextlib.contextmanager
 def cpu_graphs(enabled: bool) -> Iterator[None]:
-    """Within this, with False, nothing is replayed on the CPU: not captured functions, losses or policies."""
+    """Within this, unless `enabled`, nothing is replayed on the CPU: not captured functions, losses or policies."""
     token = _enabled.set(enabled)
     try:
         yield
@@ -108,7 +108,8 @@ class Replayed(Generic[T]):
         self.function, self.warmup, self.owner, self.sealed, self._warned = function, warmup, owner, sealed, quiet
         self._signatures: dict[Hashable, _Signature] = {}
         self._graphs: list[tuple[_Signature, Graph]] = []
-        self._scalars, self._evictions = True, 0
+        self._fixed: set[int] = set()  # The places, among the arguments' leaves, where a float has to be a constant.
+        self._evictions = 0
         self.lock = threading.Lock()
         self.latest: Graph | None = None  # What served the last call.
         self.latest_structure: Structure = None  # Of its arguments.
@@ -138,8 +139,8 @@ class Replayed(Generic[T]):
             return self._dispatch(call, (structure, bool(kwargs)), leaves)
         except GaveWay:
             return self._eagerly(call, leaves)
-        except NeedsFloats:
-            self._scalars = False
+        except NeedsFloats as needs:
+            self._fixed |= needs.places
             return self._eagerly(call, leaves)
         finally:
             self.lock.release()
@@ -160,10 +161,13 @@ class Replayed(Generic[T]):
         return repeat
 
     def _dispatch(self, call: Call, form: Hashable, leaves: list[object]) -> object:
-        scalars = self._scalars
         forms = [
-            (x.shape, x.dtype) if isinstance(x, Tensor) else float if scalars and isinstance(x, float) else (type(x), x)
-            for x in leaves
+            (x.shape, x.dtype)
+            if isinstance(x, Tensor)
+            else float
+            if isinstance(x, FLOAT_TYPES) and i not in self._fixed
+            else (type(x), x)
+            for i, x in enumerate(leaves)
         ]
         try:
             signature = self._signatures.get(key := (form, modes(), *forms)) or self._add_signature(key)
@@ -186,10 +190,14 @@ class Replayed(Generic[T]):
         self.latest = graph
         return result
 
+    def _scalars(self, leaves: list[object]) -> list[int]:
+        return [i for i, leaf in enumerate(leaves) if isinstance(leaf, FLOAT_TYPES) and i not in self._fixed]
+
     def _add_signature(self, key: Hashable) -> _Signature:
         if len(self._signatures) >= _MOST_SIGNATURES:
             del self._signatures[next(key for key, each in self._signatures.items() if not each.graphs)]
-            self._warn(f"its arguments have had over {_MOST_SIGNATURES} sets of shapes and constants")
+            hint = ", and it needs a float as a Python number" if self._fixed else ""
+            self._warn(f"its arguments have had over {_MOST_SIGNATURES} sets of shapes and constants{hint}")
         signature = self._signatures[key] = _Signature(self._patience(self._evictions // MOST_GRAPHS))
         return signature
 
@@ -207,7 +215,7 @@ class Replayed(Generic[T]):
         earlier = [] if signature.previous is None else signature.previous.tape.tensors
         gradients = [(tensor, tensor.grad) for _, tensor in earlier if tensor.is_leaf and tensor.requires_grad]
         roots = [] if self.sealed else [self.function, *(x for x in leaves if not isinstance(x, Tensor | int | float))]
-        recording = record(call, leaves, self._scalars, roots=roots)
+        recording = record(call, leaves, self._scalars(leaves), roots=roots)
         inputs = [(leaf, own) for leaf, own in zip(leaves, recording.inputs, strict=True) if own is not None]
         changed = [pair for buffer, pair in enumerate(inputs, 1) if buffer in recording.tape.before]
         if changed and shares_memory(leaves):  # Its copies of them did not.
@@ -225,9 +233,9 @@ class Replayed(Generic[T]):
         lazy = any(isinstance(param, nn.UninitializedParameter) for param in self.owner.parameters())
         if lazy or not is_understood(self.owner):
             self._set_back(signature, "some of its modules have hooks, or code that is not understood")
-        scalars = self._scalars
-        while signature.wait < 0 and self._scalars is scalars:
-            recording = record(call, leaves, self._scalars, self.differentiable)
+        scalars = self._scalars(leaves)
+        while signature.wait < 0 and self._scalars(leaves) == scalars:
+            recording = record(call, leaves, scalars, self.differentiable)
             try:
                 graph = self._consider(signature, call, recording, ())
             finally:
@@ -241,8 +249,8 @@ class Replayed(Generic[T]):
         previous, signature.previous = signature.previous, recording
         signature.attempts += 1
         if (refusal := recording.tape.refusal) is not None:
-            if self._scalars and any(isinstance(leaf, float) for leaf in recording.leaves):  # It may be reading one.
-                self._scalars = False
+            if recording.read:
+                self._fixed |= recording.read
             elif signature.attempts >= _ATTEMPTS or (previous is not None and previous.tape.refusal is not None):
                 self._set_back(signature, refusal)
             return None

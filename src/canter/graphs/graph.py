@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from canter.graphs.trees import unflatten
 from canter.graphs.views import views_in
 from canter.graphs.watch import Watch
 
+FLOAT_TYPES = float, np.floating
 Gradients = Sequence[tuple[Tensor, Tensor | None]]  # Each parameter's `.grad` from before the recorded call.
 
 
@@ -85,8 +87,8 @@ def copy_in(inputs: Iterable[tuple[int, Tensor]], leaves: Sequence[object]) -> N
     for i, own in inputs:
         if isinstance(leaf := leaves[i], Tensor):
             own.copy_(leaf.detach() if leaf.requires_grad else leaf)
-        elif isinstance(leaf, float):
-            own.fill_(leaf)
+        elif isinstance(leaf, FLOAT_TYPES):
+            own.fill_(float(leaf))
 
 
 def own_copy(value: object) -> object:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from llvmlite.binding import TargetMachine
 
 _lock = threading.Lock()
-_OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+_OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads"
 
 
 @dataclass(frozen=True)

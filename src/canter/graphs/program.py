@@ -18,6 +18,10 @@ class GaveWay(Exception):
     """A check failed before anything was changed. The function itself will do what is right, or raise torch's error."""
 
 
+class FailedCheck(IndexError, ValueError, RuntimeError):
+    """A check failed too late to give way. torch raises one of these three, and the caller may be waiting for it."""
+
+
 def call_of(op: Op, tape: Tape, tensor_of: Callable[[View], Tensor]) -> Callable[[], None]:
     """What runs an operation through torch, and puts its results where the tape has them."""
 
@@ -88,8 +92,9 @@ class Program:
             if (failed := part()) is None:
                 continue
             if not self._undoable[(failed - self._first) // 8]:
-                raise IndexError(
-                    "A captured function met an index out of range, a division by 0, or a bad probability."
+                raise FailedCheck(
+                    "A captured function met an index out of range, a division by 0, or a value that a distribution "
+                    "does not allow, such as NaN. Run it under cpu_graphs(False) to see where."
                 )
             if self.draws:
                 for each, state in zip((generator, *self._others), (before, *others), strict=True):

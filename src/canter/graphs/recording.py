@@ -1,10 +1,11 @@
 """One call of a function, with all that is watched while it runs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from canter.graphs.tape import Recorder, Tape
 from canter.graphs.trees import Structure, flatten
 
 Call = Callable[[Sequence[object]], object]  # The function, given its arguments' leaves.
+_VALUES = int, float, complex, str, bytes, np.generic, range, torch.device
 
 
 @dataclass
@@ -29,26 +31,35 @@ class Recording:
     modules: list[nn.Module]
     reach: Reach
     layout: list[object]  # Of the results, in the tape's terms.
+    read: set[int]  # The places of the floats whose values Python needed.
 
     def difference(self, other: "Recording") -> str | None:
         same = (self.structure, self.layout) == (other.structure, other.layout)
-        return self.tape.difference(other.tape) or (None if same else "it returns a Python value that changes")
+        changes = "it returns a Python value that changes, or tensors in an object that it cannot take apart"
+        return self.tape.difference(other.tape) or (None if same else changes)
 
 
 class NeedsFloats(Exception):
-    """The function failed on tensors in the place of its floats. Nothing has been changed."""
+    """The function failed on tensors in these `places` of its floats, or returned them. Nothing has been changed."""
+
+    def __init__(self, places: Iterable[int]) -> None:
+        self.places = set(places)
 
 
 def record(
-    call: Call, leaves: Sequence[object], scalars: bool, differentiable: bool = False, roots: Sequence[object] = ()
+    call: Call,
+    leaves: Sequence[object],
+    scalars: Collection[int] = (),
+    differentiable: bool = False,
+    roots: Sequence[object] = (),
 ) -> Recording:
-    """With `scalars`, floats become inputs too. If `differentiable`, the results keep their autograd graph.
+    """The floats in the places `scalars` become inputs too. If `differentiable`, results keep their autograd graph.
 
     Whatever can be reached from `roots` is watched for effects in Python.
     """
     reach = Reach(roots)
-    inputs = [_input_for(leaf, scalars) for leaf in leaves]
-    floats = [own for own, leaf in zip(inputs, leaves, strict=True) if own is not None and isinstance(leaf, float)]
+    floats = {i: torch.tensor(leaves[i], dtype=torch.float64, device="cpu") for i in scalars}
+    inputs = [_copy_of(leaf) if isinstance(leaf, Tensor) else floats.get(i) for i, leaf in enumerate(leaves)]
     recorder = Recorder([own for own in inputs if own is not None])
     calls = Calls(recorder, floats)
     # Saved through a hook, a tensor may change without autograd refusing to use it.
@@ -63,7 +74,7 @@ def record(
         ):
             # Aliases, so that a change of shape in place is the function's own affair.
             given = [
-                leaf if own is None else own if isinstance(leaf, float) else own.detach()
+                leaf if own is None else own.detach() if isinstance(leaf, Tensor) else own
                 for leaf, own in zip(leaves, inputs, strict=True)
             ]
             structure = flatten(call(given), results)
@@ -71,25 +82,29 @@ def record(
         if not floats:
             raise
         recorder.finish().undo()
-        raise NeedsFloats from error
-    if not calls.scalars.keys().isdisjoint(map(id, results)):
+        raise NeedsFloats(floats) from error
+    if returned := calls.places_in(results):
         recorder.finish().undo()
-        raise NeedsFloats
+        raise NeedsFloats(returned)
     if not differentiable:
         results = [result.detach() if isinstance(result, Tensor) else result for result in results]
-    layout: list[object] = [recorder.view(result) if is_plain(result) else repr(result) for result in results]
+    layout = [recorder.view(result) if is_plain(result) else _mark_of(result) for result in results]
+    read = calls.read
     del calls
     tape = recorder.finish()
     for _, tensor in tape.tensors:
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             recorder.refuse("a parameter has a hook on its gradient, which a replay would not call")
-    if any(
-        any(step_hooks(each))
-        for each in reach.optimizers_of({id(tensor) for buffer, tensor in tape.tensors if buffer in tape.before})
-    ):
+    written = {id(tensor) for buffer, tensor in tape.tensors if buffer in tape.before}
+    if any(any(step_hooks(optimizer)) for optimizer in reach.optimizers_of(written)):
         recorder.refuse("an optimiser has a hook on its step, which a replay would not call")
     kept = [own if isinstance(leaf, Tensor) else leaf for leaf, own in zip(leaves, inputs, strict=True)]
-    return Recording(tape, kept, inputs, results, structure, modules, reach, layout)
+    return Recording(tape, kept, inputs, results, structure, modules, reach, layout, read)
+
+
+def _mark_of(result: object) -> object:
+    """Every replay returns this very object. That will do for a value, or if the function does the same."""
+    return repr(result) if isinstance(result, _VALUES) else id(result)
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:
@@ -101,7 +116,5 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
     )
 
 
-def _input_for(leaf: object, scalars: bool) -> Tensor | None:
-    if isinstance(leaf, Tensor):
-        return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
-    return torch.tensor(leaf, dtype=torch.float64, device="cpu") if scalars and isinstance(leaf, float) else None
+def _copy_of(leaf: Tensor) -> Tensor:
+    return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter.graphs.tracing import is_recording, set_recording
-from canter.graphs.views import GENERATOR, View
+from canter.graphs.views import GENERATOR, View, views_in
 
 aten = torch.ops.aten
 _identity = attrgetter("_cdata")  # Of a generator, which reaches the dispatcher in a new Python object each time.
@@ -142,7 +142,8 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.tape, self.refusals = Tape(), 0
+        self._validations: set[int] = set()  # Buffers with the verdict of one of torch's checks of its arguments.
         self._buffers: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
         self._made: dict[int, weakref.ref[UntypedStorage]] = {}
         self._tensors: dict[int, tuple[int, weakref.ref[Tensor], int]] = {}
@@ -167,6 +168,7 @@ class Recorder(TorchDispatchMode):
 
     def refuse(self, reason: str) -> None:
         self.tape.refusal = self.tape.refusal or reason
+        self.refusals += 1
 
     def _buffer_of(self, storage: UntypedStorage) -> int | None:
         known = self._buffers.get(id(storage))
@@ -268,8 +270,10 @@ class Recorder(TorchDispatchMode):
         tape, parts = self.tape, results_of(result)
         if not self._are_plain(tensors_in(parts), function):
             return
-        if function is aten._local_scalar_dense.default and isinstance(result, bool) and not tape.before:
-            # Nothing has been changed yet, so a replay that finds the other answer can give way to the function.
+        # While nothing has been changed, a replay that finds a branch's other answer can give way to the function.
+        # Later it can only raise, which is also what a failed validation does.
+        branches = function is aten._local_scalar_dense.default and isinstance(result, bool)
+        if branches and (not tape.before or (result and views_in(args)[0].buffer in self._validations)):
             tape.ops.append(Op(function, (*args, result), (), (), ()))
             return
         if _reads_values(function) and any(isinstance(part, bool | int | float | complex) for part in parts):
@@ -281,6 +285,8 @@ class Recorder(TorchDispatchMode):
         new = [isinstance(part, Tensor) and self._buffer_of(part.untyped_storage()) is None for part in parts]
         results = [self.view(p, True) if n and isinstance(p, Tensor) else None for p, n in zip(parts, new, strict=True)]
         writes = tuple([self.view(tensor) for tensor in changed])
+        if function is aten._is_all_true.default:
+            self._validations.update(view.buffer for view in results if view is not None)
         for tensor in tensors_in(parts) if function._schema.is_mutable else ():  # It may have been resized.
             tape.sizes[self.view(tensor).buffer] = tensor.untyped_storage().nbytes()
         if "out" in kwargs and len(writes) == 1:

@@ -86,9 +86,11 @@ def _share(writer: Writer, blocks: int, height: int, threads: int) -> tuple[Valu
 
 
 def _in_threads(module: Module, name: str, threads: int) -> str:
-    """Run on torch's own OpenMP threads."""
-    writer = Writer(module)
-    arguments = Value(f"@{name}", "ptr"), Value("%table", "ptr"), integer(threads, "i32"), integer(0, "i32")
+    """Run on torch's own OpenMP threads, as many as are allowed by then. A forked child would hang on more than one."""
+    writer, most = Writer(module), integer(threads, "i32")
+    allowed = writer.here(writer.declared("omp_get_max_threads", "i32"), "i32")
+    count = writer.select(writer.binary("icmp slt", allowed, most, "i1"), allowed, most)
+    arguments = Value(f"@{name}", "ptr"), Value("%table", "ptr"), count, integer(0, "i32")
     writer.line(writer.declared("GOMP_parallel", "void", *arguments))
     return writer.finish()
 

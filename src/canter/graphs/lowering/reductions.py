@@ -71,6 +71,7 @@ def moments(builder: Builder, x: Expr, dims: Sequence[int], correction: float = 
 def _spread(
     root: bool, builder: Builder, x: Expr, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> list[Expr]:
+    x = x.to(torch.float64)  # As in torch, where the deviation of large numbers does not overflow.
     variance, mean = moments(builder, x, _dims(x, dims), 1 if correction is None else correction)
     return [builder.as_output(sqrt(variance) if root else variance), builder.as_output(mean)]
 
