@@ -20,6 +20,7 @@ from torch import nn
 
 from canter.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 from canter.graphs import GraphWarning, build, cache, cpu, cpu_graphs, machine
+from canter.graphs.autograd import Differentiable
 from canter.graphs.lowering.builder import RULES
 from canter.modules import MLP, capture
 from canter.objectives import FlatAdam
@@ -180,6 +181,31 @@ def test_a_module_that_has_changed_is_followed(change):
         torch.testing.assert_close(fast(x), network(x).detach())
     assert not torch.allclose(fast(x), before)
     assert len(calls) == 4
+
+
+def test_memory_that_moves_beneath_a_graph_is_followed():
+    weight, x = nn.Parameter(torch.ones(3)), torch.ones(3)
+
+    def backward(x):
+        weight.grad = None
+        (weight * x).sum().backward()
+
+    fast = replaying(backward, x)
+    weight.grad.share_memory_()
+    fast(x * 2)
+    assert weight.grad.tolist() == [2, 2, 2]
+
+
+def test_weights_may_be_shared_between_a_replayed_forward_pass_and_its_backward_pass():
+    network, x = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 1)), torch.randn(4, 3)
+    fast = Differentiable(lambda x: network(x).square().sum(), owner=network)
+    expected = torch.autograd.grad(fast.function(x), network[0].weight)
+    for _ in range(6):
+        fast(x).backward()
+    loss = fast(x)
+    network.share_memory()
+    _ = [torch.full((8,), math.nan) for _ in range(99)]  # These take the memory that was freed.
+    torch.testing.assert_close(torch.autograd.grad(loss, network[0].weight), expected)
 
 
 def test_tensors_and_numbers_that_the_function_names_are_followed():

@@ -1,6 +1,7 @@
 """What a captured function reads and changes in Python, by way of objects, methods and arguments."""
 
 import types
+import weakref
 
 import pytest
 import torch
@@ -72,6 +73,11 @@ def test_a_global_that_only_shares_an_attributes_name_is_not_watched():
         space["step"] = step
         fast(torch.ones(2))
     assert len(calls) == 2
+
+
+def test_a_dead_weak_proxy_within_reach_does_no_harm():
+    held = types.SimpleNamespace(parent=weakref.proxy(Plain()), scale=2)
+    replaying(lambda x: x * held.scale, torch.ones(2))
 
 
 def test_a_weight_that_is_cut_short_in_place_is_followed():

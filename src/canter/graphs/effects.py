@@ -45,7 +45,7 @@ def is_understood(module: nn.Module) -> bool:
 
 def derived_weights(module: nn.Module) -> list[str]:
     """The attributes that torch's weight norm and spectral norm work out afresh, in a hook, before each call."""
-    return [hook.name for hook in module._forward_pre_hooks.values() if type(hook) in (WeightNorm, SpectralNorm)]
+    return [hook.name for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm)]
 
 
 def step_hooks(optimizer: Optimizer) -> list[object]:

@@ -13,6 +13,8 @@ from canter.graphs.plan import Plan
 from canter.graphs.tape import Op, OwnGenerator, Tape, bytes_of, results_of
 from canter.graphs.views import GENERATOR, View
 
+_address = UntypedStorage.data_ptr
+
 
 class GaveWay(Exception):
     """A check failed before anything was changed. The function itself will do what is right, or raise torch's error."""
@@ -57,10 +59,12 @@ class Program:
         self._state_at, self._state_size = self._state.data_ptr(), len(self._state)
         self._others = tape.generators[1:]
         self.draws = any(op.draws for op in tape.ops)
-        starts = {buffer: self._block.data_ptr() + place for buffer, place in plan.places.items()}
-        starts.update({buffer: storage.data_ptr() for buffer, storage in storages.items()})
-        table: list[int] = []
+        self._sizes = tape.sizes
+        # Only this graph can reach its inputs and its generator's state.
+        self._outside = [storage for buffer, storage in storages.items() if buffer > tape.inputs]
         self._undoable: dict[int, bool] = {}  # By each step's place in the table.
+        self._pointers: list[tuple[int, int, int]] = []  # A place in the table, a buffer, and a byte of that.
+        table: list[int] = []
         parts: list[int | Callable[[], None]] = []
         for step in plan.steps:
             if isinstance(step.work, int):
@@ -72,10 +76,19 @@ class Program:
             if not table or not isinstance(parts[-1], int):
                 parts.append(len(table))
             self._undoable[len(table)] = step.undoable
-            table += library.address(step.work), len(step.pointers), *[starts[b] + byte for b, byte in step.pointers]
+            table += library.address(step.work), len(step.pointers)
+            self._pointers += [(i, buffer, byte) for i, (buffer, byte) in enumerate(step.pointers, len(table))]
+            table += [0] * len(step.pointers)
         self._table = np.array([*table, 0], np.uint64)
         self._first = self._table.ctypes.data
         self._parts = [partial(library.run, self._first + 8 * p) if isinstance(p, int) else p for p in parts]
+        self._point()
+
+    def _point(self) -> None:
+        starts = {buffer: self._block.data_ptr() + place for buffer, place in self.plan.places.items()}
+        starts.update({buffer: storage.data_ptr() for buffer, storage in self._storages.items()})
+        self._table[[i for i, _, _ in self._pointers]] = [starts[buffer] + byte for _, buffer, byte in self._pointers]
+        self._addresses = list(map(_address, self._outside))
 
     def _tensor(self, view: View) -> Tensor:
         if view.buffer in self._storages:
@@ -83,6 +96,11 @@ class Program:
         return view.on(self._block, self.plan.places[view.buffer])
 
     def __call__(self) -> None:
+        # Sending a tensor to another process moves its storage's memory, and frees the old.
+        if list(map(_address, self._outside)) != self._addresses:
+            if any(storage.nbytes() < self._sizes[buffer] for buffer, storage in self._storages.items()):
+                raise GaveWay
+            self._point()
         generator = torch.default_generator
         if self.draws:
             before = generator.get_state()

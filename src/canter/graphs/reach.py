@@ -117,7 +117,11 @@ class Reach:
 
     def _follow(self, parent: object, links: Iterable[Link], depth: int) -> None:
         for link in links:
-            if isinstance(child := link.value, _SETTINGS):
+            try:
+                is_setting = isinstance(child := link.value, _SETTINGS)
+            except ReferenceError:  # A weak proxy for something that is gone.
+                continue
+            if is_setting:
                 if link.holder is not None:
                     self._values.append((parent, link))
                 continue

@@ -13,7 +13,6 @@ from canter.graphs.reach import MODULE_FIELDS, Holder, Link, Reach, is_library_c
 
 _SIMPLE = int, float, str, type(None), Tensor
 _gradient_state = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_shape = attrgetter("shape")
 Container = dict[str, object] | list[object]
 
 
@@ -27,7 +26,7 @@ class Watch:
         self._gradient_states = [(tensor.requires_grad, None, None) for tensor in self._leaves]
         self._shaped = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._strides = list(map(Tensor.stride, self._shaped))
-        self._shapes = list(map(_shape, self._tensors))
+        self._sizes = list(map(Tensor.numel, self._tensors))
         self._empty: list[object] = list(effects.GLOBAL_HOOKS)
         self._containers: list[object] = []
         self._copies: list[object] = []
@@ -49,7 +48,7 @@ class Watch:
                 and self._containers == self._copies
                 and not any(self._empty)
                 and list(map(Tensor.stride, self._shaped)) == self._strides
-                and list(map(_shape, self._tensors)) == self._shapes
+                and list(map(Tensor.numel, self._tensors)) == self._sizes
                 and self._gradients_hold()
                 and (not places or list(map(getitem, places, names)) == settings)
                 and (not self._readings or all(read() == value for read, value in self._readings))
