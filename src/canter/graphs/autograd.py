@@ -74,7 +74,7 @@ class _Forward(Graph):
     """It keeps the recorded call's autograd graph. The backward pass of each set of results is recorded from that."""
 
     def __init__(self, call: Call, recording: Recording, owner: nn.Module) -> None:
-        super().__init__(recording, [owner], None)
+        super().__init__(recording, [owner])
         self._call = call
         self.tensors = [tensor for _, tensor in self.tape.tensors]
         self.params = [tensor for tensor in self.tensors if tensor.requires_grad]
@@ -146,7 +146,7 @@ class _Forward(Graph):
             engine = torch.autograd.Variable._execution_engine
             return engine.run_backward(tuple(results), tuple(leaves), True, False, tuple(self.params), True, False)
 
-        recording = record(call, grads, scalars=False)
+        recording = record(call, grads)
         if recording.tape.refusal is not None or recording.tape.before:
             return None
         backward = _Backward(recording, self)
