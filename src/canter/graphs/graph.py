@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from canter.graphs.trees import unflatten
 from canter.graphs.views import views_in
 from canter.graphs.watch import Watch
 
+FLOAT_TYPES = float, np.floating
 Gradients = Sequence[tuple[Tensor, Tensor | None]]  # Each parameter's `.grad` from before the recorded call.
 
 
@@ -21,7 +23,7 @@ class Disagrees(Exception):
 
 
 class Graph:
-    """Besides what the recording used, it watches `modules`, and the way from `root` to any of that.
+    """Besides what the recording used, it watches `modules`, and the way from the function to any of that.
 
     If `sealed`, it watches nothing, and does not tell autograd what it writes.
     """
@@ -30,7 +32,6 @@ class Graph:
         self,
         recording: Recording,
         modules: Iterable[nn.Module],
-        root: object,
         gradients: Gradients = (),
         sealed: bool = False,
     ) -> None:
@@ -53,7 +54,7 @@ class Graph:
             (p, old, p.grad, id(old) in read) for p, old in gradients if old is not p.grad or id(old) in read
         ]
         used_tensors = [tensor for _, tensor in tape.tensors]
-        self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], root)
+        self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], recording.reach)
 
     def holds(self) -> bool:
         """Whether the function would still do what it did."""
@@ -86,8 +87,8 @@ def copy_in(inputs: Iterable[tuple[int, Tensor]], leaves: Sequence[object]) -> N
     for i, own in inputs:
         if isinstance(leaf := leaves[i], Tensor):
             own.copy_(leaf.detach() if leaf.requires_grad else leaf)
-        elif isinstance(leaf, float):
-            own.fill_(leaf)
+        elif isinstance(leaf, FLOAT_TYPES):
+            own.fill_(float(leaf))
 
 
 def own_copy(value: object) -> object:
