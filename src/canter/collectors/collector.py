@@ -17,7 +17,7 @@ from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.base import EnvMaker, Keywords
 from canter.envs.rollout import Policy, Rollout
-from canter.modules.row_policy import device_of
+from canter.modules.program import device_of
 
 CollectorT = TypeVar("CollectorT", bound="BaseCollector")
 Postproc = Callable[[TensorDictBase], TensorDictBase]

@@ -10,9 +10,8 @@ from canter.data.columns import Columns, Row, blank, to_trajectories, where
 from canter.data.composite import fitted
 from canter.data.keys import Key, Leaves, key_of, missing_key, under
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape, RowPolicy, policy_steps, random_row_policy, row_policy
 from canter.modules.random_policy import RandomPolicy
-from canter.modules.row_policy import RowPolicy, policy_steps, random_row_policy, row_policy
 
 # From a TensorDict to one with actions, or from observations to actions.
 Policy = Callable[..., TensorDictBase | torch.Tensor | tuple[torch.Tensor, ...]]
@@ -65,7 +64,7 @@ class Rollout:
         self._act: RowPolicy | None = None
         if policy is not None and policy is not self.random_policy:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            self._act = row_policy(policy, steps, Batch(self.batch_size, self._layout.groups), graphed)
+            self._act = row_policy(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
@@ -109,7 +108,7 @@ class Rollout:
         """
         act = self._act
         if act is None or random:
-            draw = random_row_policy(self.random_policy, self.random_policy._lacking(self.batch_size), steps)
+            draw = random_row_policy(self.random_policy, self.batch_size, steps)
             act = draw if act is None else self._random_in_place_of(act, draw)
         before, after = Columns(len(self.batch_size), steps), Columns(len(self.batch_size), steps)
         step_env, actions, leading = self.env.step_row, self._layout.actions, self._leading

@@ -15,7 +15,7 @@ from canter.llm.architecture import CausalLM
 from canter.llm.primer import GROUP, MEMBER
 from canter.llm.scoring import as_tokens, score
 from canter.llm.wrapper import TransformersWrapper, temperatures_for
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms
 from canter.objectives.ppo import clipped_surrogate
@@ -91,7 +91,7 @@ class GRPOLoss(LossModule):
         tensordict.set(keys.advantage, self._advantage(values, size).reshape(*size, 1))
         return tensordict.set(keys.token_count, torch.full(size, count))
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         """The outputs, from the flat `values` of a `batch`. The diagnostics come whatever `diagnose` says."""
         keys, size, actor = self.tensor_keys, batch.size, self.actor_network
         sequences = [as_tokens(row) for row in self._rows(values, keys.action, size)]

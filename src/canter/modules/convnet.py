@@ -1,6 +1,6 @@
 """The convolutional network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from canter.data.specs import Device
 
 
 class ConvNet(nn.Sequential):
-    """Convolutions over [*batch, channels, height, width], each with an activation, flattened to [*batch, features].
+    """Convolutions, whose `forward` takes `images` of [*batch, channels, height, width] to [*batch, features].
 
     `num_cells` lists each layer's channels, or is one number (32 by default) to repeat `depth` times (3 by default).
-    Kernel sizes, strides and paddings are likewise one for all layers or a list. Without `in_features`, the first
+    `kernel_sizes`, `strides` and `paddings` are likewise one for all layers or a list. Without `in_features`, the first
     call fixes the input's channels. uint8 images are scaled to [0, 1] here, so they can be stored as they are.
-    `aggregator_class` takes the place of flattening, and None leaves the feature maps.
+    Each layer is followed by `activation_class(**activation_kwargs)` and `norm_class(**norm_kwargs)`, and the last has
+    a bias if `bias_last_layer`. `aggregator_class(**aggregator_kwargs)` takes the place of flattening, and None leaves
+    the feature maps. The weights are made on `device`.
     """
 
     def __init__(
@@ -23,16 +25,16 @@ class ConvNet(nn.Sequential):
         in_features: int | None = None,
         depth: int | None = None,
         num_cells: int | Sequence[int] | None = None,
-        kernel_sizes: Any = 3,
-        strides: Any = 1,
-        paddings: Any = 0,
+        kernel_sizes: int | Sequence[int | tuple[int, int]] = 3,
+        strides: int | Sequence[int | tuple[int, int]] = 1,
+        paddings: int | str | Sequence[int | str | tuple[int, int]] = 0,
         activation_class: Callable[..., nn.Module] = nn.ELU,
-        activation_kwargs: dict[str, Any] | None = None,
+        activation_kwargs: Mapping[str, object] | None = None,
         norm_class: Callable[..., nn.Module] | None = None,
-        norm_kwargs: dict[str, Any] | None = None,
+        norm_kwargs: Mapping[str, object] | None = None,
         bias_last_layer: bool = True,
         aggregator_class: Callable[..., nn.Module] | None = nn.Flatten,
-        aggregator_kwargs: dict[str, Any] | None = None,
+        aggregator_kwargs: Mapping[str, object] | None = None,
         *,
         device: Device = None,
     ) -> None:
@@ -55,7 +57,7 @@ class ConvNet(nn.Sequential):
             layers.append(aggregator_class(**(aggregator_kwargs or {})).to(device))
         super().__init__(*layers)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
 
     def forward(self, images: Tensor) -> Tensor:

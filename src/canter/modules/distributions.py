@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +22,12 @@ def _check_scored(value: Tensor, shape: Sequence[int]) -> None:
         raise ValueError(f"Cannot score a value of shape {list(value.shape)}: samples have shape {list(shape)}.")
 
 
-class _Light(Distribution):
-    arg_constraints: dict[str, Any] = {}
+class LightDistribution(Distribution):
+    """As in torch, `sample` and `rsample` put `sample_shape` before the batch's dimensions, and `log_prob` scores a
+    `value`. `deterministic_sample` is the action without exploration: the mode.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}
     _validate_args = False
 
     @property
@@ -32,11 +35,8 @@ class _Light(Distribution):
         return self.mode
 
 
-class IndependentNormal(_Light):
-    """A normal with a diagonal covariance over the last `event_dim` dimensions.
-
-    With `tanh_loc`, the mean is `upscale * tanh(loc / upscale)`.
-    """
+class _Normal(LightDistribution):
+    """The normal has mean `loc` and deviation `scale`. With `tanh_loc`, the mean is `upscale * tanh(loc / upscale)`."""
 
     has_rsample = True
 
@@ -53,8 +53,19 @@ class IndependentNormal(_Light):
         split = max(loc.ndim - event_dim, 0)
         self._batch_shape, self._event_shape = loc.shape[:split], loc.shape[split:]
 
+    def _noise(self, sample_shape: Sequence[int]) -> Tensor:
+        return torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
+
+    def _log_densities(self, z: Tensor) -> Tensor:
+        """For values that lie `z` deviations from the mean."""
+        return torch.addcmul(-_LOG_SQRT_2PI - self.scale.log(), z, z, value=-0.5)
+
+
+class IndependentNormal(_Normal):
+    """A normal with a diagonal covariance over the last `event_dim` dimensions."""
+
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, len(self._event_shape))
 
     @property
@@ -67,29 +78,19 @@ class IndependentNormal(_Light):
     def variance(self) -> Tensor:
         return self.scale.square()
 
-    def _noise(self, sample_shape: Sequence[int]) -> Tensor:
-        return torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return torch.addcmul(self.loc, self._noise(sample_shape), self.scale)
-
-    def _log_densities(self, value: Tensor) -> Tensor:
-        return self._log_densities_at((value - self.loc) / self.scale)
-
-    def _log_densities_at(self, z: Tensor) -> Tensor:
-        """For values that lie `z` deviations from the mean."""
-        return torch.addcmul(-_LOG_SQRT_2PI - self.scale.log(), z, z, value=-0.5)
 
     def log_prob(self, value: Tensor) -> Tensor:
         _check_scored(value, self.loc.shape)
-        return _sum_last(self._log_densities(value), len(self._event_shape))
+        return _sum_last(self._log_densities((value - self.loc) / self.scale), len(self._event_shape))
 
     def entropy(self) -> Tensor:
         return _sum_last(self.scale.log() + (0.5 + _LOG_SQRT_2PI), len(self._event_shape))
 
 
-class TanhNormal(_Light):
-    """A normal squashed by tanh into [low, high].
+class TanhNormal(_Normal):
+    """A normal squashed by tanh into [`low`, `high`]. One action fills the last `event_dims` dimensions, or one.
 
     Its latest sample is scored from the value before squashing, which stays exact where tanh has
     rounded to 1. Any other value is first moved just inside the bounds.
@@ -98,34 +99,30 @@ class TanhNormal(_Light):
     With `safe_tanh=False` nothing is moved, so a value on or past a bound has no finite log-probability.
     """
 
-    has_rsample = True
-
     def __init__(
         self,
         loc: Tensor,
         scale: Tensor,
         upscale: float = 5.0,
-        low: Any = -1.0,
-        high: Any = 1.0,
+        low: float | Tensor = -1.0,
+        high: float | Tensor = 1.0,
         event_dims: int | None = None,
         tanh_loc: bool = False,
         safe_tanh: bool | None = None,
     ) -> None:
-        self._normal = IndependentNormal(loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims)
-        self.loc, self.scale = self._normal.loc, self._normal.scale
-        self._batch_shape, self._event_shape = self._normal._batch_shape, self._normal._event_shape
+        super().__init__(loc, scale, upscale, tanh_loc, 1 if event_dims is None else event_dims)
         numbers = isinstance(low, int | float) and isinstance(high, int | float)
         if numbers and not low < high:
             raise ValueError(f"TanhNormal needs low < high, but low={low} and high={high}.")
         self._unit = numbers and low == -1 and high == 1
         if not self._unit:
             low, high = (torch.as_tensor(x, dtype=loc.dtype, device=loc.device) for x in (low, high))
-            self._centre, self._radius = (high + low) / 2, (high - low) / 2
+            self._centre, self._radius, self._bounds = (high + low) / 2, (high - low) / 2, (low, high)
         self.low, self.high, self.safe_tanh = low, high, safe_tanh
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.interval(self.low, self.high), len(self._event_shape))
 
     def _inside(self, y: Tensor) -> Tensor:
@@ -138,7 +135,7 @@ class TanhNormal(_Light):
     def _squash(self, x: Tensor) -> Tensor:
         y = self._inside(x.tanh()) if self.safe_tanh else x.tanh()
         if not self._unit:
-            y = torch.addcmul(self._centre, self._radius, y).clamp(self.low, self.high)
+            y = torch.addcmul(self._centre, self._radius, y).clamp(*self._bounds)
         self._latest = y, x
         return y
 
@@ -147,8 +144,8 @@ class TanhNormal(_Light):
         """The squashed mean of the normal. Strictly this is the median."""
         return self._squash(self.loc)
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self._squash(self._normal.rsample(sample_shape))
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._squash(torch.addcmul(self.loc, self._noise(sample_shape), self.scale))
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._latest is not None and value is self._latest[0]:
@@ -157,34 +154,37 @@ class TanhNormal(_Light):
             _check_scored(value, self.loc.shape)
             y = value if self._unit else (value - self._centre) / self._radius
             x = (self._inside(y) if self.safe_tanh is None or self.safe_tanh else y).atanh()
-        return self._log_prob_from(x, self._normal._log_densities(x))
+        return self._log_prob_from(x, (x - self.loc) / self.scale)
 
-    def _log_prob_from(self, x: Tensor, normal_densities: Tensor) -> Tensor:
+    def rsample_with_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Draws of `sample_shape`, scored from their noise, which a tiny scale would round away within them."""
+        noise = self._noise(sample_shape)
+        x = torch.addcmul(self.loc, noise, self.scale)
+        return self._squash(x), self._log_prob_from(x, noise)
+
+    def _log_prob_from(self, x: Tensor, z: Tensor) -> Tensor:
         # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which does not overflow.
-        densities = torch.add(normal_densities, x + softplus(-2 * x) - math.log(2), alpha=2)
+        densities = torch.add(self._log_densities(z), x + softplus(-2 * x) - math.log(2), alpha=2)
         return _sum_last(densities if self._unit else densities - self._radius.log(), len(self._event_shape))
 
 
 def draw_and_score(distribution: Distribution, sample_shape: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
     """`rsample`, and `log_prob` of that sample."""
     if type(distribution) is TanhNormal:
-        # Scored from its noise, which a tiny scale would round away if it were recovered from the sample.
-        noise = distribution._normal._noise(sample_shape)
-        x = torch.addcmul(distribution.loc, noise, distribution.scale)
-        return distribution._squash(x), distribution._log_prob_from(x, distribution._normal._log_densities_at(noise))
+        return distribution.rsample_with_log_prob(sample_shape)
     action = distribution.rsample(sample_shape)
     return action, distribution.log_prob(action)
 
 
-class Categorical(_Light):
-    """A choice along the last dimension, as an index. It draws what torch's own would."""
+class Categorical(LightDistribution):
+    """A choice along the last dimension of `logits`, or else of `probs`. It draws what torch's own would."""
 
     def __init__(self, logits: Tensor | None = None, probs: Tensor | None = None) -> None:
         self._scores = _as_logits(logits, probs)
         self._batch_shape, self._event_shape = self._scores.shape[:-1], torch.Size()
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.integer_interval(0, self._scores.shape[-1] - 1)
 
     @property
@@ -199,7 +199,7 @@ class Categorical(_Light):
     def mode(self) -> Tensor:
         return self._scores.argmax(-1)
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         scores = self._scores.detach() if self._scores.requires_grad else self._scores
         race = scores.new_empty((*sample_shape, *scores.shape)).exponential_()
         return (scores.softmax(-1) / race).argmax(-1)
@@ -240,7 +240,7 @@ class OneHotCategorical(Categorical):
         super().__init__(_as_logits(logits, probs) if mask is None else _masked(logits, probs, mask))
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.one_hot
 
     @property
@@ -251,7 +251,7 @@ class OneHotCategorical(Categorical):
     def mode(self) -> Tensor:
         return one_hot(super().mode, self._scores.shape[-1])
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return one_hot(super().sample(sample_shape), self._scores.shape[-1])
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -274,7 +274,7 @@ class MaskedCategorical(Categorical):
         self.mask = mask
 
 
-class MultiCategorical(_Light):
+class MultiCategorical(LightDistribution):
     """Several independent choices. `logits`, and `mask` if given, hold those of each choice end to end."""
 
     def __init__(self, logits: Tensor, nvec: Sequence[int], mask: Tensor | None = None) -> None:
@@ -287,7 +287,7 @@ class MultiCategorical(_Light):
     def mode(self) -> Tensor:
         return torch.stack([part.mode for part in self._parts], -1)
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return torch.stack([part.sample(sample_shape) for part in self._parts], -1)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -4,17 +4,20 @@ Their schedules are buffers, so they are saved, and reach workers, with the poli
 """
 
 import math
-from typing import Any
 
 import torch
 from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from canter.data.keys import as_key, beside
-from canter.data.specs import Categorical, Device
-from canter.modules.actors import action_leaf, bounds_of
+from canter.data.specs import Categorical, Device, TensorSpec
+from canter.modules.actors import Spec, action_leaf, bounds_of
 from canter.modules.random_policy import masked_rand
+
+_Schedule = tuple[str, float, float, int]  # The level's name, its start and end, and the frames between them.
+_LEVEL = property(lambda self: self.module.level)
 
 
 def _exploring() -> bool:
@@ -27,8 +30,9 @@ class _Noise(nn.Module):
     level: Tensor
     frames: Tensor
 
-    def __init__(self, spec: Any, name: str, start: float, end: float, steps: int) -> None:
+    def __init__(self, spec: TensorSpec | None, schedule: _Schedule) -> None:
         super().__init__()
+        name, start, end, steps = schedule
         if not (0 <= end <= start and steps >= 1):
             raise ValueError(
                 f"Exploration needs 0 <= {name}_end <= {name}_init and annealing_num_steps >= 1, "
@@ -45,6 +49,8 @@ class _Noise(nn.Module):
 
 
 class _Uniform(_Noise):
+    spec: TensorSpec
+
     def forward(self, action: Tensor, *mask: Tensor) -> Tensor:
         if not _exploring():
             return action
@@ -62,12 +68,14 @@ class _Uniform(_Noise):
 
 
 class _Gaussian(_Noise):
+    """Correlated noise carries the share `kept` over to the next step."""
+
     low: Tensor | None
     high: Tensor | None
 
-    def __init__(self, mean: float, std: float, spec: Any, *schedule: Any) -> None:
-        super().__init__(spec, *schedule)
-        self.mean, self.std = mean, std
+    def __init__(self, spec: TensorSpec | None, schedule: _Schedule, mean: float, std: float, kept: float = 0) -> None:
+        super().__init__(spec, schedule)
+        self.mean, self.std, self.kept = mean, std, kept
         for name, bound in zip(("low", "high"), (None, None) if spec is None else bounds_of(spec), strict=True):
             self.register_buffer(name, bound, persistent=False)
 
@@ -78,16 +86,14 @@ class _Gaussian(_Noise):
         action = torch.addcmul(action, noise, self.level)
         return action if self.low is None else action.clamp(self.low, self.high).to(action.dtype)
 
-    def forward(self, action: Tensor) -> Any:
+
+class _Independent(_Gaussian):
+    def forward(self, action: Tensor) -> Tensor:
         return self.add(action, self.draw(action)) if _exploring() else action
 
 
 class _Correlated(_Gaussian):
-    def __init__(self, kept: float, *gaussian: Any) -> None:
-        super().__init__(*gaussian)
-        self.kept = kept
-
-    def forward(self, action: Tensor, noise: Tensor | None = None, is_init: Tensor | None = None) -> Any:
+    def forward(self, action: Tensor, noise: Tensor | None = None, is_init: Tensor | None = None) -> tuple[Tensor, ...]:
         if noise is None:
             noise = torch.zeros_like(action)
         elif is_init is not None:
@@ -100,72 +106,76 @@ class _Correlated(_Gaussian):
 
 
 class _Exploration(TensorDictModule):
-    def step(self, frames: int = 1) -> None:
-        """Move the schedule on by this many frames."""
-        self.module.step(frames)
+    """It changes the action under `action_key`, and keeps its buffers on `device`. The level of noise goes linearly
+    from its first value to its last over `annealing_num_steps` frames, which `step` counts.
+    """
 
-    @property
-    def _level(self) -> Tensor:
-        return self.module.level
+    def step(self, frames: int = 1) -> None:
+        """Move the schedule on by this many `frames`."""
+        self.module.step(frames)
 
 
 class EGreedyModule(_Exploration):
-    """With probability `eps`, replaces each action by a uniform draw from `spec`, among those that the mask allows."""
+    """With probability `eps`, which goes from `eps_init` to `eps_end`, replaces each action by a uniform draw from
+    `spec`, among those that the mask under `action_mask_key` allows.
+    """
 
-    eps = _Exploration._level
+    eps = _LEVEL
 
     def __init__(
         self,
-        spec: Any,
+        spec: Spec,
         eps_init: float = 1.0,
         eps_end: float = 0.1,
         annealing_num_steps: int = 1000,
         *,
-        action_key: Any = "action",
-        action_mask_key: Any = None,
+        action_key: NestedKey = "action",
+        action_mask_key: NestedKey | None = None,
         device: Device = None,
     ) -> None:
         action = as_key(action_key)
         if spec is None or eps_init > 1:
             raise ValueError(f"EGreedyModule needs a spec and eps_init of at most 1, not {spec} and {eps_init}.")
-        noise = _Uniform(action_leaf(spec, action), "eps", eps_init, eps_end, annealing_num_steps)
+        noise = _Uniform(action_leaf(spec, action), ("eps", eps_init, eps_end, annealing_num_steps))
         super().__init__(noise.to(device), [action] if action_mask_key is None else [action, action_mask_key], [action])
 
 
 class AdditiveGaussianModule(_Exploration):
-    """Adds `sigma` times normal noise of the given `mean` and `std`, and keeps the action within `spec`."""
+    """Adds `sigma`, which goes from `sigma_init` to `sigma_end`, times normal noise of the given `mean` and `std`,
+    and keeps the action within `spec`.
+    """
 
-    sigma = _Exploration._level
+    sigma = _LEVEL
 
     def __init__(
         self,
-        spec: Any = None,
+        spec: Spec | None = None,
         sigma_init: float = 1.0,
         sigma_end: float = 0.1,
         annealing_num_steps: int = 1000,
         mean: float = 0.0,
         std: float = 1.0,
         *,
-        action_key: Any = "action",
+        action_key: NestedKey = "action",
         device: Device = None,
     ) -> None:
-        action = as_key(action_key)
-        noise = _Gaussian(mean, std, action_leaf(spec, action), "sigma", sigma_init, sigma_end, annealing_num_steps)
+        action, schedule = as_key(action_key), ("sigma", sigma_init, sigma_end, annealing_num_steps)
+        noise = _Independent(action_leaf(spec, action), schedule, mean, std)
         super().__init__(noise.to(device), [action], [action])
 
 
 class OrnsteinUhlenbeckProcessModule(_Exploration):
-    """Adds `eps` times noise that is correlated in time, and keeps the action within `spec`.
+    """Adds `eps`, which goes from `eps_init` to `eps_end`, times correlated noise, and keeps the action within `spec`.
 
-    n' = n + theta (mu - n) dt + sigma sqrt(dt) N(0, 1). The noise travels with the data, as "_ou_prev_noise"
-    beside the action, so each env has its own. It starts from 0 at a reset, and where "is_init" is set.
+    `n' = n + theta (mu - n) dt + sigma sqrt(dt) N(0, 1)`. The noise travels with the data, as "_ou_prev_noise"
+    beside the action, so each env has its own. It starts from 0 at a reset, and where `is_init_key` is set.
     """
 
-    eps = _Exploration._level
+    eps = _LEVEL
 
     def __init__(
         self,
-        spec: Any,
+        spec: Spec,
         eps_init: float = 1.0,
         eps_end: float = 0.1,
         annealing_num_steps: int = 1000,
@@ -174,13 +184,11 @@ class OrnsteinUhlenbeckProcessModule(_Exploration):
         sigma: float = 0.2,
         dt: float = 1e-2,
         *,
-        action_key: Any = "action",
-        is_init_key: Any = "is_init",
+        action_key: NestedKey = "action",
+        is_init_key: NestedKey | None = "is_init",
         device: Device = None,
     ) -> None:
         action, schedule = as_key(action_key), ("eps", eps_init, eps_end, annealing_num_steps)
-        noise = _Correlated(
-            1 - theta * dt, theta * dt * mu, sigma * math.sqrt(dt), action_leaf(spec, action), *schedule
-        )
+        noise = _Correlated(action_leaf(spec, action), schedule, theta * dt * mu, sigma * math.sqrt(dt), 1 - theta * dt)
         outputs = [action, beside(action, "_ou_prev_noise")]
         super().__init__(noise.to(device), outputs if is_init_key is None else [*outputs, is_init_key], outputs)

@@ -1,22 +1,23 @@
 """The multi-layer perceptron."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from canter.data.specs import Device
-from canter.graphs.tracing import has_hooks
-from canter.modules.compiled_tanh import takes_rational_tanh, tanh
+from canter.modules.compiled_tanh import apply_layer
 
 
 class MLP(nn.Sequential):
-    """Dense layers. Several inputs are joined along their last dimension.
+    """Dense layers. Several `inputs` to `forward` are joined along their last dimension.
 
-    `num_cells` lists the hidden widths, or is one width (32 by default) to repeat `depth` times.
-    Without `in_features`, the first call fixes it. `out_features` may be a shape.
+    `num_cells` lists the hidden widths, or is one width (32 by default) to repeat `depth` times. Without `in_features`,
+    the first call fixes it. `out_features` may be a shape. Each hidden layer, and with `activate_last_layer` the last,
+    is followed by `dropout` at that rate, `norm_class(**norm_kwargs)` and `activation_class(**activation_kwargs)`.
+    `bias_last_layer` gives the last layer a bias, as the others have. The weights are made on `device`.
     """
 
     def __init__(
@@ -26,9 +27,9 @@ class MLP(nn.Sequential):
         depth: int | None = None,
         num_cells: int | Sequence[int] | None = None,
         activation_class: Callable[..., nn.Module] = nn.Tanh,
-        activation_kwargs: dict[str, Any] | None = None,
+        activation_kwargs: Mapping[str, object] | None = None,
         norm_class: Callable[..., nn.Module] | None = None,
-        norm_kwargs: dict[str, Any] | None = None,
+        norm_kwargs: Mapping[str, object] | None = None,
         dropout: float | None = None,
         bias_last_layer: bool = True,
         *,
@@ -44,8 +45,10 @@ class MLP(nn.Sequential):
         layers: list[nn.Module] = []
         for i, (before, width) in enumerate(zip([in_features, *widths], widths, strict=False)):
             hidden = i < len(widths) - 1
-            options: dict[str, Any] = {"bias": hidden or bias_last_layer, "device": device}
-            layers.append(nn.LazyLinear(width, **options) if before is None else nn.Linear(before, width, **options))
+            bias = hidden or bias_last_layer
+            layers.append(
+                nn.LazyLinear(width, bias, device) if before is None else nn.Linear(before, width, bias, device)
+            )
             if hidden or activate_last_layer:
                 if dropout is not None:
                     layers.append(nn.Dropout(dropout))
@@ -54,7 +57,7 @@ class MLP(nn.Sequential):
                 layers.append(activation_class(**(activation_kwargs or {})).to(device))
         super().__init__(*layers)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -64,16 +67,12 @@ class MLP(nn.Sequential):
                 x = apply_layer(layer, x)
             except RuntimeError as error:
                 if isinstance(layer, nn.Linear) and x.ndim and x.shape[-1] != layer.in_features:
-                    shape = [layer.out_features, layer.in_features]
-                    raise RuntimeError(
-                        f"A layer with weights of shape {shape} was given {x.shape[-1]} features."
-                    ) from error
+                    message = (
+                        f"A layer with weights of shape {list(layer.weight.shape)} was given {x.shape[-1]} features."
+                    )
+                    raise RuntimeError(message) from error
                 raise
         return x if self._out_shape is None else x.unflatten(-1, self._out_shape)
-
-
-def apply_layer(layer: nn.Module, x: Tensor) -> Tensor:
-    return tanh(x) if type(layer) is nn.Tanh and takes_rational_tanh(x) and not has_hooks(layer) else layer(x)
 
 
 def _hidden_widths(depth: int | None, num_cells: int | Sequence[int] | None) -> list[int]:

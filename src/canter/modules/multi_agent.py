@@ -11,10 +11,10 @@ from canter.modules.mlp import MLP
 
 
 class MultiAgentMLP(nn.Module):
-    """Maps [..., n_agents, n_agent_inputs] to [..., n_agents, n_agent_outputs].
+    """Joins its `inputs`, and maps [..., `n_agents`, `n_agent_inputs`] to [..., `n_agents`, `n_agent_outputs`].
 
-    With `centralized`, each agent's network reads all the agents' inputs, as a central critic does.
-    With `share_params`, they all use one network. Other keywords go to `MLP`.
+    With `centralized`, each agent's network reads all the agents' inputs, as a central critic does. With `share_params`
+    they all use one network. `device`, `depth`, `num_cells`, `activation_class` and other `kwargs` go to `MLP`.
     """
 
     def __init__(

@@ -1,22 +1,21 @@
 """Choosing the action with the highest value."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
-from canter.data.composite import Composite
 from canter.data.keys import Key, as_key
 from canter.data.specs import Categorical, OneHot, TensorSpec
 from canter.errors import suggest
-from canter.modules.actors import action_leaf, spec_by_key
+from canter.modules.actors import Keys, Spec, action_leaf, spec_by_key
 
 _SPACES = ("categorical", "one_hot")
 
 
-def action_space_of(space: Any, key: Key = "action") -> str:
+def action_space_of(space: str | Spec, key: Key = "action") -> str:
     """ "categorical" or "one_hot", from such a name or from a spec."""
     if isinstance(space, str):
         if (name := space.replace("-", "_")) not in _SPACES:
@@ -59,19 +58,20 @@ class Greedy(nn.Module):
 
 
 class QValueModule(TensorDictModule):
-    """Reads "action_value". Writes the best "action", "action_value" and "chosen_action_value".
+    """Reads `action_value_key`, by default "action_value", and picks the best action that `action_mask_key` allows.
 
-    `action_space` is "categorical" or "one_hot", and follows from `spec` if that is given.
+    `out_keys` name that action, the masked values and the best one: by default "action", the key that it reads, and
+    "chosen_action_value". `action_space` is "categorical" or "one_hot", and follows from `spec` if that is given.
     """
 
     def __init__(
         self,
         action_space: str | None = None,
-        action_value_key: Any = None,
-        action_mask_key: Any = None,
-        out_keys: Any = None,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Keys | None = None,
         *,
-        spec: Any = None,
+        spec: Spec | None = None,
     ) -> None:
         value_key = action_value_key or "action_value"
         out_keys = out_keys or ["action", value_key, "chosen_action_value"]
@@ -84,25 +84,27 @@ class QValueModule(TensorDictModule):
         inputs = [value_key] if action_mask_key is None else [value_key, action_mask_key]
         super().__init__(Greedy("one_hot" in spaces, action_leaf(spec, action)), inputs, list(out_keys))
         self.action_space, self.action_mask_key = spaces.pop(), action_mask_key
-        self.spec: Composite | None = spec_by_key(spec, action)
+        self.spec = spec_by_key(spec, action)
 
 
 class QValueActor(TensorDictSequential):
-    """A network that gives each action's value, from "observation" by default, and then a `QValueModule`."""
+    """A `module` that gives each action's value from `in_keys`, by default "observation", and then a `QValueModule`.
+    That is given `spec`, `action_space`, `action_value_key` and `action_mask_key`, and writes `action_key`.
+    """
 
     def __init__(
         self,
-        module: Callable[..., Any],
+        module: Callable[..., object],
         *,
-        in_keys: Any = None,
-        spec: Any = None,
+        in_keys: Keys | None = None,
+        spec: Spec | None = None,
         action_space: str | None = None,
-        action_value_key: Any = None,
-        action_key: Any = None,
-        action_mask_key: Any = None,
+        action_value_key: NestedKey | None = None,
+        action_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
     ) -> None:
         value_key = as_key(action_value_key or "action_value")
-        network: Any = module
+        network: TensorDictModuleBase = module
         if not isinstance(module, TensorDictModuleBase):
             network = TensorDictModule(module, in_keys or ["observation"], [value_key])
         if value_key not in network.out_keys:

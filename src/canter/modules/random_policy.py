@@ -1,10 +1,10 @@
 """Acting at random."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
 from canter.data.composite import Composite
@@ -31,29 +31,33 @@ def masked_rand(spec: TensorSpec, mask: Tensor) -> Tensor:
     return choice.unsqueeze(-1) if spec.shape[-1:] == (1,) and choice.shape != spec.shape else choice
 
 
+def random_actions(specs: Mapping[Key, TensorSpec], values: Mapping[Key, object], shape: tuple[int, ...]) -> Leaves:
+    """A draw from each spec: within its mask if `values` has one, and else with `shape` in front of its own."""
+    return {
+        key: masked_rand(spec, torch.as_tensor(values[mask]))
+        if (mask := mask_key(key, spec)) is not None and mask in values
+        else spec.rand(shape)
+        for key, spec in specs.items()
+    }
+
+
+def lacking_dims(specs: Mapping[Key, TensorSpec], batch_size: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch dimensions, unless the specs have them already."""
+    return () if all(spec.shape[: len(batch_size)] == batch_size for spec in specs.values()) else tuple(batch_size)
+
+
 class RandomPolicy:
-    """Draws actions from a spec, among those that an "action_mask" beside a discrete action allows."""
+    """Draws from `action_spec`, among the actions that an "action_mask" beside a discrete action allows.
+    A Composite names its own keys, and any other spec's draw is written to `action_key`.
+    """
 
-    def __init__(self, action_spec: TensorSpec | Composite, action_key: Any = "action") -> None:
+    def __init__(self, action_spec: TensorSpec | Composite, action_key: NestedKey = "action") -> None:
         self.action_spec, self.action_key = action_spec, as_key(action_key)
-        self._specs: dict[Key, TensorSpec] = (
-            dict(action_spec.items(True, True))
-            if isinstance(action_spec, Composite)
-            else {self.action_key: action_spec}
+        leaves = (
+            action_spec.items(True, True) if isinstance(action_spec, Composite) else [(self.action_key, action_spec)]
         )
-
-    def _draw(self, values: Mapping[Key, Any], shape: tuple[int, ...] = ()) -> Leaves:
-        return {
-            key: masked_rand(spec, torch.as_tensor(values[mask]))
-            if (mask := mask_key(key, spec)) is not None and mask in values
-            else spec.rand(shape)
-            for key, spec in self._specs.items()
-        }
-
-    def _lacking(self, batch_size: tuple[int, ...]) -> tuple[int, ...]:
-        """The batch dimensions that the specs do not have already."""
-        fits = all(spec.shape[: len(batch_size)] == batch_size for spec in self._specs.values())
-        return () if fits else tuple(batch_size)
+        self.specs: dict[Key, TensorSpec] = dict(leaves)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.update(self._draw(leaves_of(tensordict), self._lacking(tensordict.batch_size)))
+        shape = lacking_dims(self.specs, tensordict.batch_size)
+        return tensordict.update(random_actions(self.specs, leaves_of(tensordict), shape))

@@ -1,11 +1,11 @@
 """Advantage actor-critic (Mnih et al., 2016)."""
 
-from typing import Any
+from tensordict.nn import TensorDictModuleBase
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.loss import Terms
-from canter.objectives.policy_gradient import PolicyGradientLoss
+from canter.objectives.policy_gradient import PolicyGradientLoss, policy_gradient_loss
 
 
 class A2CLoss(PolicyGradientLoss):
@@ -13,8 +13,8 @@ class A2CLoss(PolicyGradientLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
@@ -29,9 +29,9 @@ class A2CLoss(PolicyGradientLoss):
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus, samples_mc_entropy
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
-        terms = {"loss_objective": self._reduce(scores.log_prob * -scores.advantage, values)}
+        terms = {"loss_objective": self._reduce(policy_gradient_loss(scores.log_prob, scores.advantage), values)}
         if self.entropy_bonus and (diagnose or self.entropy_coeff):
             terms.update(self._entropy_terms(scores, values, self.entropy_coeff, self.samples_mc_entropy))
         return {**terms, **self._critic_terms("loss_critic", scores.value, values, self.critic_coeff)}

@@ -44,7 +44,7 @@ class _Group(Options):
                 rate.fill_(value)
         super().__setitem__(key, value)
 
-    def update(self, *args: Any, **options: Any) -> None:
+    def update(self, *args: Any, **options: object) -> None:
         for key, value in dict(*args, **options).items():
             self[key] = value
 
@@ -56,7 +56,7 @@ class _Group(Options):
         return dict, (dict(self),)
 
 
-class _Batch(NamedTuple):
+class _Bucket(NamedTuple):
     """The parameters that one call of the fused kernel steps: those of one group, device and dtype."""
 
     group: _Group
@@ -64,12 +64,23 @@ class _Batch(NamedTuple):
     grads: list[Tensor]
 
 
+def _in_every_group(name: str) -> property:
+    def set_all(optimizer: Optimizer, value: object) -> None:
+        for group in vars(optimizer)["param_groups"]:
+            group[name] = value
+
+    return property(lambda optimizer: vars(optimizer)["param_groups"][0][name], set_all)
+
+
 class FlatAdam(Optimizer):
     """What `clip_grad_norm_` over all groups, followed by `torch.optim.AdamW`, gives. `.grad` is left unclipped.
 
     `params` holds parameters or groups, as for any torch optimiser. Setting `lr`, `betas` or `eps` sets every group's,
     and reading one gives the first group's. A change of learning rate reaches captured steps too.
+    `max_grad_norm` is the norm to clip to, if any, and `weight_decay` is decoupled.
     """
+
+    lr, betas, eps = _in_every_group("lr"), _in_every_group("betas"), _in_every_group("eps")
 
     def __init__(
         self,
@@ -91,7 +102,7 @@ class FlatAdam(Optimizer):
             raise ValueError("FlatAdam was given no parameter that requires gradients.")
 
     def add_param_group(self, param_group: Options) -> None:
-        """Train more parameters, with the group's own "lr", "betas", "eps" and "weight_decay" where it has them."""
+        """Train one more `param_group`, with its own "lr", "betas", "eps" and "weight_decay" where it has them."""
         options = {**self.defaults, **param_group}
         _check_options(options)
         if not isinstance(options["params"], Tensor | set):  # A tied weight is stepped once.
@@ -121,45 +132,18 @@ class FlatAdam(Optimizer):
     def _all_params(self) -> list[Tensor]:
         return [param for group in self._groups for param in group["params"]]
 
-    def _set_all(self, name: str, value: float | tuple[float, float]) -> None:
-        for group in self._groups:
-            group[name] = value
-
-    @property
-    def lr(self) -> float:
-        return self._groups[0]["lr"]
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._set_all("lr", value)
-
-    @property
-    def betas(self) -> tuple[float, float]:
-        return self._groups[0]["betas"]
-
-    @betas.setter
-    def betas(self, value: tuple[float, float]) -> None:
-        self._set_all("betas", value)
-
-    @property
-    def eps(self) -> float:
-        return self._groups[0]["eps"]
-
-    @eps.setter
-    def eps(self, value: float) -> None:
-        self._set_all("eps", value)
-
     def compile(self) -> None:
         """Fuse the clipping with `torch.compile`, off the CPU. The rest of a step is one kernel already."""
         self._compiled_clip = torch.compile(_clip, dynamic=False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or without `set_to_none` fill them with zeros."""
         for param in self._all_params():
             if param.grad is not None:
                 param.grad = None if set_to_none else param.grad.detach().zero_()
 
     def minimize(self, *losses: Tensor) -> float | Tensor:
-        """A step down the sum of scalar losses. No `.grad` is read or written. Returns the norm, as `step` does."""
+        """A step down the sum of scalar `losses`. No `.grad` is read or written. Returns the norm, as `step` does."""
         for loss in losses:
             if loss.ndim:
                 raise ValueError(f"A loss must be a scalar, but one has shape {list(loss.shape)}.")
@@ -183,14 +167,14 @@ class FlatAdam(Optimizer):
 
         A `closure` is called first, to compute the gradients, and its loss is returned instead, as in torch.
         """
-        return self._with_hooks(FlatAdam._step_after)(self, closure=closure)
+        return self._with_hooks(FlatAdam._step_on_grads)(self, closure=closure)
 
-    def _step_after(self, closure: Callable[[], float | Tensor] | None = None) -> float | Tensor:
+    def _step_on_grads(self, closure: Callable[[], float | Tensor] | None = None) -> float | Tensor:
         if closure is None:
             return self._step([param.grad for param in self._all_params()])
         with torch.enable_grad():
             loss = closure()
-        self._step_after()
+        self._step_on_grads()
         return loss
 
     def _patch_step_function(self) -> None:
@@ -206,11 +190,7 @@ class FlatAdam(Optimizer):
         if not moving:
             norm = self._all_params()[0].new_zeros(())
         else:
-            small = (
-                may_replay()
-                and all(param.is_cpu for param in moving)
-                and sum(map(Tensor.numel, moving)) <= _MOST_REPLAYED
-            )
+            small = may_replay() and all(p.is_cpu for p in moving) and sum(map(Tensor.numel, moving)) <= _MOST_REPLAYED
             norm = self._replayed(grads) if small else self._update(grads)
             if not torch.compiler.is_compiling():  # The kernel does not tell autograd that saved values are stale.
                 torch.autograd.graph.increment_version(moving)
@@ -262,37 +242,37 @@ class FlatAdam(Optimizer):
     @torch.no_grad()
     def _update(self, grads: Sequence[Tensor | None]) -> Tensor:
         """All the tensor work of a step, after `_prepare`. `grads` has an entry for each parameter of each group."""
-        batches = self._batches(grads)
-        clip = self._compiled_clip if self._compiled_clip and _has_launches(batches[0].params[0]) else _clip
-        norm, clipped = clip([batch.grads for batch in batches], self.max_grad_norm)
-        for (group, params, _), scaled in zip(batches, clipped, strict=True):
-            steps, means, squares = ([self.state[param][name] for param in params] for name in ("step", *_MOMENTS))
-            torch._foreach_add_(steps, 1)
+        buckets = self._buckets(grads)
+        clip = self._compiled_clip if self._compiled_clip and _has_launches(buckets[0].params[0]) else _clip
+        norm, clipped = clip([bucket.grads for bucket in buckets], self.max_grad_norm)
+        for (group, params, _), scaled in zip(buckets, clipped, strict=True):
+            state = [[self.state[param][name] for param in params] for name in ("step", *_MOMENTS)]
+            torch._foreach_add_(state[0], 1)
             adamw = _plain_adamw if torch.compiler.is_compiling() else _fused_adamw
-            adamw(group, params, scaled, means, squares, steps)
+            adamw(group, params, scaled, state)
         return norm
 
-    def _batches(self, grads: Sequence[Tensor | None]) -> list[_Batch]:
-        batches: dict[tuple[int, torch.device, torch.dtype], _Batch] = {}
+    def _buckets(self, grads: Sequence[Tensor | None]) -> list[_Bucket]:
+        buckets: dict[tuple[int, torch.device, torch.dtype], _Bucket] = {}
         remaining = iter(grads)
         for i, group in enumerate(self._groups):
             for param in group["params"]:
                 if (grad := next(remaining)) is not None:
-                    if (key := (i, param.device, param.dtype)) not in batches:
-                        batches[key] = _Batch(group, [], [])
-                    batches[key].params.append(param)
-                    batches[key].grads.append(grad.to_dense() if grad.is_sparse else grad)
-        return list(batches.values())
+                    if (key := (i, param.device, param.dtype)) not in buckets:
+                        buckets[key] = _Bucket(group, [], [])
+                    buckets[key].params.append(param)
+                    buckets[key].grads.append(grad.to_dense() if grad.is_sparse else grad)
+        return list(buckets.values())
 
     def state_dict(self) -> StateDict:
         """A copy of the state, laid out as `torch.optim.Adam`'s is."""
         return copy.deepcopy(_state_dict(self))
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Load a state dict of this class, or of torch's Adam or AdamW, into the tensors that graphs have captured."""
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        """Load a `state` of this class, or of torch's Adam or AdamW, into the tensors that graphs have captured."""
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state = dict(state)
-            state = before(self, state) or state
+            state = hook(self, state) or state
         options, saved = self._read(state) if "param_groups" in state else self._read_lists(state)
         for name in _MOMENTS:
             _check_shapes([entry[name] for entry in saved.values()], saved)
@@ -302,8 +282,8 @@ class FlatAdam(Optimizer):
         for param, own in self.state.items():
             for name, tensor in own.items():
                 tensor.copy_(torch.as_tensor(saved[param][name]).detach()) if param in saved else tensor.zero_()
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def _read(self, state: StateDict) -> tuple[list[Options], dict[Tensor, Mapping[str, Tensor]]]:
         """Each group's settings, and the state of each parameter that has one."""
@@ -373,14 +353,8 @@ def _has_launches(tensor: Tensor) -> bool:
     return not tensor.is_cpu
 
 
-def _fused_adamw(
-    group: _Group,
-    params: list[Tensor],
-    grads: Sequence[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-) -> None:
+def _fused_adamw(group: _Group, params: list[Tensor], grads: Sequence[Tensor], state: list[list[Tensor]]) -> None:
+    steps, means, squares = state
     # The kernel walks memory, so whatever is not laid out as the moments are goes through a copy.
     weights, grads = (list(map(_laid_out, tensors, means)) for tensors in (params, grads))
     torch._fused_adamw_(
@@ -403,17 +377,10 @@ def _fused_adamw(
             param.copy_(weight)
 
 
-def _plain_adamw(
-    group: _Group,
-    params: list[Tensor],
-    grads: Sequence[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-) -> None:
+def _plain_adamw(group: _Group, params: list[Tensor], grads: Sequence[Tensor], state: list[list[Tensor]]) -> None:
     """The same step for `torch.compile`, which cannot trace the fused kernel when its learning rate is a tensor."""
     rate, (beta1, beta2) = group.rates[params[0].device, params[0].dtype], group["betas"]
-    for param, grad, mean, square, step in zip(params, grads, means, squares, steps, strict=True):
+    for param, grad, step, mean, square in zip(params, grads, *state, strict=True):
         mean.lerp_(grad, 1 - beta1)
         square.lerp_(grad * grad, 1 - beta2)
         scale = (square / _unbiased(beta2, step.to(rate.dtype))).sqrt() + group["eps"]

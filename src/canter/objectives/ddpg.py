@@ -1,18 +1,17 @@
 """Deep deterministic policy gradients (Lillicrap et al., 2016)."""
 
-from typing import Any
-
 import torch
+from tensordict.nn import TensorDictModuleBase
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import ActorCriticLoss, following
+from canter.objectives.off_policy import ActorCriticLoss, next_step
 
 
 class DDPGLoss(ActorCriticLoss):
     """Outputs "loss_actor", -Q(s, pi(s)), and "loss_value", the distance from Q(s, a) to r + gamma Q'(s', pi'(s')).
-
+    Q is `value_network`, and `delay_value` gives it a target.
     For logging: "td_error", "pred_value", "target_value", "pred_value_max" and "target_value_max".
     """
 
@@ -20,8 +19,8 @@ class DDPGLoss(ActorCriticLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        value_network: Any,
+        actor_network: TensorDictModuleBase,
+        value_network: TensorDictModuleBase,
         *,
         loss_function: str = "l2",
         delay_actor: bool = False,
@@ -32,20 +31,19 @@ class DDPGLoss(ActorCriticLoss):
         delays = delay_actor, delay_value
         super().__init__(actor_network, value_network, 1, delays, loss_function, separate_losses, reduction)
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True, with_actor: bool = True) -> Terms:
-        online, slow = self._online, self._slow
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
         with torch.no_grad():
-            after, later = following(values, batch)
-            encoded = slow.encode(after, later)
-            target = self._bootstrap(slow.values(encoded, self._act(slow, encoded, later), later)[0], values, batch)
-        encoded = online.encode(values, batch)
-        predicted = online.values(encoded, self._stored_action(values), batch)
-        terms = {"loss_value": self._reduce(self._errors(predicted, target, values).squeeze(0), values)}
+            next_state = self._target.encode(*next_step(values, batch))
+            next_q = self._target.values(next_state, self._act(self._target, next_state))
+            target = self._td_target(self._scalar(next_q, values)[0], values, batch)
+        state = self._online.encode(values, batch)
+        q_values = self._online.values(state, self._stored_action(values))
+        terms = {"loss_value": self._reduce(self._td_losses(q_values, target, values).squeeze(0), values)}
         if with_actor:
-            gain = online.values(encoded, self._act(online, encoded, batch), batch, frozen=True).squeeze(0)
-            terms["loss_actor"] = -self._reduce(gain, values)
+            policy_q = self._online.values(state, self._act(self._online, state), frozen=True)
+            terms["loss_actor"] = -self._reduce(policy_q.squeeze(0), values)
         if diagnose:
-            logged = {"pred_value": predicted.detach()[0], "target_value": target}
+            logged = {"pred_value": q_values.detach()[0], "target_value": target}
             terms.update(logged, td_error=values[self.tensor_keys.priority])
             terms.update({f"{name}_max": value.max() for name, value in logged.items()})
         return terms

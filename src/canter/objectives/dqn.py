@@ -1,22 +1,27 @@
 """Deep Q-learning (Mnih et al., 2015) and double Q-learning (van Hasselt et al., 2016)."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
-from canter.data.keys import Leaves
-from canter.modules.program import Batch, Call, Step, flatten, run
+from canter.data.keys import Leaves, under
+from canter.modules.actors import Spec
+from canter.modules.program import BatchShape, Call, Step, flatten, run
 from canter.modules.q_value import Greedy, QValueActor, QValueModule, action_space_of, allowed
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import OffPolicyLoss, following
+from canter.objectives.off_policy import OffPolicyLoss, next_step
+
+
+def greedy_value(q_values: Tensor, ranking: Tensor, mask: Tensor | None) -> Tensor:
+    """Q(s, argmax_a ranking(s, a)) over the actions that `mask` allows. From [*batch, actions] to [*batch]."""
+    return q_values.gather(-1, allowed(ranking, mask).argmax(-1, keepdim=True)).squeeze(-1)
 
 
 class DQNLoss(OffPolicyLoss):
     """Outputs "loss", the distance from Q(s, a) to r + gamma Q'(s', a'), where a' is the best allowed action:
-    by the target Q', or with `double_dqn` by Q.
-
+    by Q', or with `double_dqn` by Q. Q is `value_network`, and Q' its target if `delay_value`, and else Q itself.
+    `action_space` is "categorical", "one_hot" or a spec, and defaults to that of the network's `QValueModule`.
     The mask is the one that the network's `QValueModule` reads, or else "action_mask" if the batch has it.
     """
 
@@ -24,12 +29,12 @@ class DQNLoss(OffPolicyLoss):
 
     def __init__(
         self,
-        value_network: Any,
+        value_network: TensorDictModuleBase | nn.Module,
         *,
         loss_function: str = "l2",
         delay_value: bool = True,
         double_dqn: bool = False,
-        action_space: Any = None,
+        action_space: str | Spec | None = None,
         reduction: str | None = None,
     ) -> None:
         super().__init__(loss_function, reduction)
@@ -48,21 +53,21 @@ class DQNLoss(OffPolicyLoss):
             raise ValueError("DQNLoss needs action_space, unless the network has a QValueModule.")
         self.action_space = space
         self._delay(value_network=delay_value)
-        self._online, self._slow = _valuing(value_network), _valuing(self._target_of("value_network"))
+        self._online, self._target = _valuing(value_network), _valuing(self._target_of("value_network"))
 
-    def _values(self, steps: list[Step], values: Leaves, batch: Batch) -> Tensor:
+    def _values(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Tensor:
         key = self.tensor_keys.action_value
         return self._fetch(run(steps, {name: v for name, v in values.items() if name != key}, batch), key)
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         keys = self.tensor_keys
         with torch.no_grad():
-            after, later = following(values, batch)
-            mask = self._fetch(after, keys.action_mask) if self._masked else after.get(keys.action_mask)
-            slow = self._values(self._slow, after, later)
-            ranking = self._values(self._online, after, later) if self.double_dqn else slow
-            best = slow.gather(-1, allowed(ranking, mask).argmax(-1, keepdim=True)).squeeze(-1)
-            target = self._bootstrap(best, values, batch)
+            next_values, next_batch = next_step(values, batch)
+            mask = self._fetch(next_values, keys.action_mask) if self._masked else next_values.get(keys.action_mask)
+            next_q = self._values(self._target, next_values, next_batch)
+            self._check_scalar(next_q.shape[:-1], self._fetch(values, under("next", keys.reward)))
+            ranking = self._values(self._online, next_values, next_batch) if self.double_dqn else next_q
+            target = self._td_target(greedy_value(next_q, ranking, mask), values, batch)
         action_value, action = self._values(self._online, values, batch), self._fetch(values, keys.action)
         if self.action_space == "one_hot":
             if action.shape != action_value.shape:
@@ -72,12 +77,12 @@ class DQNLoss(OffPolicyLoss):
                 )
             action = action.long().argmax(-1)
         index = per_sample(action, target.shape, keys.action).long().unsqueeze(-1)
-        errors = self._errors(action_value.gather(-1, index).movedim(-1, 0), target, values).squeeze(0)
+        losses = self._td_losses(action_value.gather(-1, index).movedim(-1, 0), target, values).squeeze(0)
         values[keys.priority] = values[keys.priority].unsqueeze(-1)
-        return {"loss": self._reduce(errors, values)}
+        return {"loss": self._reduce(losses, values)}
 
 
-def _valuing(network: Any) -> list[Step]:
+def _valuing(network: TensorDictModuleBase) -> list[Step]:
     """The steps before the action is chosen."""
     steps = flatten(network)
     choosing = (i for i, step in enumerate(steps) if isinstance(step, Call) and isinstance(step.function, Greedy))

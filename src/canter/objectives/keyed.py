@@ -1,8 +1,10 @@
 """Modules that fetch their inputs by keys which the user can rename."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from canter.data.keys import Key, Leaves, as_key, as_keys, missing_key, under
@@ -14,14 +16,14 @@ KeyedT = TypeVar("KeyedT", bound="KeyedModule")
 class KeyedModule(nn.Module):
     """`tensor_keys` holds the keys in use. Rewards and flags are named as they are under "next"."""
 
-    default_keys: ClassVar[dict[str, Any]] = {}
+    default_keys: ClassVar[dict[str, Key | None]] = {}
 
     def __init__(self) -> None:
         super().__init__()
         self.tensor_keys = SimpleNamespace(**self.default_keys)
 
-    def set_keys(self: KeyedT, **keys: Any) -> KeyedT:
-        """Rename keys, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
+    def set_keys(self: KeyedT, **keys: NestedKey | list[NestedKey] | None) -> KeyedT:
+        """Rename `keys`, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
         for name in keys:
             if name not in self.default_keys:
                 raise KeyError(f"{type(self).__name__} has no key {name!r}. {suggest(name, self.default_keys)}")
@@ -31,17 +33,12 @@ class KeyedModule(nn.Module):
         return self
 
     def _fetch(self, values: Leaves, key: Key) -> Tensor:
-        if key not in values:
-            raise missing_key(key, values, type(self).__name__)
-        return values[key]
+        return fetch(values, key, type(self).__name__)
 
     def _outcome(self, values: Leaves) -> tuple[Tensor, Tensor, Tensor]:
         """The step's reward, done and terminated. An env's flags are shared by all its agents."""
         keys = self.tensor_keys
-        reward, done = (
-            self._fetch(values, under("next", keys.reward)),
-            self._fetch(values, under("next", keys.done)),
-        )
+        reward, done = self._fetch(values, under("next", keys.reward)), self._fetch(values, under("next", keys.done))
         terminated = values.get(under("next", keys.terminated))
         if terminated is None:
             truncated = values.get(("next", "truncated"))
@@ -49,12 +46,22 @@ class KeyedModule(nn.Module):
         return reward, aligned(done, reward), aligned(terminated, reward)
 
 
+def fetch(values: Leaves, key: Key, reader: str) -> Tensor:
+    if key not in values:
+        raise missing_key(key, values, reader)
+    return values[key]
+
+
 def aligned(tensor: Tensor, like: Tensor) -> Tensor:
     """Add trailing dimensions of 1, so that `tensor` broadcasts along the batch and never across it."""
     return tensor if tensor.ndim >= like.ndim else tensor.reshape(tensor.shape + (1,) * (like.ndim - tensor.ndim))
 
 
-def per_sample(tensor: Tensor, shape: Any, key: Key) -> Tensor:
+def detached(values: Leaves) -> Leaves:
+    return {key: v.detach() if isinstance(v, Tensor) and v.requires_grad else v for key, v in values.items()}
+
+
+def per_sample(tensor: Tensor, shape: Sequence[int], key: Key) -> Tensor:
     """`tensor` in the given shape, from which it may differ only by a trailing 1."""
     if tensor.shape == shape:
         return tensor

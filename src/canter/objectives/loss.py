@@ -1,9 +1,9 @@
 """What every loss shares: keys, masks, weights and the reduction."""
 
 import enum
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,7 +14,7 @@ from canter.data.keys import Key, Leaves, groups_of, leaves_of
 from canter.errors import suggest
 from canter.graphs.autograd import Differentiable
 from canter.graphs.cpu import may_replay
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.keyed import KeyedModule, aligned
 
 Terms = dict[str, Tensor]
@@ -52,10 +52,10 @@ class _Objects(dict[Key, object]):
 
 
 class LossModule(KeyedModule):
-    """A loss. Add up its outputs named "loss_..." and call `backward`.
+    """A loss. Call it on a `tensordict`, add up its outputs named "loss_..." and call `backward`.
 
-    Samples count in proportion to "priority_weight", if the batch has it, and not at all where
-    ("collector", "mask") is False. Subclasses write `terms`.
+    `reduction` is "mean" (the default), "sum" or "none". Samples count in proportion to "priority_weight", if the
+    batch has it, and not at all where ("collector", "mask") is False. Subclasses write `terms`.
     """
 
     default_keys = {
@@ -72,9 +72,8 @@ class LossModule(KeyedModule):
         if self.reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
-        """The outputs, from a batch's leaves. It may add to `values`.
-
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
+        """The outputs, from the leaves `values` of a batch of shape `batch`. It may add to `values`.
         Without `diagnose`, outputs that are only for logging may be left out.
         """
         raise NotImplementedError
@@ -92,7 +91,7 @@ class LossModule(KeyedModule):
         self, tensors: Leaves, objects: "_Objects", size: tuple[int, ...], groups: Iterable[GroupItem]
     ) -> tuple[Terms, Leaves]:
         values = {**tensors, **objects}
-        terms = self.terms(values, Batch(torch.Size(size), dict(groups)))
+        terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
         return terms, {key: values[key] for key in self._written_keys()}
 
     def _written_keys(self) -> list[Key]:
@@ -118,6 +117,14 @@ class LossModule(KeyedModule):
                 return losses.sum() / mask.sum().clamp_min(1)
         return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
+    def _check_scalar(self, shape: torch.Size, needed: Tensor) -> None:
+        """Refuse a critic whose output, of `shape`, is wider than the rewards or targets that it learns from."""
+        if math.prod(shape) > needed.numel():
+            raise ValueError(
+                f"{type(self).__name__} needs one value per sample, {list(needed.shape)}, but the critic gives "
+                f"{list(shape)}. It cannot train quantiles or atoms."
+            )
+
     def _is_plain_mean(self, values: Leaves) -> bool:
         keys = self.tensor_keys
         return self.reduction == "mean" and keys.mask not in values and keys.priority_weight not in values
@@ -134,7 +141,7 @@ class LossModule(KeyedModule):
 
 def _over(factor: Tensor, losses: Tensor, key: Key) -> Tensor:
     """A per-sample factor, spread over any further dimensions that the losses have."""
-    shaped: Any = factor.squeeze(-1) if factor.ndim == losses.ndim + 1 else aligned(factor, losses)
+    shaped = factor.squeeze(-1) if factor.ndim == losses.ndim + 1 else aligned(factor, losses)
     if shaped.ndim != losses.ndim or any(n not in (1, m) for n, m in zip(shaped.shape, losses.shape, strict=True)):
         raise ValueError(f"{key!r} has shape {list(factor.shape)}, which does not fit losses of {list(losses.shape)}.")
     return shaped.expand(losses.shape)

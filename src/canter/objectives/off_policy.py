@@ -1,15 +1,16 @@
 """What the losses that learn from replayed transitions share: target networks and the bootstrapped target."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from canter.data.keys import Key, Leaves, inside
-from canter.modules.program import Batch, run
-from canter.modules.row_policy import device_of
-from canter.objectives.critics import Critics, ensemble
+from canter.data.keys import Key, Leaves, inside, under
+from canter.modules.program import BatchShape, run
+from canter.objectives.critics import Critics, Encoded, Networks, ensemble
 from canter.objectives.keyed import aligned, per_sample
 from canter.objectives.loss import LossModule, ValueEstimators, distance
 from canter.objectives.scoring import choices
@@ -17,16 +18,29 @@ from canter.objectives.targets import copy_of
 from canter.objectives.value import td_lambda_return_estimate
 
 LossT = TypeVar("LossT", bound="OffPolicyLoss")
+ActorCriticT = TypeVar("ActorCriticT", bound="ActorCriticLoss")
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float, steps: Tensor | None) -> Tensor:
+    """r + gamma^n V(s'), or r where terminated. n is `steps`, or 1. All are [*batch], to which `steps` broadcasts."""
+    future = torch.where(terminated.bool(), 0, next_value)
+    return torch.add(reward, future, alpha=gamma) if steps is None else torch.addcmul(reward, gamma**steps, future)
+
+
+def td_priority(q_values: Tensor, target: Tensor, squared: bool) -> Tensor:
+    """max_i |Q_i - y|, or its square. `q_values` is [critics, *batch], and `target` [*batch]."""
+    errors = q_values.detach() - target
+    return (errors.square_() if squared else errors.abs_()).amax(0)
 
 
 class OffPolicyLoss(LossModule):
     """The target is r + gamma^n V(s'), without V where the episode terminated. n is "steps_to_next_obs", or 1.
-
-    Calling the loss writes each sample's "td_error" into the batch, for prioritised replay.
+    `loss_function` is the distance to it: "l1", "l2" or "smooth_l1". Calling the loss writes each sample's "td_error"
+    into the batch, for prioritised replay: its square if `squares_td_error`, and else its size, as in TorchRL.
     """
 
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
-    _squares_td_error = True  # As in TorchRL, where some losses write the square and others the size.
+    squares_td_error = True
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:
         super().__init__(reduction)
@@ -37,28 +51,29 @@ class OffPolicyLoss(LossModule):
     def _delay(self, **delayed: bool) -> None:
         """Give each named network a `target_NAME`, which is None if it is not delayed."""
         self._delayed = [name for name, delay in delayed.items() if delay]
-        memo: dict[int, Any] = {}
+        memo: dict[int, object] = {}
         for name, delay in delayed.items():
             target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delay else None
             setattr(self, f"target_{name}", target)
 
-    def _target_of(self, name: str) -> Any:
+    def _target_of(self, name: str) -> TensorDictModuleBase:
         return getattr(self, f"target_{name}" if name in self._delayed else name)
 
-    def _target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each delayed network with its target."""
         return [(getattr(self, name), self._target_of(name)) for name in self._delayed]
 
     def train(self: LossT, mode: bool = True) -> LossT:
+        """Set the training `mode` of all but the targets."""
         super().train(mode)
-        for _, target in self._target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
+        for _, target in self.target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
             target.eval()
         return self
 
     def make_value_estimator(
         self: LossT, value_type: ValueEstimators = ValueEstimators.TD0, *, gamma: float = 0.99, lmbda: float = 0.95
     ) -> LossT:
-        """Set the discount. TD1 and TDLambda are for batches whose last dimension is time."""
+        """Set the discount `gamma`. A `value_type` of TD1, or TDLambda with `lmbda`, needs time last in the batch."""
         shares = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0, ValueEstimators.TDLambda: lmbda}
         if ValueEstimators(value_type) not in shares:
             raise ValueError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}.")
@@ -70,7 +85,7 @@ class OffPolicyLoss(LossModule):
     def _written_keys(self) -> list[Key]:
         return [self.tensor_keys.priority]
 
-    def _bootstrap(self, next_value: Tensor, values: Leaves, batch: Batch) -> Tensor:
+    def _td_target(self, next_value: Tensor, values: Leaves, batch: BatchShape) -> Tensor:
         """The target, in the shape of `next_value`, which has one value per sample."""
         reward, *flags = self._outcome(values)
         shape = next_value.shape
@@ -83,28 +98,32 @@ class OffPolicyLoss(LossModule):
                 raise ValueError("TD1 and TDLambda need one-step transitions, with time as the last dimension.")
             columns = [x.reshape(*shape, 1) for x in (next_value, reward, *flags)]
             return td_lambda_return_estimate(self.gamma, self.lmbda, *columns, time_dim=len(batch.size) - 1)[..., 0]
-        future = torch.where(terminated.bool(), 0, next_value)
-        if steps is None:
-            return torch.add(reward, future, alpha=self.gamma)
-        steps = per_sample(steps, batch.size, "steps_to_next_obs").to(future.dtype)
-        return torch.addcmul(reward, aligned(self.gamma**steps, future), future)
+        if steps is not None:
+            steps = aligned(per_sample(steps, batch.size, "steps_to_next_obs").to(next_value.dtype), next_value)
+        return td_target(reward, next_value, terminated, self.gamma, steps)
 
-    def _errors(self, predicted: Tensor, target: Tensor, values: Leaves) -> Tensor:
-        """Each critic's distance to the target, [critics, *samples]. The largest error becomes the priority."""
-        gaps = predicted.detach() - target
-        values[self.tensor_keys.priority] = (gaps.square_() if self._squares_td_error else gaps.abs_()).amax(0)
-        return self._distance(predicted, target.expand_as(predicted))
+    def _scalar(self, q_values: Tensor, values: Leaves) -> Tensor:
+        """`q_values`, of [critics, *batch], unless they have a further axis."""
+        self._check_scalar(q_values.shape[1:], self._fetch(values, under("next", self.tensor_keys.reward)))
+        return q_values
+
+    def _td_losses(self, q_values: Tensor, target: Tensor, values: Leaves) -> Tensor:
+        """Each critic's distance to the target, [critics, *batch]. Writes the priority."""
+        values[self.tensor_keys.priority] = td_priority(q_values, target, self.squares_td_error)
+        return self._distance(q_values, target.expand_as(q_values))
 
 
-def following(values: Leaves, batch: Batch) -> tuple[Leaves, Batch]:
+def next_step(values: Leaves, batch: BatchShape) -> tuple[Leaves, BatchShape]:
     """What is under "next", as a batch of its own."""
     groups = {path[1:]: dims for path, dims in (batch.groups or {}).items() if path[0] == "next" and path[1:]}
-    return inside(values, "next"), Batch(batch.size, groups)
+    return inside(values, "next"), BatchShape(batch.size, groups)
 
 
 class ActorCriticLoss(OffPolicyLoss):
-    """An actor and Q-networks. A trunk that they start with runs once, and with `separate_losses` only the actor's
-    terms train it. `qvalue_network` lists the critics: those given, or the one given and then its copies.
+    """`actor_network` acts, and `qvalue_network` gives Q(s, a). That is a list of `num_qvalue_nets` critics, or one
+    that is copied with other weights. The attribute lists them all. A trunk that the networks start with runs once, and
+    with `separate_losses` only the actor's terms train it. `delay_actor` and `delay_qvalue`, where a loss has them,
+    bootstrap from target networks. Without `with_actor`, `terms` leaves out the actor's.
     """
 
     default_keys = {**OffPolicyLoss.default_keys, "state_action_value": "state_action_value"}
@@ -112,8 +131,8 @@ class ActorCriticLoss(OffPolicyLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic: Any,
+        actor_network: TensorDictModuleBase,
+        critic: Networks,
         count: int,
         delays: tuple[bool, bool],
         loss_function: str,
@@ -132,30 +151,26 @@ class ActorCriticLoss(OffPolicyLoss):
         self._delay(**dict(zip(("actor_network", self._critics_name), delays, strict=True)))
         self.set_keys()
 
-    def set_keys(self, **keys: Any) -> Any:
+    def set_keys(self: ActorCriticT, **keys: NestedKey | None) -> ActorCriticT:
         super().set_keys(**keys)
         names, used = ("actor_network", self._critics_name), self.tensor_keys
         actor, critics = (getattr(self, name) for name in names)
         others = [getattr(self, name) for name in self._others]
         self._online = Critics(actor, critics, used.action, used.state_action_value, self.separate_losses, others)
-        slow_actor, slow_critics = (self._target_of(name) for name in names)
-        self._slow = Critics(slow_actor, slow_critics, used.action, used.state_action_value)
+        target_actor, target_critics = map(self._target_of, names)
+        self._target = Critics(target_actor, target_critics, used.action, used.state_action_value)
         return self
-
-    @property
-    def _device(self) -> torch.device:
-        return device_of(self)
 
     def _stored_action(self, values: Leaves) -> Tensor:
         return self._fetch(values, self.tensor_keys.action).detach()
 
-    def _act(self, networks: Critics, encoded: list[Leaves], batch: Batch) -> Tensor:
+    def _act(self, networks: Critics, state: Encoded) -> Tensor:
         """The actor's action, without exploration."""
         with set_interaction_type(InteractionType.DETERMINISTIC):
-            return self._fetch(run(networks.actor, dict(encoded[0]), batch), self.tensor_keys.action)
+            return self._fetch(run(networks.actor, dict(state.actor), state.batch), self.tensor_keys.action)
 
-    def _distribution(self, networks: Critics, encoded: list[Leaves], batch: Batch) -> Any:
-        found = choices(networks.actor, dict(encoded[0]), batch)
+    def _distribution(self, networks: Critics, state: Encoded) -> Distribution:
+        found = choices(networks.actor, dict(state.actor), state.batch)
         if len(found) != 1 or found[0].action != self.tensor_keys.action:
             raise KeyError(
                 f"{type(self).__name__} needs an actor that draws {self.tensor_keys.action!r} alone, but it draws "

@@ -1,23 +1,35 @@
 """What PPO, A2C and REINFORCE share: running the actor and critic, the entropy bonus, the critic's loss."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import Tensor, nn
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from tensordict.utils import NestedKey
+from torch import Tensor
 
-from canter.data.keys import Leaves
-from canter.modules.program import Batch, Call, Step, borrowed_from, flatten, run, split_trunk
-from canter.objectives.keyed import per_sample
+from canter.data.keys import Key, Leaves
+from canter.modules.program import BatchShape, Call, Step, borrowed_from, flatten, networks_of, run, shared_steps
+from canter.objectives.keyed import detached, per_sample
 from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance
 from canter.objectives.scoring import Choice, actor_steps, choices, entropy_of, total
 from canter.objectives.value.gae import GAE
 
 
-@dataclass
-class Scores:
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """-A log pi(a | s), for each sample of [*batch]."""
+    return log_prob * -advantage
+
+
+def clipped_value_loss(
+    value: Tensor, old: Tensor, target: Tensor, clip: float, distance: Callable[..., Tensor]
+) -> Tensor:
+    """max(d(V, y), d(V_old + clip(V - V_old, -c, c), y)), for each sample of [*batch]."""
+    return torch.maximum(distance(value, target), distance(old + (value - old).clamp(-clip, clip), target))
+
+
+class Scores(NamedTuple):
     """What the networks make of a batch. `log_prob` and `advantage` have one value per sample."""
 
     choices: list[Choice]
@@ -27,11 +39,17 @@ class Scores:
 
 
 class PolicyGradientLoss(LossModule):
-    """A trunk that the actor and critic both start with runs once. With `separate_losses`, only the
+    """`actor_network` is probabilistic. `critic_network`, if there is one, learns "value_target" by the distance
+    `loss_critic_type`: "l1", "l2" or "smooth_l1". With `clip_value`, it gains nothing by moving further than that from
+    the stored value. Where a loss has them, `critic_coeff` weighs that term, and `entropy_bonus` adds the entropy
+    weighed by `entropy_coeff`, which is estimated from `samples_mc_entropy` draws if it has no formula.
+
+    A trunk that the actor and critic both start with runs once. With `separate_losses`, only the
     actor's terms train it. A critic that reads what the actor's first modules write is taken to start with those.
     A batch without "advantage" gets one from `value_estimator`, along its last dimension.
     """
 
+    value_estimator: GAE
     default_keys = {
         **LossModule.default_keys,
         "advantage": "advantage",
@@ -44,8 +62,8 @@ class PolicyGradientLoss(LossModule):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any,
+        actor_network: TensorDictModuleBase,
+        critic_network: TensorDictModuleBase | None,
         loss_critic_type: str,
         separate_losses: bool,
         clip_value: float | None,
@@ -56,16 +74,13 @@ class PolicyGradientLoss(LossModule):
         self.separate_losses, self.clip_value = separate_losses, clip_value
         self.loss_critic_type, self._distance = loss_critic_type, distance(loss_critic_type)
         actor = actor_steps(actor_network)
-        lending = borrowed_from(actor, critic_network, ["action"])[1]
+        self._lending = lending = borrowed_from(actor, critic_network, ["action"])[1]
         critic = [] if critic_network is None else flatten(critic_network)
         # A step that is not a plain call may be the one that builds the distribution, so the actor must keep it.
         calls = list(itertools.takewhile(lambda step: isinstance(step, Call), lending))
-        if lending:
-            self._trunk, self._actor, self._critic = calls, actor[len(calls) :], lending[len(calls) :] + critic
-        else:
-            self._trunk, self._actor, self._critic = split_trunk(actor, critic)
-        self._lending = lending
-        if separate_losses and not _parameters(self._actor + self._trunk).isdisjoint(_parameters(self._critic)):
+        cut = len(calls) if lending else shared_steps(actor, critic)
+        self._trunk, self._actor, self._critic = actor[:cut], actor[cut:], (lending + critic)[cut:]
+        if separate_losses and set(networks_of(actor).parameters()) & set(networks_of(self._critic).parameters()):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
                 "the critic start with, as ActorValueOperator arranges."
@@ -80,27 +95,24 @@ class PolicyGradientLoss(LossModule):
         lmbda: float = 0.95,
         **options: Any,
     ) -> "PolicyGradientLoss":
-        """Choose how advantages are estimated for batches that lack them."""
+        """For batches without advantages: `value_type` is how to estimate them, by `GAE(gamma, lmbda, **options)`."""
         lmbda = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0}.get(ValueEstimators(value_type), lmbda)
-        critic = _after(self._lending, self.critic_network) if self._lending else self.critic_network
+        critic = _preceded_by(self._lending, self.critic_network) if self._lending else self.critic_network
         estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=critic, **options)
         # Not a submodule, or the critic would be in the state dict twice.
         object.__setattr__(self, "value_estimator", estimator)
         return self.set_keys()
 
-    def set_keys(self, **keys: Any) -> "PolicyGradientLoss":
+    def set_keys(self, **keys: NestedKey | list[NestedKey] | None) -> "PolicyGradientLoss":
         super().set_keys(**keys)
         shared = {name: key for name, key in vars(self.tensor_keys).items() if name in GAE.default_keys}
-        self._estimator().set_keys(**shared)
+        self.value_estimator.set_keys(**shared)
         return self
 
-    def _estimator(self) -> GAE:
-        return vars(self)["value_estimator"]
-
-    def _score(self, values: Leaves, batch: Batch) -> Scores:
+    def _score(self, values: Leaves, batch: BatchShape) -> Scores:
         keys = self.tensor_keys
         if keys.advantage not in values and self.critic_network is not None:
-            estimated = self._estimator().estimate(values, batch, len(batch.size) - 1)
+            estimated = self.value_estimator.estimate(values, batch, len(batch.size) - 1)
             values.update({**estimated, **values})
         # Each network works on its own dictionary, so that stored entries are never replaced.
         common = run(self._trunk, dict(values), batch)
@@ -114,22 +126,22 @@ class PolicyGradientLoss(LossModule):
         value = None
         if self.critic_network is not None:
             if self.separate_losses:
-                common = {key: v.detach() if isinstance(v, Tensor) else v for key, v in common.items()}
+                common = detached(common)
             if self._critic:  # A stored value must not pass for the critic's.
                 common.pop(keys.value, None)
             value = self._fetch(run(self._critic, common, batch), keys.value)
         return Scores(found, log_prob, per_sample(advantage, log_prob.shape, keys.advantage), value)
 
-    def _constant(self, values: Leaves, key: Any) -> Tensor:
+    def _constant(self, values: Leaves, key: Key) -> Tensor:
         value = self._fetch(values, key)
         return value.detach() if value.requires_grad else value
 
     @staticmethod
-    def _keys_of_parts(chosen: Any, own: list[Any]) -> list[Any]:
+    def _keys_of_parts(chosen: Key | list[Key] | None, own: list[Key]) -> list[Key]:
         """The user's list of keys, or one key for an action in one part, or else the actor's own."""
         return chosen if isinstance(chosen, list) else [chosen] if chosen is not None and len(own) == 1 else own
 
-    def _entropy_terms(self, scores: Scores, values: Leaves, coeff: Any, samples: int) -> Terms:
+    def _entropy_terms(self, scores: Scores, values: Leaves, coeff: float | Tensor, samples: int) -> Terms:
         only_logged = isinstance(coeff, int | float) and coeff == 0
         with torch.set_grad_enabled(torch.is_grad_enabled() and not only_logged):
             entropy = total([entropy_of(choice.distribution, samples) for choice in scores.choices])
@@ -137,28 +149,28 @@ class PolicyGradientLoss(LossModule):
         loss = self._reduce(entropy, values) * -coeff
         return {"entropy": self._average(entropy, values), "loss_entropy": loss}
 
-    def _critic_terms(self, name: str, value: Tensor | None, values: Leaves, coeff: Any = 1.0) -> Terms:
-        """The distance to the target. With `clip_value`, no less than that of the value clipped near the stored one."""
+    def _critic_terms(self, name: str, value: Tensor | None, values: Leaves, coeff: float | Tensor = 1.0) -> Terms:
         if value is None:
             return {}
         keys, terms = self.tensor_keys, {}
-        target = per_sample(self._constant(values, keys.value_target), value.shape, keys.value_target)
-        target = target if target.dtype is value.dtype else target.to(value.dtype)
+        target = self._constant(values, keys.value_target)
+        self._check_scalar(value.shape, target)
+        target = per_sample(target, value.shape, keys.value_target).to(value.dtype)
         if self.clip_value is None and self._is_plain_mean(values):
             loss = self._distance(value, target, reduction="mean")
         else:
-            losses = self._distance(value, target)
-            if self.clip_value is not None:
+            if self.clip_value is None:
+                losses = self._distance(value, target)
+            else:
                 old = per_sample(self._constant(values, keys.value), value.shape, keys.value)
-                change = value - old
-                clipped = old + change.clamp(-self.clip_value, self.clip_value)
-                losses = torch.maximum(losses, self._distance(clipped, target))
-                terms["value_clip_fraction"] = self._average((change.abs() > self.clip_value).to(value.dtype), values)
+                losses = clipped_value_loss(value, old, target, self.clip_value, self._distance)
+                clipped = (value.detach() - old).abs() > self.clip_value
+                terms["value_clip_fraction"] = self._average(clipped.to(value.dtype), values)
             loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
 
 
-def _after(steps: list[Step], module: nn.Module) -> nn.Module:
+def _preceded_by(steps: list[Step], module: TensorDictModuleBase) -> TensorDictModuleBase:
     """One module that runs the steps and then `module`."""
     first = [
         TensorDictModule(step.function, list(step.inputs), list(step.outputs))
@@ -167,8 +179,3 @@ def _after(steps: list[Step], module: nn.Module) -> nn.Module:
         for step in steps
     ]
     return TensorDictSequential(*first, module)
-
-
-def _parameters(steps: list[Any]) -> set[int]:
-    owners = [getattr(step, "function", None) or step.module for step in steps]
-    return {id(p) for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()}

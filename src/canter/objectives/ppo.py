@@ -1,13 +1,13 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
 from canter.objectives.policy_gradient import PolicyGradientLoss, Scores
@@ -44,14 +44,15 @@ class ClipPPOLoss(PolicyGradientLoss):
     """Outputs "loss_objective", "loss_critic" and "loss_entropy", and statistics for logging.
 
     `clip_epsilon` is a buffer, so it can be annealed in place. `clip_value=True` clips the value by it too.
+    `normalize_advantage` standardises each batch's advantages, separately along `normalize_advantage_exclude_dims`.
     """
 
     clip_epsilon: Tensor
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         clip_epsilon: float = 0.2,
         entropy_bonus: bool = True,
@@ -75,39 +76,29 @@ class ClipPPOLoss(PolicyGradientLoss):
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
         stored = self._stored_log_prob(scores, values)
-        terms = {"loss_objective": self._objective(scores.log_prob, stored, scores.advantage, values)}
+        mask, advantage = self._mask(values, scores.log_prob), scores.advantage
+        if self.normalize_advantage:
+            # The dimensions are counted on the stored advantage, which ends in a 1.
+            kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]
+            advantage = standardised(advantage, mask, kept)
+        log_ratio = scores.log_prob - stored if mask is None else torch.where(mask, scores.log_prob - stored, 0)
+        terms = {"loss_objective": self._reduce(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), values)}
         if self.entropy_bonus and (diagnose or self.entropy_coeff):
             terms.update(self._entropy_terms(scores, values, self.entropy_coeff, self.samples_mc_entropy))
         terms.update(self._critic_terms("loss_critic", scores.value, values, self.critic_coeff))
         if diagnose:
-            terms.update(
-                self._statistics(self._log_ratio(scores.log_prob.detach(), stored, values), scores.value, values)
-            )
+            terms.update(self._statistics(log_ratio.detach(), scores.value, values))
         return terms
-
-    def _log_ratio(self, log_prob: Tensor, stored: Tensor, values: Leaves) -> Tensor:
-        mask = self._mask(values, log_prob)
-        return log_prob - stored if mask is None else torch.where(mask, log_prob - stored, 0)
-
-    def _objective(self, log_prob: Tensor, stored: Tensor, advantage: Tensor, values: Leaves) -> Tensor:
-        if self.normalize_advantage:
-            # The dimensions are counted on the stored advantage, which ends in a 1.
-            kept = [dim % (advantage.ndim + 1) for dim in self.normalize_advantage_exclude_dims]
-            advantage = standardised(advantage, self._mask(values, advantage), kept)
-        log_ratio = self._log_ratio(log_prob, stored, values)
-        return self._reduce(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), values)
 
     def _stored_log_prob(self, scores: Scores, values: Leaves) -> Tensor:
         own = [choice.log_prob for choice in scores.choices]
         keys = self._keys_of_parts(self.tensor_keys.sample_log_prob, own)
         if len(keys) > 1 and not all(key in values for key in keys):  # The parts may be stored summed.
-            summed = [
-                key for key in (self.tensor_keys.sample_log_prob, "sample_log_prob") if isinstance(key, str | tuple)
-            ]
-            keys = [key for key in summed if key in values][:1] or keys
+            summed = (self.tensor_keys.sample_log_prob, "sample_log_prob")
+            keys = [key for key in summed if isinstance(key, str | tuple) and key in values][:1] or keys
         return total([per_sample(self._constant(values, key), scores.log_prob.shape, key) for key in keys])
 
     def _statistics(self, log_ratio: Tensor, value: Tensor | None, values: Leaves) -> Terms:
@@ -122,9 +113,7 @@ class ClipPPOLoss(PolicyGradientLoss):
         }
         if value is not None:
             target = values[self.tensor_keys.value_target].detach().reshape(value.shape)
-            error, spread = (
-                self._average((x - self._average(x, values)).square(), values)
-                for x in (target - value.detach(), target)
-            )
+            centred = (x - self._average(x, values) for x in (target - value.detach(), target))
+            error, spread = (self._average(x.square(), values) for x in centred)
             terms["explained_variance"] = (1 - error / (spread + 1e-8)).unsqueeze(0)
         return terms

@@ -1,11 +1,11 @@
 """REINFORCE with a learnt baseline (Williams, 1992)."""
 
-from typing import Any
+from tensordict.nn import TensorDictModuleBase
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives.loss import Terms
-from canter.objectives.policy_gradient import PolicyGradientLoss
+from canter.objectives.policy_gradient import PolicyGradientLoss, policy_gradient_loss
 
 
 class ReinforceLoss(PolicyGradientLoss):
@@ -13,8 +13,8 @@ class ReinforceLoss(PolicyGradientLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         loss_critic_type: str = "smooth_l1",
         separate_losses: bool = False,
@@ -23,7 +23,7 @@ class ReinforceLoss(PolicyGradientLoss):
     ) -> None:
         super().__init__(actor_network, critic_network, loss_critic_type, separate_losses, clip_value, reduction)
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True) -> Terms:
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
-        actor = self._reduce(scores.log_prob * -scores.advantage, values)
+        actor = self._reduce(policy_gradient_loss(scores.log_prob, scores.advantage), values)
         return {"loss_actor": actor, **self._critic_terms("loss_value", scores.value, values)}

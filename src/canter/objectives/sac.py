@@ -1,14 +1,15 @@
 """Soft actor-critic, with a learnt entropy weight (Haarnoja et al., 2018)."""
 
-from typing import Any
-
 import torch
+from tensordict.nn import TensorDictModuleBase
 
 from canter.data.keys import Leaves
-from canter.modules.program import Batch
+from canter.modules.actors import Spec
+from canter.modules.program import BatchShape
+from canter.objectives.critics import Networks
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import following
-from canter.objectives.soft import SoftLoss
+from canter.objectives.off_policy import next_step
+from canter.objectives.soft import SoftLoss, soft_value
 
 
 class SACLoss(SoftLoss):
@@ -16,19 +17,19 @@ class SACLoss(SoftLoss):
     the critics' summed distances to r + gamma V'(s'). Also "loss_alpha", "alpha" and "entropy".
     """
 
-    _squares_td_error = False
+    squares_td_error = False
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Networks,
         *,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
-        action_spec: Any = None,
+        action_spec: Spec | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | str = "auto",
         delay_qvalue: bool = True,
@@ -41,20 +42,19 @@ class SACLoss(SoftLoss):
         )
         self._regularise(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True, with_actor: bool = True) -> Terms:
-        online, slow, alpha = self._online, self._slow, self._alpha()
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
+        alpha = self._alpha()
         with torch.no_grad():
-            after, later = following(values, batch)
-            encoded = slow.encode(after, later)
-            action, log_prob = self._draw(self._distribution(slow, encoded, later))
-            next_value = self._soft(slow.values(encoded, action, later).amin(0), log_prob, alpha)
-            target = self._bootstrap(next_value, values, batch)
-        encoded = online.encode(values, batch)
-        predicted = online.values(encoded, self._stored_action(values), batch)
-        terms = {"loss_qvalue": self._reduce(self._errors(predicted, target, values).sum(0), values)}
+            next_state = self._target.encode(*next_step(values, batch))
+            next_action, next_log_prob = self._draw(self._distribution(self._target, next_state))
+            next_q = self._scalar(self._target.values(next_state, next_action), values).amin(0)
+            target = self._td_target(soft_value(next_q, next_log_prob, alpha), values, batch)
+        state = self._online.encode(values, batch)
+        q_values = self._online.values(state, self._stored_action(values))
+        terms = {"loss_qvalue": self._reduce(self._td_losses(q_values, target, values).sum(0), values)}
         if with_actor:
-            action, log_prob = self._draw(self._distribution(online, encoded, batch))
-            value = self._soft(online.values(encoded, action, batch, frozen=True).min(0).values, log_prob, alpha)
-            terms["loss_actor"] = -self._reduce(value, values)
+            action, log_prob = self._draw(self._distribution(self._online, state))
+            policy_q = self._online.values(state, action, frozen=True).min(0).values
+            terms["loss_actor"] = -self._reduce(soft_value(policy_q, log_prob, alpha), values)
             terms.update(self._alpha_terms(self.log_alpha, action, log_prob, values))
         return terms

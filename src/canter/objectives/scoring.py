@@ -1,38 +1,39 @@
 """Scoring stored actions under an actor's present distribution."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from canter.data.keys import Key, Leaves, as_key, as_keys, beside, nest, path_of
-from canter.modules.program import Batch, Draw, Opaque, Step, flatten
+from canter.data.keys import Key, Leaves, as_key, as_keys, nest
+from canter.modules.program import BatchShape, Draw, Opaque, Step, flatten, log_prob_key
 
 
 class Choice(NamedTuple):
     """One part of an action: its distribution, and where the action and its log-probability are stored."""
 
-    distribution: Any
+    distribution: Distribution
     action: Key
     log_prob: Key
 
 
-def actor_steps(actor: Any) -> list[Step]:
+def actor_steps(actor: TensorDictModuleBase) -> list[Step]:
     steps = flatten(actor)
-    if not any(isinstance(step, Draw) or _builds_distribution(step) for step in steps):
+    if not any(_builds_distribution(step) for step in steps):
         raise TypeError(f"The actor must be probabilistic, such as a ProbabilisticActor, not a {type(actor).__name__}.")
     return steps
 
 
 def _builds_distribution(step: Step) -> bool:
-    return isinstance(step, Opaque) and hasattr(step.module, "get_dist")
+    return isinstance(step, Draw) or (isinstance(step, Opaque) and hasattr(step.module, "get_dist"))
 
 
-def choices(steps: Sequence[Step], values: Leaves, batch: Batch) -> list[Choice]:
+def choices(steps: Sequence[Step], values: Leaves, batch: BatchShape) -> list[Choice]:
     """Run an actor without drawing. A later part of the action so depends on the stored earlier ones."""
     found: list[Choice] = []
-    last = max(i for i, step in enumerate(steps) if isinstance(step, Draw) or _builds_distribution(step))
+    last = max(i for i, step in enumerate(steps) if _builds_distribution(step))
     for step in steps[: last + 1]:
         if isinstance(step, Draw):
             found.append(Choice(step.distribution(values), step.action, step.log_prob))
@@ -43,10 +44,12 @@ def choices(steps: Sequence[Step], values: Leaves, batch: Batch) -> list[Choice]
     return found
 
 
-def _opaque_choices(module: Any, values: Leaves, batch: Batch) -> list[Choice]:
+def _opaque_choices(module: TensorDictModuleBase, values: Leaves, batch: BatchShape) -> list[Choice]:
     dist = module.get_dist(nest(values, batch.size, None, batch.groups))
     members = module.modules() if isinstance(module, nn.Module) else ()
-    heads: list[Any] = [head for head in members if isinstance(head, ProbabilisticTensorDictModule)]
+    heads: list[ProbabilisticTensorDictModule] = [
+        head for head in members if isinstance(head, ProbabilisticTensorDictModule)
+    ]
     # Where each head stores log-probabilities, for those that write one per action.
     stored = {
         action: log_prob
@@ -58,12 +61,10 @@ def _opaque_choices(module: Any, values: Leaves, batch: Batch) -> list[Choice]:
         parts = {as_key(key): part for key, part in dist.dists.items()}
     else:
         parts = {as_key(heads[-1].dist_sample_keys[0]) if heads else "action": dist}
-    return [
-        Choice(part, key, stored.get(key, beside(key, f"{path_of(key)[-1]}_log_prob"))) for key, part in parts.items()
-    ]
+    return [Choice(part, key, stored.get(key, log_prob_key(key))) for key, part in parts.items()]
 
 
-def entropy_of(distribution: Any, samples: int) -> Tensor:
+def entropy_of(distribution: Distribution, samples: int) -> Tensor:
     """The exact entropy where there is a formula, and else an estimate from fresh samples."""
     try:
         return distribution.entropy()

@@ -1,24 +1,30 @@
 """What SAC, REDQ and CQL share: a stochastic actor, and the weight of its entropy."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from canter.data.keys import Leaves
-from canter.modules.actors import action_leaf
+from canter.modules.actors import Spec, action_leaf
 from canter.modules.distributions import draw_and_score
+from canter.modules.program import device_of
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import ActorCriticLoss
 from canter.objectives.scoring import actor_steps
 
 
-class SoftLoss(ActorCriticLoss):
-    """ "loss_alpha" moves `log_alpha` until the policy's entropy is `target_entropy`.
+def soft_value(q_value: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """V(s) = Q(s, a) - alpha log pi(a | s), for a drawn from pi. `alpha` is a scalar, and the rest are [*batch]."""
+    return torch.addcmul(q_value, per_sample(log_prob, q_value.shape, "The log-probability"), alpha, value=-1)
 
-    "auto" is minus the size of one action, as the distribution draws it: however many envs or agents there are.
+
+class SoftLoss(ActorCriticLoss):
+    """ "loss_alpha" moves `log_alpha` until the policy's entropy is `target_entropy`. Alpha starts at `alpha_init`,
+    and stays there with `fixed_alpha`, and else between `min_alpha` and `max_alpha`. `action_spec` defaults to the
+    actor's. "auto" is minus the size of one action, as the distribution draws it, however many envs or agents act.
     """
 
     log_alpha: Tensor
@@ -30,7 +36,7 @@ class SoftLoss(ActorCriticLoss):
         max_alpha: float | None,
         fixed_alpha: bool,
         target_entropy: float | str,
-        action_spec: Any,
+        action_spec: Spec | None,
     ) -> None:
         actor_steps(self.actor_network)
         if not (alpha_init > 0 and 0 <= (min_alpha or 0) <= (math.inf if max_alpha is None else max_alpha) > 0):
@@ -43,7 +49,7 @@ class SoftLoss(ActorCriticLoss):
         self._log_limits = [math.log(limit) if limit else None for limit in (min_alpha, max_alpha)]
         spec = getattr(self.actor_network, "spec", None) if action_spec is None else action_spec
         self.action_spec, self.fixed_alpha = action_leaf(spec, self.tensor_keys.action), fixed_alpha
-        log_alpha = torch.tensor(math.log(alpha_init), device=self._device)
+        log_alpha = torch.tensor(math.log(alpha_init), device=device_of(self))
         if fixed_alpha:
             self.register_buffer("log_alpha", log_alpha)
         else:
@@ -63,15 +69,10 @@ class SoftLoss(ActorCriticLoss):
                 self.log_alpha.clamp_(*self._log_limits)
             return self.log_alpha.exp()
 
-    def _draw(self, distribution: Any, draws: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+    def _draw(self, distribution: Distribution, draws: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
         if not distribution.has_rsample:
             raise TypeError(f"{type(self).__name__} needs continuous actions, not a {type(distribution).__name__}.")
         return draw_and_score(distribution, draws)
-
-    @staticmethod
-    def _soft(value: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-        """Q - alpha log pi."""
-        return torch.addcmul(value, per_sample(log_prob, value.shape, "The log-probability"), alpha, value=-1)
 
     def _alpha_terms(self, weight: Tensor, action: Tensor, log_prob: Tensor, values: Leaves) -> Terms:
         """`weight` is what carries the gradient: log alpha, or alpha."""

@@ -1,13 +1,15 @@
 """Target networks, and the two ways in which they follow the networks being trained."""
 
 import copy
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-def copy_of(module: Any, memo: dict[int, Any]) -> Any:
+
+def copy_of(module: ModuleT, memo: dict[int, object]) -> ModuleT:
     """A deep copy. Copies made with one `memo` share what their originals share."""
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
         raise ValueError("Some parameters have no shape yet. Call each lazy module once before building the loss.")
@@ -15,14 +17,14 @@ def copy_of(module: Any, memo: dict[int, Any]) -> Any:
 
 
 class _Updater:
-    def __init__(self, loss_module: Any) -> None:
-        pairs: list[Any] = getattr(loss_module, "_target_pairs", list)()
+    def __init__(self, loss_module: nn.Module) -> None:
+        pairs: list[tuple[nn.Module, nn.Module]] = getattr(loss_module, "target_pairs", list)()
         if not pairs:
             raise ValueError(f"This {type(loss_module).__name__} has no target network. See its delay_... arguments.")
-        self._sources, self._targets = (nn.ModuleList(modules) for modules in zip(*pairs, strict=True))
-        self._parameters: Any = list(self._targets.parameters()), list(self._sources.parameters())
+        sources, targets = (nn.ModuleList(modules) for modules in zip(*pairs, strict=True))
+        self._parameters: tuple[list[Tensor], list[Tensor]] = list(targets.parameters()), list(sources.parameters())
         # Buffers are looked up at each step, because moving a module replaces them.
-        owners = zip(self._targets.modules(), self._sources.modules(), strict=True)
+        owners = zip(targets.modules(), sources.modules(), strict=True)
         self._buffered = [(target, source) for target, source in owners if source._buffers]
 
     @torch.no_grad()
@@ -43,9 +45,9 @@ class _Updater:
 
 
 class SoftUpdate(_Updater):
-    """Each `step` does target += tau (network - target), where tau = 1 - eps. Buffers are copied."""
+    """Each `step` does `target += tau (network - target)` in `loss_module`. `eps` is 1 - tau. Buffers are copied."""
 
-    def __init__(self, loss_module: Any, *, eps: float | None = None, tau: float | None = None) -> None:
+    def __init__(self, loss_module: nn.Module, *, eps: float | None = None, tau: float | None = None) -> None:
         shares = [share for share in (tau, None if eps is None else 1 - eps) if share is not None]
         if len(shares) != 1 or not 0 <= shares[0] <= 1:
             raise ValueError(f"SoftUpdate needs either eps or tau, from 0 to 1, not eps={eps} and tau={tau}.")
@@ -57,9 +59,11 @@ class SoftUpdate(_Updater):
 
 
 class HardUpdate(_Updater):
-    """Every `value_network_update_interval`-th `step` copies the networks to their targets."""
+    """Every `value_network_update_interval`-th `step` copies the networks of `loss_module` to their targets.
+    `state_dict` and `load_state_dict(state)` save and restore the count.
+    """
 
-    def __init__(self, loss_module: Any, *, value_network_update_interval: int = 1000) -> None:
+    def __init__(self, loss_module: nn.Module, *, value_network_update_interval: int = 1000) -> None:
         if not value_network_update_interval >= 1:
             raise ValueError(f"value_network_update_interval must be at least 1, not {value_network_update_interval}.")
         super().__init__(loss_module)

@@ -1,21 +1,26 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
-from typing import Any
-
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter.data.keys import Leaves
-from canter.modules.actors import action_leaf, bounds_of
-from canter.modules.program import Batch
+from canter.modules.actors import Spec, action_leaf, bounds_of
+from canter.modules.program import BatchShape, device_of
+from canter.objectives.critics import Networks
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import ActorCriticLoss, following
+from canter.objectives.off_policy import ActorCriticLoss, next_step
+
+
+def smoothed_action(action: Tensor, noise: Tensor, noise_clip: float, low: Tensor, high: Tensor) -> Tensor:
+    """clip(a + clip(noise, -c, c), low, high). `action` and `noise` are [*batch, size], and the bounds broadcast."""
+    return (action + noise.clamp(-noise_clip, noise_clip)).clamp(low, high)
 
 
 class TD3Loss(ActorCriticLoss):
     """Outputs "loss_actor", -Q_1(s, pi(s)), and "loss_qvalue", the critics' summed distances to
-    r + gamma min_i Q'_i(s', pi'(s') + clipped noise). That action is kept within `action_spec` or `bounds`.
-
+    r + gamma min_i Q'_i(s', pi'(s') + noise). The noise is normal, with deviation `policy_noise`, and is clipped to
+    `noise_clip`. That action is kept within `action_spec` or `bounds`.
     For logging: "pred_value", "state_action_value_actor", "next_state_value" and "target_value".
     """
 
@@ -24,11 +29,11 @@ class TD3Loss(ActorCriticLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Networks,
         *,
-        action_spec: Any = None,
-        bounds: tuple[Any, Any] | None = None,
+        action_spec: Spec | None = None,
+        bounds: tuple[float | Tensor, float | Tensor] | None = None,
         num_qvalue_nets: int = 2,
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,
@@ -47,29 +52,27 @@ class TD3Loss(ActorCriticLoss):
         self.policy_noise, self.noise_clip = policy_noise, noise_clip
         limits = bounds_of(action_leaf(action_spec, "action")) if bounds is None else bounds
         for name, limit in zip(("min_action", "max_action"), limits, strict=True):
-            self.register_buffer(name, torch.as_tensor(limit).to(self._device, torch.get_default_dtype()))
+            self.register_buffer(name, torch.as_tensor(limit).to(device_of(self), torch.get_default_dtype()))
 
-    def terms(self, values: Leaves, batch: Batch, diagnose: bool = True, with_actor: bool = True) -> Terms:
-        online, slow = self._online, self._slow
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
         with torch.no_grad():
-            after, later = following(values, batch)
-            encoded = slow.encode(after, later)
-            action = self._act(slow, encoded, later)
-            noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
-            action = (action + noise).clamp(self.min_action, self.max_action)
-            next_value = slow.values(encoded, action, later).amin(0)
-            target = self._bootstrap(next_value, values, batch)
-        encoded = online.encode(values, batch)
-        predicted = online.values(encoded, self._stored_action(values), batch)
-        terms = {"loss_qvalue": self._reduce(self._errors(predicted, target, values).sum(0), values)}
+            next_state = self._target.encode(*next_step(values, batch))
+            next_action = self._act(self._target, next_state)
+            noise = torch.randn_like(next_action) * self.policy_noise
+            next_action = smoothed_action(next_action, noise, self.noise_clip, self.min_action, self.max_action)
+            next_value = self._scalar(self._target.values(next_state, next_action), values).amin(0)
+            target = self._td_target(next_value, values, batch)
+        state = self._online.encode(values, batch)
+        q_values = self._online.values(state, self._stored_action(values))
+        terms = {"loss_qvalue": self._reduce(self._td_losses(q_values, target, values).sum(0), values)}
         if with_actor:
-            action = self._act(online, encoded, batch)
-            gain = online.values(encoded, action, batch, [0], frozen=True)
-            terms["loss_actor"] = -self._reduce(gain.squeeze(0), values)
+            action = self._act(self._online, state)
+            policy_q = self._online.values(state, action, [0], frozen=True)
+            terms["loss_actor"] = -self._reduce(policy_q.squeeze(0), values)
             if diagnose:
                 with torch.no_grad():
-                    rest = [online.values(encoded, action, batch, [i]) for i in range(1, self.num_qvalue_nets)]
-                    terms["state_action_value_actor"] = torch.cat([gain, *rest])
+                    rest = [self._online.values(state, action, [i]) for i in range(1, self.num_qvalue_nets)]
+                    terms["state_action_value_actor"] = torch.cat([policy_q, *rest])
         if diagnose:
-            terms.update(pred_value=predicted.detach(), next_state_value=next_value, target_value=target)
+            terms.update(pred_value=q_values.detach(), next_state_value=next_value, target_value=target)
         return terms

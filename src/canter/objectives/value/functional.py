@@ -1,12 +1,6 @@
-"""Returns and advantages, as functions of tensors.
-
-Inputs share a shape, [*batch, time, 1] by default. `terminated` stops bootstrapping, and defaults to
-`done`, which stops a trace. The last step bootstraps from its next value. `gamma` and `lmbda` are
-numbers, or tensors that broadcast to the inputs' shape.
-"""
+"""Returns and advantages, as functions of tensors."""
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +10,7 @@ from canter.graphs.tracing import runs_eagerly
 from canter.kernels import scan
 
 Rate = float | Tensor
+_Outcome = tuple[Tensor, Tensor, Tensor | None]  # Reward, done, and terminated unless that is the same.
 
 
 def generalized_advantage_estimate(
@@ -29,8 +24,14 @@ def generalized_advantage_estimate(
     *,
     time_dim: int = -2,
 ) -> tuple[Tensor, Tensor]:
-    """The advantage A[t] = r + gamma V' - V + gamma lambda A[t + 1], and the value target A + V."""
-    return _estimate(gamma, lmbda, state_value, next_state_value, reward, done, terminated, time_dim)
+    """The advantage A[t] = r + gamma V' - V + gamma lambda A[t + 1], and the value target A + V.
+
+    `state_value`, `next_state_value` and `reward` share a shape, such as [*batch, time, 1], with time at `time_dim`.
+    `terminated` stops bootstrapping, and defaults to `done`, which stops a trace. The last step bootstraps from its
+    next value. `gamma` and `lmbda` are numbers, or tensors that broadcast to that shape, as the flags may too.
+    """
+    advantage, target = _estimate(gamma, lmbda, state_value, next_state_value, (reward, done, terminated), time_dim)
+    return advantage, target
 
 
 def td_lambda_return_estimate(
@@ -43,8 +44,10 @@ def td_lambda_return_estimate(
     *,
     time_dim: int = -2,
 ) -> Tensor:
-    """G[t] = r + gamma ((1 - lambda) V' + lambda G[t + 1])."""
-    return _estimate(gamma, lmbda, None, next_state_value, reward, done, terminated, time_dim)[0]
+    """G[t] = r + gamma ((1 - lambda) V' + lambda G[t + 1]). `gamma`, `lmbda`, `next_state_value`, `reward`, `done`,
+    `terminated` and `time_dim` are as for `generalized_advantage_estimate`.
+    """
+    return _estimate(gamma, lmbda, None, next_state_value, (reward, done, terminated), time_dim)[0]
 
 
 def td1_return_estimate(
@@ -56,8 +59,10 @@ def td1_return_estimate(
     *,
     time_dim: int = -2,
 ) -> Tensor:
-    """G[t] = r + gamma G[t + 1]."""
-    return _estimate(gamma, 1.0, None, next_state_value, reward, done, terminated, time_dim)[0]
+    """G[t] = r + gamma G[t + 1]. `gamma`, `next_state_value`, `reward`, `done`, `terminated` and `time_dim` are as for
+    `generalized_advantage_estimate`.
+    """
+    return _estimate(gamma, 1.0, None, next_state_value, (reward, done, terminated), time_dim)[0]
 
 
 def td0_return_estimate(
@@ -68,7 +73,7 @@ def td0_return_estimate(
     *,
     done: Tensor | None = None,
 ) -> Tensor:
-    """G = r + gamma V'."""
+    """G = `reward + gamma next_state_value`, without the latter where `terminated`, which defaults to `done`."""
     flags = done if terminated is None else terminated
     if flags is None:
         raise TypeError("td0_return_estimate needs terminated, or done.")
@@ -88,9 +93,9 @@ vec_td1_return_estimate = td1_return_estimate
 
 
 def _check_values(reward: Tensor, next_value: Tensor, value: Tensor | None) -> None:
-    if next_value.shape != reward.shape or (value is not None and value.shape != reward.shape):
-        name, wrong = ("next_state_value", next_value) if next_value.shape != reward.shape else ("state_value", value)
-        raise ValueError(f"{name} has shape {list(wrong.shape)}, but reward has {list(reward.shape)}.")  # type: ignore[union-attr]
+    for name, tensor in (("next_state_value", next_value), ("state_value", value)):
+        if tensor is not None and tensor.shape != reward.shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but reward has {list(reward.shape)}.")
 
 
 def _spread(tensor: Tensor, reward: Tensor, name: str) -> Tensor:
@@ -106,7 +111,7 @@ def _flags(flags: Tensor, reward: Tensor, name: str) -> Tensor:
     return _spread(flags if flags.dtype is torch.bool else flags.bool(), reward, name)
 
 
-def _rate(rate: Any, reward: Tensor, name: str) -> Rate:
+def _rate(rate: Rate, reward: Tensor, name: str) -> Rate:
     if not isinstance(rate, Tensor):
         return float(rate)
     if rate.numel() != 1:
@@ -135,39 +140,25 @@ def _kernels_apply(reward: Tensor, *others: Tensor | None) -> bool:
 
 
 def _estimate(
-    gamma: Rate,
-    lmbda: Rate,
-    value: Tensor | None,
-    next_value: Tensor,
-    reward: Tensor,
-    done: Tensor,
-    terminated: Tensor | None,
-    time_dim: int,
-) -> tuple[Tensor, Any]:
-    """GAE and its target if `value` is given. If not, the TD(lambda) return and None."""
+    gamma: Rate, lmbda: Rate, value: Tensor | None, next_value: Tensor, outcome: _Outcome, dim: int
+) -> tuple[Tensor, ...]:
+    """GAE and its target if `value` is given. If not, the TD(lambda) return alone."""
+    reward, done, terminated = outcome
     _check_values(reward, next_value, value)
-    if not -reward.ndim <= time_dim < reward.ndim:
-        raise ValueError(f"time_dim={time_dim} does not fit rewards of shape {list(reward.shape)}.")
+    if not -reward.ndim <= dim < reward.ndim:
+        raise ValueError(f"time_dim={dim} does not fit rewards of shape {list(reward.shape)}.")
     done = _flags(done, reward, "done")
     terminated = done if terminated is None else _flags(terminated, reward, "terminated")
     gamma, lmbda = _rate(gamma, reward, "gamma"), _rate(lmbda, reward, "lmbda")
     numbers = not (isinstance(gamma, Tensor) or isinstance(lmbda, Tensor))
-    method = _general
-    if numbers and _kernels_apply(reward, next_value, value) and reward.numel():
-        method = _fused if reward.is_cpu else scan.triton_kernels().lambda_returns
-    return method(gamma, lmbda, value, next_value, reward, done, terminated, time_dim)
+    fused = numbers and _kernels_apply(reward, next_value, value) and reward.numel()
+    if fused and not reward.is_cpu:
+        return scan.triton_kernels().lambda_returns(gamma, lmbda, value, next_value, reward, done, terminated, dim)
+    return (_fused if fused else _general)(gamma, lmbda, dim, value, next_value, reward, done, terminated)
 
 
-def _fused(
-    gamma: Rate,
-    lmbda: Rate,
-    value: Tensor | None,
-    next_value: Tensor,
-    reward: Tensor,
-    done: Tensor,
-    terminated: Tensor,
-    dim: int,
-) -> tuple[Tensor, Any]:
+def _fused(gamma: Rate, lmbda: Rate, dim: int, value: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+    next_value, reward, done, terminated = inputs
     moved = reward.numpy().swapaxes(dim, -1)
     shape, steps = moved.shape, moved.shape[-1]
 
@@ -182,23 +173,15 @@ def _fused(
     out = np.empty_like(rewards)
     if value is None:
         scan.lambda_returns(gamma, lmbda, rows(next_value), rewards, cut, dead, out, None, None)
-        return restored(out), None
+        return (restored(out),)
     target = np.empty_like(rewards)
     scan.lambda_returns(gamma, lmbda, rows(next_value), rewards, cut, dead, out, rows(value), target)
     return restored(out), restored(target)
 
 
-def _general(
-    gamma: Rate,
-    lmbda: Rate,
-    value: Tensor | None,
-    next_value: Tensor,
-    reward: Tensor,
-    done: Tensor,
-    terminated: Tensor,
-    dim: int,
-) -> tuple[Tensor, Any]:
+def _general(gamma: Rate, lmbda: Rate, dim: int, value: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
     """Any device, dtype and rates, with gradients."""
+    next_value, reward, done, terminated = inputs
     dtype = reduce(torch.promote_types, [t.dtype for t in (reward, next_value, value) if t is not None])
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     exact = torch.promote_types(dtype, torch.float32)  # Long sums in half precision would drift.
@@ -209,4 +192,4 @@ def _general(
     future = torch.where(terminated, 0, next_value.to(exact))
     step = reward + (gamma - decay) * future if value is None else reward + gamma * future - value
     out = scan.reverse_scan(decay.movedim(dim, -1), step.to(exact).movedim(dim, -1)).movedim(-1, dim).contiguous()
-    return out.to(dtype), None if value is None else (out + value).to(dtype)
+    return (out.to(dtype),) if value is None else (out.to(dtype), (out + value).to(dtype))

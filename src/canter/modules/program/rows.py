@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +14,22 @@ from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
 from canter.graphs.arrays import on_arrays
 from canter.graphs.cpu import Replayed, is_sealed
-from canter.modules.program import Batch, Call, Step, flatten, inputs_of, run
-from canter.modules.random_policy import RandomPolicy, mask_key
+from canter.modules.program.flattening import flatten
+from canter.modules.program.steps import BatchShape, Call, Step, inputs_of, run
+from canter.modules.random_policy import RandomPolicy, lacking_dims, mask_key, random_actions
 
 # Given a row, it returns what the policy wrote.
 RowPolicy = Callable[[Row], Row]
-_WORTH_A_GRAPH = 100  # Calls that take about as long as loading one from the cache.
+_GRAPH_WARMUP = 100  # Calls that take about as long as loading one from the cache.
 _RANDOM_BLOCK = 1 << 16  # About how many numbers a random policy draws at once.
 
 
-def device_of(policy: Any) -> torch.device:
+def device_of(policy: object) -> torch.device:
     tensors = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
-def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> list[Step]:
+def policy_steps(policy: object, observations: list[Key], actions: list[Key]) -> list[Step]:
     """Flatten a policy. A plain `nn.Module` of tensors is given the observations and returns the actions."""
     if not callable(policy):
         raise TypeError(f"A policy must be callable, and a {type(policy).__name__} is not.")
@@ -51,7 +51,7 @@ def policy_steps(policy: Any, observations: list[Key], actions: list[Key]) -> li
 
 
 def row_policy(
-    policy: object, steps: list[Step], batch: Batch, cuda_graph: bool = False, warmup: int = _WORTH_A_GRAPH
+    policy: object, steps: list[Step], batch: BatchShape, cuda_graph: bool = False, warmup: int = _GRAPH_WARMUP
 ) -> RowPolicy:
     """Runs the policy's `steps`. Only the leaves that they read are turned into tensors.
 
@@ -86,15 +86,18 @@ def row_policy(
     return on_arrays(replay, act) if isinstance(replay, Replayed) else act
 
 
-def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int) -> RowPolicy:
+def random_row_policy(policy: RandomPolicy, batch_size: tuple[int, ...], steps: int) -> RowPolicy:
     """A policy for the next `steps` steps that draws many actions at a time, unless they are masked."""
-    masks = {mask_key(key, spec) for key, spec in policy._specs.items()} - {None}
-    size = sum(spec.shape.numel() for spec in policy._specs.values()) * int(np.prod(lacking))
+    lacking = lacking_dims(policy.specs, batch_size)
+    masks = {mask_key(key, spec) for key, spec in policy.specs.items()} - {None}
+    size = sum(spec.shape.numel() for spec in policy.specs.values()) * int(np.prod(lacking))
     block = max(1, min(steps, _RANDOM_BLOCK // max(size, 1)))
 
     def draws() -> Iterator[Row]:
         while True:
-            columns = {key: to_array(value) for key, value in policy._draw({}, (block, *lacking)).items()}
+            columns = {
+                key: to_array(value) for key, value in random_actions(policy.specs, {}, (block, *lacking)).items()
+            }
             for i in range(block):
                 yield {key: column[i, ...] for key, column in columns.items()}
 
@@ -103,6 +106,6 @@ def random_row_policy(policy: RandomPolicy, lacking: tuple[int, ...], steps: int
     def act(row: Row) -> Row:
         if masks.isdisjoint(row):
             return next(unmasked)
-        return {key: to_array(value) for key, value in policy._draw(row, lacking).items()}
+        return {key: to_array(value) for key, value in random_actions(policy.specs, row, lacking).items()}
 
     return act

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from canter.data.keys import leaves_of
 from canter.envs import ExplorationType, set_exploration_type
 from canter.modules import MLP, Actor, NormalParamExtractor, OneHotCategorical, ProbabilisticActor, TanhNormal
-from canter.modules.program import Batch, Opaque, flatten, run
+from canter.modules.program import BatchShape, Opaque, flatten, run
 
 
 class Doubling(TensorDictModule):
@@ -80,11 +80,11 @@ def test_flattened_equals_called(name, mode):
     data = TensorDict({"observation": torch.randn(6, 3), ("group", "x"): torch.randn(6, 2)}, [6])
     with set_exploration_type(mode):
         torch.manual_seed(1)
-        flattened = run(steps, leaves_of(data), Batch([6]))
+        flattened = run(steps, leaves_of(data), BatchShape([6]))
         torch.manual_seed(1)
         assert_close(flattened, leaves_of(policy(data.clone())))
 
 
 def test_a_misspelt_input_is_named():
     with pytest.raises(KeyError, match=r"'observaton'.*Did you mean 'observation'"):
-        run(flatten(Actor(MLP(3, 2), ["observaton"])), {"observation": torch.zeros(3)}, Batch([]))
+        run(flatten(Actor(MLP(3, 2), ["observaton"])), {"observation": torch.zeros(3)}, BatchShape([]))
