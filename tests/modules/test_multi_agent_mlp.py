@@ -16,6 +16,12 @@ def test_outputs_and_gradients_match_torchrl(torchrl, centralized, share_params)
     outputs = ours(x[..., :1], x[..., 1:]), theirs(x)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y[..., 0, :].sum(), x)[0] for y in outputs))
+    weight = torch.randn(5, 6, 3, 2)
+    for y in (ours(x), theirs(x)):
+        (y * weight).sum().backward()
+    for name, parameter in theirs.params.flatten_keys().items():
+        grads = [network.get_parameter(name).grad for network in ours.networks]
+        torch.testing.assert_close(grads[0] if share_params else torch.stack(grads), parameter.grad)
     assert sum(p.numel() for p in ours.parameters()) == sum(p.numel() for p in theirs.parameters())
 
 

@@ -1,6 +1,7 @@
 """Each off-policy loss on small networks, built from Canter's parts or from TorchRL's."""
 
 import importlib
+import re
 
 import torch
 from tensordict import TensorDict
@@ -66,6 +67,16 @@ def transitions(name, size=(12,)):
 
 def trainable(loss):
     return [parameter for parameter in loss.parameters() if parameter.requires_grad]
+
+
+def gradients_by_name(loss, term):
+    """In either library, by Canter's names without a critic's number. Several critics' gradients are stacked."""
+    named = {name: parameter for name, parameter in loss.named_parameters() if parameter.requires_grad}
+    grads = torch.autograd.grad(term, list(named.values()), retain_graph=True, materialize_grads=True)
+    found = {}
+    for name, grad in zip(named, grads, strict=True):
+        found.setdefault(re.sub(r"(?<=_network)(_params|\.\d+)", "", name), []).append(grad)
+    return {name: torch.stack(each) if len(each) > 1 else each[0] for name, each in found.items()}
 
 
 def drift(loss):

@@ -13,7 +13,16 @@ from canter.data import Bounded
 from canter.modules import MLP, Actor, NormalParamExtractor, ProbabilisticActor, TanhNormal, ValueOperator
 from canter.objectives import DDPGLoss, HardUpdate, SACLoss, SoftUpdate, TD3Loss, ValueEstimators
 from tests.device_emulator import second_device
-from tests.objectives.off_policy_cases import ACTOR_CRITICS, LOSSES, build, drift, total, trainable, transitions
+from tests.objectives.off_policy_cases import (
+    ACTOR_CRITICS,
+    LOSSES,
+    build,
+    drift,
+    gradients_by_name,
+    total,
+    trainable,
+    transitions,
+)
 
 
 def gradients(term, parameters):
@@ -51,10 +60,8 @@ def test_agrees_with_torchrl_on_the_same_weights(torchrl, monkeypatch, name, opt
         if not name.startswith(("REDQ", "IQL")):  # TorchRL's discount these by one step, whatever the count.
             data["steps_to_next_obs"] = torch.randint(1, 4, (12, 1))
         outputs = dict(loss(data).items())
-        terms = {key: gradients(value, trainable(loss)) for key, value in outputs.items() if key.startswith("loss")}
-        # The libraries group their parameters differently, so the gradients are compared as sorted values.
-        sorted_gradients = {key: torch.cat([g.flatten() for g in grads]).sort()[0] for key, grads in terms.items()}
-        results.append((outputs, data["td_error"], sorted_gradients))
+        grads = {key: gradients_by_name(loss, value) for key, value in outputs.items() if key.startswith("loss")}
+        results.append((outputs, data["td_error"], grads))
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
@@ -126,7 +133,7 @@ def test_stacked_critics_give_what_they_give_one_by_one(activation):
         loss, results, calls = SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6).to(device), [], []
         for stacked in (True, False):
             data = transitions("SACLoss", (3, 4)).to(device)
-            assert loss._online._stacks(data["action"]) == stacked
+            assert loss._online.stacks(data["action"]) == stacked
             terms = [term for term in loss(data).values() if term.requires_grad]
             results.append([x.cpu() for term in terms for x in (term, *gradients(term, trainable(loss)))])
             critics[0].module.register_forward_hook(lambda *_: calls.append(1))
@@ -184,6 +191,7 @@ def test_weights_masks_and_batch_shapes(name):
     assert data["td_error"].shape[:2] == (3, 4)
     for key, value in outputs.items():
         if key.startswith("loss"):
+            assert each[key].shape == (3, 4)
             assert_close(value, (each[key] * weight)[mask].mean())
 
 
@@ -198,7 +206,7 @@ def test_compiles_whole_and_once(name):
         with torch.compiler.set_stance(stance):
             outputs = call(data := transitions(name))
         results.append((dict(outputs.items()), data["td_error"], gradients(total(outputs), trainable(loss))))
-    assert_close(results[2], results[0])
+    assert_close(results[1:], [results[0]] * 2)
 
 
 @pytest.mark.cuda
@@ -256,7 +264,7 @@ def test_the_users_modules_are_trained_and_the_state_restores():
     actor, critic = Actor(MLP(3, 2)), ValueOperator(MLP(5, 1), ["observation", "action"])
     loss = TD3Loss(actor, critic, bounds=(-1, 1))
     total(loss(transitions("TD3Loss"))).backward()
-    assert all(parameter.grad is not None for parameter in [*actor.parameters(), *critic.parameters()])
+    assert all(parameter.grad.any() for parameter in [*actor.parameters(), *critic.parameters()])
     saved, fresh = drift(build("SACLoss")), build("SACLoss")
     SoftUpdate(saved, tau=0.5).step()
     fresh.load_state_dict(saved.state_dict())

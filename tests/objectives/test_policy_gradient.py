@@ -189,11 +189,11 @@ def test_each_term_trains_only_its_own_network(name):
     for term, value in getattr(objectives, name)(actor, critic)(data).items():
         if term.startswith("loss"):
             grads = [
-                torch.autograd.grad(value, next(net.parameters()), retain_graph=True, allow_unused=True)[0]
+                torch.autograd.grad(value, list(net.parameters()), retain_graph=True, materialize_grads=True)
                 for net in (actor, critic)
             ]
-            assert [grad is not None for grad in grads] == (
-                [False, True] if term in ("loss_critic", "loss_value") else [True, False]
+            assert [{bool(grad.any()) for grad in each} for each in grads] == (
+                [{False}, {True}] if term in ("loss_critic", "loss_value") else [{True}, {False}]
             )
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from canter.modules import MLP, TanhNormal
 from canter.objectives import DDPGLoss
-from tests.objectives.off_policy_cases import ACTOR_CRITICS, Repeatable, drift, total, trainable
+from tests.objectives.off_policy_cases import ACTOR_CRITICS, Repeatable, drift, gradients_by_name, total, trainable
 from tests.objectives.test_off_policy import gradients
 from tests.objectives.test_policy_gradient import LOSSES as ON_POLICY
 
@@ -100,6 +100,12 @@ def test_agrees_with_torchrl(torchrl, monkeypatch, name, bare):
             loss.sub_sample_len = 2  # TorchRL's constructor always leaves one critic out.
         terms = losses_of(loss, data)
         grads = {key: gradients(term, list(actor.parameters())) for key, term in terms.items()}
+        if name not in ON_POLICY:
+            for key in terms.keys() & {"loss_qvalue", "loss_value", "loss_cql"}:
+                named = gradients_by_name(loss, terms[key]).items()
+                grads[key, "critics"] = {path: grad for path, grad in named if "value_network" in path}
+        else:
+            grads["critic"] = gradients(sum(terms.values()), list(critic.parameters()))
         results.append((terms, grads))
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
