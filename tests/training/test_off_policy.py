@@ -87,7 +87,7 @@ def test_resume_brings_everything_back(tmp_path, algorithm, env):
         Driver(trainer, folder, None).restore(checkpoint, state)
         assert (len(trainer.memory), trainer.updates) == (320, (320 - 128) / 4)
         assert_close(trainer.memory.buffer.sample_leaves(), load_buffer(checkpoint / "replay").sample_leaves())
-        for network, target in trainer.loss._target_pairs():
+        for network, target in trainer.loss.target_pairs():
             assert not torch.equal(next(network.parameters()), next(target.parameters()))
         assert_close(trainer.weights(), state["trainer"]["weights"])
         assert set(trainer.loss.parameters()) <= set(trainer.weights().values())

@@ -9,7 +9,7 @@ import canter
 from canter.data import Bounded, Categorical, Unbounded
 from canter.envs import ExplorationType, set_exploration_type
 from canter.modules.convnet import ConvNet
-from canter.modules.program import Batch, flatten, run
+from canter.modules.program import BatchShape, flatten, run
 from canter.training.encoder import Encoder
 from canter.training.networks import make_network, stochastic_policy
 from canter.training.on_policy import PPOTrainer
@@ -77,7 +77,7 @@ def test_the_deterministic_policy_exports_with_a_free_batch_size(source):
             self.policy, self.steps = policy, flatten(policy)
 
         def forward(self, leaves):
-            values = run(self.steps, dict(leaves), Batch(()))
+            values = run(self.steps, dict(leaves), BatchShape(()))
             return values["action"], values["_output_0"]
 
     small, large = ({key: spec.rand([n]) for key, spec in task.observation_specs.items()} for n in (2, 5))

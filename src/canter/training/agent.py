@@ -7,8 +7,7 @@ import torch
 
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
-from canter.modules.program import Batch, flatten
-from canter.modules.row_policy import row_policy
+from canter.modules.program import BatchShape, flatten, row_policy
 from canter.training.task import Task
 
 
@@ -17,7 +16,7 @@ class Agent:
 
     def __init__(self, policy: Any, task: Task) -> None:
         self.policy, self.task = policy, task
-        self._act = row_policy(policy, flatten(policy), Batch(()), warmup=0)
+        self._act = row_policy(policy, flatten(policy), BatchShape(()), warmup=0)
         self._forms = {key: spec.zero().numpy() for key, spec in task.observation_specs.items()}
 
     def act(self, observation: Any, deterministic: bool = True) -> Any:

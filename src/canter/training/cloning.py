@@ -12,7 +12,7 @@ from canter.data.datasets.unity.demo import Demo, read_demo
 from canter.data.keys import Leaves
 from canter.data.specs import OneHot
 from canter.errors import InputError
-from canter.modules.program import Batch, flatten
+from canter.modules.program import BatchShape, flatten
 from canter.objectives import FlatAdam
 from canter.objectives.scoring import choices, total
 from canter.training.datasets import checked, fingerprint, load_dataset
@@ -117,7 +117,9 @@ class Cloner:
         return seen, [draws.index_select(0, rows).to(device) for draws in self._draws]
 
     def _negative_log_likelihood(self, seen: Leaves, draws: list[Tensor]) -> Tensor:
-        found = choices(self._steps, {**seen, FEATURES: self._student.encoder.encode(seen)}, Batch([len(draws[0])]))
+        found = choices(
+            self._steps, {**seen, FEATURES: self._student.encoder.encode(seen)}, BatchShape([len(draws[0])])
+        )
         return -total([choice.distribution.log_prob(draw) for choice, draw in zip(found, draws, strict=True)]).mean()
 
     def iterate(self) -> Report:

@@ -17,7 +17,7 @@ from canter.data.specs import OneHot
 from canter.envs import ExplorationType, set_exploration_type
 from canter.envs.libs.spaces import Part
 from canter.errors import InputError, require
-from canter.modules.program import Batch, flatten, run
+from canter.modules.program import BatchShape, flatten, run
 from canter.training.agent import Agent
 from canter.training.folder import check_new_file
 
@@ -39,7 +39,7 @@ class _Deterministic(nn.Module):
             part.key: _entering(leaf, part) for leaf, part in zip(leaves, self.task.observations.parts, strict=True)
         }
         with set_exploration_type(ExplorationType.DETERMINISTIC):
-            run(flatten(self.policy), values, Batch(leaves[0].shape[:1]))
+            run(flatten(self.policy), values, BatchShape(leaves[0].shape[:1]))
         actions = tuple(_leaving(values[part.key], part) for part in self.task.actions.parts)
         return actions[0] if len(actions) == 1 else actions
 

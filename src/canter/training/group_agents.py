@@ -13,7 +13,7 @@ from canter.data.keys import Key, Leaves, under
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
 from canter.errors import InputError, suggest
-from canter.modules.program import Batch, flatten, run
+from canter.modules.program import BatchShape, flatten, run
 from canter.training.agent import Agent
 from canter.training.task import Task
 
@@ -29,7 +29,7 @@ class _EachAgent(nn.Module):
 
     def forward(self, mask: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         values = {key: leaf.flatten(0, mask.ndim - 1) for key, leaf in zip(self._inputs, leaves, strict=True)}
-        run(self._steps, values, Batch([mask.numel()]))
+        run(self._steps, values, BatchShape([mask.numel()]))
         return tuple(values[key].unflatten(0, mask.shape) for key in self._outputs)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from canter.data.keys import Leaves, inside
 from canter.kernels.scan import reverse_scan
 from canter.modules.moments import RunningMoments
-from canter.modules.program import Batch, Draw, flatten, inputs_of
+from canter.modules.program import BatchShape, Draw, flatten, inputs_of
 from canter.objectives import GAE, A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
 from canter.training.encoder import FEATURES
 from canter.training.env_trainer import EnvTrainer
@@ -117,7 +117,7 @@ class OnPolicyTrainer(EnvTrainer):
             values[FEATURES] = self.policy.encoder.encode(values)
         values["next", "reward"] = self.reward_scaler(reward, done) if self.settings.normalize_rewards else reward
         values["next", FEATURES] = self.policy.encoder.encode(inside(values, "next"))
-        values.update(self.gae.estimate(values, Batch(done.shape[:2]), 1))
+        values.update(self.gae.estimate(values, BatchShape(done.shape[:2]), 1))
         return {key: values[key].flatten(0, 1) for key in self._learnt_from}
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class OnPolicyTrainer(EnvTrainer):
 
     def update(self, minibatch: Leaves, diagnose: bool) -> None:
         """One gradient step. It reads nothing back from the device, so that it can be captured."""
-        terms = self._terms(dict(minibatch), Batch(minibatch["advantage"].shape[:1]), diagnose)
+        terms = self._terms(dict(minibatch), BatchShape(minibatch["advantage"].shape[:1]), diagnose)
         self._norms.add_(self.optimizer.minimize(*[t for name, t in terms.items() if name.startswith("loss_")]))
         if diagnose:
             self.note(terms)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from canter.data import LazyTensorStorage
 from canter.data.keys import Leaves, inside
-from canter.modules.program import Batch
+from canter.modules.program import BatchShape
 from canter.objectives import SoftUpdate
 from canter.objectives.off_policy import OffPolicyLoss
 from canter.training.encoder import FEATURES
@@ -76,13 +76,13 @@ class ReplayTrainer(EnvTrainer):
         sample = self._sample()
         error = self._descend(sample, with_actor)
         if self.memory.prioritized:
-            self._prioritize(sample, error.sqrt() if self.loss._squares_td_error else error)
+            self._prioritize(sample, error.sqrt() if self.loss.squares_td_error else error)
 
     def terms(self, sample: Leaves, with_actor: bool) -> tuple[dict[str, Any], Tensor]:
         """The loss's terms and TD errors."""
         values, options = dict(sample), {} if with_actor else {"with_actor": False}
         self.prepare(values)
-        terms = self.loss.terms(values, Batch((self.settings.batch_size,)), False, **options)
+        terms = self.loss.terms(values, BatchShape((self.settings.batch_size,)), False, **options)
         return {name: term for name, term in terms.items() if name != _UNUSED}, values["td_error"]
 
     def descend(self, sample: Leaves, with_actor: bool) -> Tensor:
