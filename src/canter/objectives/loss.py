@@ -28,6 +28,8 @@ _DISTANCES: dict[str, Callable[..., Tensor]] = {
 
 
 class ValueEstimators(enum.Enum):
+    """What `make_value_estimator` bootstraps by: one step, the whole trace, a mix of all lengths, or GAE."""
+
     TD0 = "TD0"
     TD1 = "TD1"
     TDLambda = "TDLambda"
@@ -65,6 +67,7 @@ class LossModule(KeyedModule):
         "mask": ("collector", "mask"),
         "priority_weight": "priority_weight",
     }
+    _written: tuple[str, ...] = ()  # Which of the keys a call writes into the batch.
 
     def __init__(self, reduction: str | None = None) -> None:
         super().__init__()
@@ -92,11 +95,7 @@ class LossModule(KeyedModule):
     ) -> tuple[Terms, Leaves]:
         values = {**tensors, **objects}
         terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
-        return terms, {key: values[key] for key in self._written_keys()}
-
-    def _written_keys(self) -> list[Key]:
-        """What calling the loss writes into the batch."""
-        return []
+        return terms, {key: values[key] for name, key in vars(self.tensor_keys).items() if name in self._written}
 
     @cached_property
     def _replayed(self) -> Callable[..., tuple[Terms, Leaves]]:
@@ -124,10 +123,6 @@ class LossModule(KeyedModule):
                 f"{type(self).__name__} needs one value per sample, {list(needed.shape)}, but the critic gives "
                 f"{list(shape)}. It cannot train quantiles or atoms."
             )
-
-    def _is_plain_mean(self, values: Leaves) -> bool:
-        keys = self.tensor_keys
-        return self.reduction == "mean" and keys.mask not in values and keys.priority_weight not in values
 
     def _mask(self, values: Leaves, like: Tensor) -> Tensor | None:
         mask = values.get(self.tensor_keys.mask)

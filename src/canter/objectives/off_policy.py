@@ -8,7 +8,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from canter.data.keys import Key, Leaves, inside, under
+from canter.data.keys import Leaves, inside, under
 from canter.modules.program import BatchShape, run
 from canter.objectives.critics import Critics, Encoded, Networks, ensemble
 from canter.objectives.keyed import aligned, per_sample
@@ -41,6 +41,7 @@ class OffPolicyLoss(LossModule):
 
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
     squares_td_error = True
+    _written = ("priority",)
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:
         super().__init__(reduction)
@@ -81,9 +82,6 @@ class OffPolicyLoss(LossModule):
             raise ValueError(f"gamma and lmbda must be from 0 to 1, not {gamma} and {lmbda}.")
         self.gamma, self.lmbda = float(gamma), float(shares[ValueEstimators(value_type)])
         return self
-
-    def _written_keys(self) -> list[Key]:
-        return [self.tensor_keys.priority]
 
     def _td_target(self, next_value: Tensor, values: Leaves, batch: BatchShape) -> Tensor:
         """The target, in the shape of `next_value`, which has one value per sample."""

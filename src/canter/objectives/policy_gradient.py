@@ -156,7 +156,8 @@ class PolicyGradientLoss(LossModule):
         target = self._constant(values, keys.value_target)
         self._check_scalar(value.shape, target)
         target = per_sample(target, value.shape, keys.value_target).to(value.dtype)
-        if self.clip_value is None and self._is_plain_mean(values):
+        weighted = keys.mask in values or keys.priority_weight in values
+        if self.clip_value is None and self.reduction == "mean" and not weighted:
             loss = self._distance(value, target, reduction="mean")
         else:
             if self.clip_value is None:
