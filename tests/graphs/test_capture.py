@@ -483,6 +483,12 @@ def test_graphs_nest_copy_and_can_be_turned_off():
         assert [clone(x + i)[0] for i in range(6)] == list(range(6))
 
 
+def test_compiled_code_inside_is_recorded_as_it_is_written():
+    inner = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
+    x = torch.randn(5)
+    torch.testing.assert_close(replaying(inner, torch.ones(5))(x), x.sin() * 2)
+
+
 def test_threads_may_share_a_captured_function():
     weight, barrier = torch.randn(64, 64), threading.Barrier(4)
     fast = replaying(lambda x: x @ weight, torch.ones(64, 64))

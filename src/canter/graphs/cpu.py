@@ -296,7 +296,8 @@ class Replayed(Generic[T]):
     def _warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            name = getattr(self.function, "__name__", type(self.function).__name__)
+            function = self.function.func if isinstance(self.function, partial) else self.function
+            name = getattr(function, "__name__", type(function).__name__).lstrip("_")
             frames = enumerate(traceback.walk_stack(inspect.currentframe()))
             level = next(i for i, (frame, _) in frames if frame.f_globals is not globals())
             warnings.warn(f"{name} runs eagerly, not as a graph: {reason}.", GraphWarning, stacklevel=level + 1)

@@ -24,19 +24,20 @@ class FailedCheck(IndexError, ValueError, RuntimeError):
     """A check failed too late to give way. torch raises one of these three, and the caller may be waiting for it."""
 
 
+def _thawed(value: object, tape: Tape, tensor_of: Callable[[View], Tensor]) -> object:
+    if isinstance(value, View):
+        return tensor_of(value)
+    if isinstance(value, OwnGenerator):
+        return tape.generators[value.number]
+    return [_thawed(item, tape, tensor_of) for item in value] if isinstance(value, tuple) else value
+
+
 def call_of(op: Op, tape: Tape, tensor_of: Callable[[View], Tensor]) -> Callable[[], None]:
     """What runs an operation through torch, and puts its results where the tape has them."""
-
-    def thawed(value: object) -> object:
-        if isinstance(value, View):
-            return tensor_of(value)
-        if isinstance(value, OwnGenerator):
-            return tape.generators[value.number]
-        return [thawed(item) for item in value] if isinstance(value, tuple) else value
-
     if op.function is torch.ops.aten._local_scalar_dense.default:  # A branch, which is never left to torch.
         return lambda: None
-    args, kwargs = [thawed(arg) for arg in op.args], {name: thawed(value) for name, value in op.kwargs}
+    args = [_thawed(arg, tape, tensor_of) for arg in op.args]
+    kwargs = {name: _thawed(value, tape, tensor_of) for name, value in op.kwargs}
     targets = [(i, tensor_of(view)) for i, view in enumerate(op.results) if view is not None]
 
     def call() -> None:

@@ -1,6 +1,7 @@
 """One call of a function, with all that is watched while it runs."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -67,6 +68,7 @@ def record(
     results: list[object] = []
     try:
         with (
+            _uncompiled(),
             python_effects(recorder.refuse, reach) as modules,
             hooks if differentiable else contextlib.nullcontext(),
             recorder,
@@ -105,6 +107,11 @@ def record(
 def _mark_of(result: object) -> object:
     """Every replay returns this very object. That will do for a value, or if the function does the same."""
     return repr(result) if isinstance(result, _VALUES) else id(result)
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Compiled code would hide its operations. There is none unless Dynamo has been imported, which takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:

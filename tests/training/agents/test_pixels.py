@@ -9,7 +9,7 @@ import canter
 from canter.data import Bounded, Categorical, Unbounded
 from canter.envs import ExplorationType, set_exploration_type
 from canter.modules.convnet import ConvNet
-from canter.modules.program import Batch, flatten, run
+from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.encoder import Encoder
 from canter.training.agents.networks import make_network, stochastic_policy
 from canter.training.agents.task import Task
@@ -79,7 +79,7 @@ def test_the_deterministic_policy_exports_with_a_free_batch_size(source):
             self.policy, self.steps = policy, flatten(policy)
 
         def forward(self, leaves):
-            values = run(self.steps, dict(leaves), Batch(()))
+            values = run(self.steps, dict(leaves), BatchShape(()))
             return values["action"], values["_log_prob_0"]
 
     small, large = ({key: spec.rand([n]) for key, spec in task.observation_specs.items()} for n in (2, 5))

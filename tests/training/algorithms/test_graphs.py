@@ -82,7 +82,7 @@ def test_an_agent_acts_through_a_graph_from_its_first_call(tmp_path, replays):
 
 def test_a_trainer_goes_on_eagerly_and_says_why_once(tmp_path, monkeypatch):
     monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: x.tanh() + 0 * x.sum().item() if x.requires_grad else x.tanh())
-    with pytest.warns(GraphWarning, match="update runs eagerly.*_local_scalar_dense") as caught:
+    with pytest.warns(GraphWarning, match="gradient_step runs eagerly.*_local_scalar_dense") as caught:
         run = canter.train("a2c", ENVS + "discrete", out=tmp_path, steps=4000, num_envs=2, rollout_steps=8)
     assert run.summary["steps"] == 4000
     assert len(caught) == 1

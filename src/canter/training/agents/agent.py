@@ -10,8 +10,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from canter.data.keys import Key, under
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError, suggest
-from canter.modules.program import BatchShape, flatten
-from canter.modules.row_policy import row_policy
+from canter.modules.program import BatchShape, flatten, row_policy
 from canter.training.agents.policy import Policy
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from canter.data.files import State
+from canter.graphs.cpu import seal
 from canter.training.agents.agent import Agent, GroupAgents
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
@@ -97,6 +98,8 @@ def evaluate_saved(
         return evaluate_model(algorithm.learner_class(), source, settings, state["weights"], episodes, seed)
     assert isinstance(settings, AgentSettings)
     policies = _policies(algorithm, settings, state)
+    for policy in policies.values():  # As in training, whose evaluations these then repeat to the last bit.
+        seal(policy)
     if isinstance(settings, GroupPPOSettings):
         return play_scenes(scene_name(source), settings, policies, episodes, seed)
     if isinstance(settings, GroupBCSettings):

@@ -36,7 +36,8 @@ class OfflineLoop(Loop):
         return self.stage.evaluate({ALONE: self.learner.policy}, episodes, seed)
 
     def state_dict(self) -> State:
-        return {**self.stage.state_dict(), **self.learner.state_dict(), "dataset": self._fingerprint}
+        own = {"dataset": self._fingerprint, "updates": self.updates.count}
+        return self.stage.state_dict() | self.learner.state_dict() | own
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
         if state["dataset"] != self._fingerprint:

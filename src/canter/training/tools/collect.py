@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from canter.collectors import Collector
-from canter.data import LazyTensorStorage, TensorDictReplayBuffer
+from canter.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 from canter.data.columns import TRAJ_IDS
 from canter.data.files import State
 from canter.data.keys import nest
@@ -60,14 +60,16 @@ def collect(
             init_random_frames=round(steps * random_fraction),
             exploration_type=ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM,
         )
-        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps))
+        # One of TensorDicts gives each row an "index" of its own.
+        kind = TensorDictReplayBuffer if agent.task.free_name("index") == "index" else ReplayBuffer
+        buffer = kind(storage=LazyTensorStorage(steps))
         returns = _fill(buffer, steps, collector, agent.task)
     buffer.dumps(target)
     mean = sum(returns) / len(returns) if returns else None
     return {"path": str(target), "steps": steps, "episodes": len(returns), "return_mean": mean}
 
 
-def _fill(buffer: TensorDictReplayBuffer, steps: int, collector: Collector, task: Task) -> list[float]:
+def _fill(buffer: ReplayBuffer, steps: int, collector: Collector, task: Task) -> list[float]:
     stored, rows = task.transition_keys(), task.transition_keys(collector.env.reward_key)
     keys = {stored[own]: key for own, key in rows.items()} | {key: key for key in (("next", "truncated"), TRAJ_IDS)}
     episodes, returns = EpisodeTracker(), []
