@@ -191,7 +191,7 @@ class FlatAdam(Optimizer):
             norm = self._all_params()[0].new_zeros(())
         else:
             small = may_replay() and all(p.is_cpu for p in moving) and sum(map(Tensor.numel, moving)) <= _MOST_REPLAYED
-            norm = self._replayed(grads) if small and not self._compiled else self._update(grads)
+            norm = self._replayed(grads) if small else self._update(grads)
             if not torch.compiler.is_compiling():  # The kernel does not tell autograd that saved values are stale.
                 torch.autograd.graph.increment_version(moving)
         return float(norm) if norm.is_cpu and norm.dtype is torch.float32 and runs_eagerly() else norm

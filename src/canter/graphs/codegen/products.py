@@ -1,6 +1,8 @@
 """The function for a matrix product: tiles whose totals stay in registers, and then the loop that follows it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from canter.graphs.codegen import values
 from canter.graphs.codegen.loops import views_of, write_loop
@@ -8,6 +10,7 @@ from canter.graphs.codegen.writer import TYPES, Module, Value, Writer, integer
 from canter.graphs.nodes import Product
 from canter.graphs.views import View
 
+_STAYS_IN_CACHE = 1 << 17  # Bytes.
 _WORTH_A_THREAD = 1 << 21  # Multiply-adds.
 
 
@@ -25,39 +28,40 @@ def product_function(module: Module, product: Product) -> tuple[str, list[View]]
     tile = writer.here(f"alloca [{height * width} x {element}], align 64", "ptr")
     first, last, is_last = _share(writer, m // height, height, threads)
 
-    def tiles(entry: Value, column: Value, columns: int, rows: int, start: Value | int, end: Value | int) -> None:
-        def one(row: Value, _: list[Value]) -> None:
-            def corner(pointer: Value, view: View, *indices: Value) -> Value:
-                steps = list(zip((entry, *indices), view.strides, strict=True))
-                return writer.address(pointer, steps, values.stored_as(view.dtype))
+    def one(entry: Value, row: Value, rows: int, column: Value, columns: int) -> None:
+        def corner(pointer: Value, view: View, *indices: Value) -> Value:
+            steps = list(zip((entry, *indices), view.strides, strict=True))
+            return writer.address(pointer, steps, values.stored_as(view.dtype))
 
-            def part(view: View) -> View:
-                strides = (0, width, 1) if view == product.tile else view.strides
-                return view.laid_out((1, rows, columns), strides)
+        def part(view: View) -> View:
+            return view.laid_out((1, rows, columns), (0, width, 1) if view == product.tile else view.strides)
 
-            a, b = corner(pointers[0], left, row, integer(0)), corner(pointers[1], right, integer(0), column)
-            name = _tile_function(module, left, right, rows, columns, width)
-            writer.here(f"call i64 @{name}({a}, {b}, {tile})", "i64")
-            corners = {part(v): corner(p, v, row, column) for v, p in zip(views, pointers[2:], strict=True)}
-            corners[part(product.tile)] = tile._replace(depth=writer.depth)
-            write_loop(writer, after.viewed((1, rows, columns), after.folded, part), corners)
+        a, b = corner(pointers[0], left, row, integer(0)), corner(pointers[1], right, integer(0), column)
+        name = _tile_function(module, left, right, rows, columns, width)
+        writer.here(f"call i64 @{name}({a}, {b}, {tile})", "i64")
+        corners = {part(v): corner(p, v, row, column) for v, p in zip(views, pointers[2:], strict=True)}
+        corners[part(product.tile)] = tile._replace(depth=writer.depth)
+        write_loop(writer, after.viewed((1, rows, columns), after.folded, part), corners)
 
-        writer.loop(start, end, rows, one)
+    def down(body: Callable[[Value, int], None]) -> None:
+        writer.loop(first, last, height, lambda row, _: body(row, height))
+        if m % height:
+            with writer.only_if(is_last):
+                writer.loop(m - m % height, m, height, lambda row, _: body(row, m % height))
 
-    def panels(entry: Value, _: list[Value]) -> None:
-        for start, end in ((0, n - n % width), (n - n % width, n)):
-            columns = min(width, end - start)
+    def across(body: Callable[[Value, int], None]) -> None:
+        if n >= width:
+            writer.loop(0, n - n % width, width, lambda column, _: body(column, width))
+        if n % width:
+            writer.loop(n - n % width, n, width, lambda column, _: body(column, n % width))
 
-            def panel(column: Value, _: list[Value], columns: int = columns) -> None:
-                tiles(entry, column, columns, height, first, last)
-                if m % height:
-                    with writer.only_if(is_last):
-                        tiles(entry, column, columns, m % height, m - m % height, m)
+    def matrix(entry: Value, _: list[Value]) -> None:
+        if m > 2 * k and k * n * left.dtype.itemsize <= _STAYS_IN_CACHE:  # The tall matrices then go by only once.
+            down(lambda row, rows: across(partial(one, entry, row, rows)))
+        else:
+            across(lambda column, columns: down(lambda row, rows: one(entry, row, rows, column, columns)))
 
-            if columns:
-                writer.loop(start, end, width, panel)
-
-    writer.loop(0, batch, 1, panels)
+    writer.loop(0, batch, 1, matrix)
     name = writer.finish()
     return name if threads == 1 else _in_threads(module, name, threads), [left, right, *views]
 
