@@ -145,6 +145,16 @@ class Replayed(Generic[T]):
         finally:
             self.lock.release()
 
+    def again(self) -> bool:
+        """Replay the last call for its effects alone, on the inputs that it left in place. False if it cannot."""
+        if not self.sealed or self.latest is None or self.latest.changes_inputs:
+            return False
+        try:
+            self.latest.run()
+        except GaveWay:
+            return False
+        return True
+
     def repeater(self, *constants: Hashable) -> Callable[[], object]:
         """A call with these arguments for its effects alone. If sealed, it soon goes straight to its graph."""
         direct: list[Graph] = []

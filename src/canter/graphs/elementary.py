@@ -77,9 +77,9 @@ def log1p(x: Expr) -> Expr:
 
 @_in_float32
 def tanh(x: Expr) -> Expr:
+    x = clamp(x, -8, 8)
     square = x * x
-    ratio = x * polynomial(square, *TANH_NUMERATOR) / polynomial(square, *TANH_DENOMINATOR)
-    return where(square > 64, x.like(1).apply("copysign", x), clamp(ratio, -1, 1))
+    return clamp(x * polynomial(square, *TANH_NUMERATOR) / polynomial(square, *TANH_DENOMINATOR), -1, 1)
 
 
 def _erfc_of_size(x: Expr) -> Expr:

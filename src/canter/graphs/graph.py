@@ -56,6 +56,10 @@ class Graph:
         used_tensors = [tensor for _, tensor in tape.tensors]
         self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], recording.reach)
 
+    @property
+    def changes_inputs(self) -> bool:
+        return bool(self._changed)
+
     def holds(self) -> bool:
         """Whether the function would still do what it did."""
         for param, old, _, is_read in self._gradients:

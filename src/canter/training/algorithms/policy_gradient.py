@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.data.keys import Key, Leaves
+from canter.graphs.cpu import Replayed
 from canter.kernels.scan import reverse_scan
 from canter.modules.moments import RunningMoments
 from canter.modules.program import BatchShape, flatten, inputs_of
@@ -95,11 +96,14 @@ class OnPolicyLearner(Learner[S]):
         # Drawn as they are used: every epoch's shuffled copy of a batch of images would be large.
         minibatches, steps = self.minibatches(self.with_advantages(batch)), 0
         following: Leaves | None = next(minibatches)
+        step, previous = self.gradient_step, None
         self._norms.zero_()
         while (minibatch := following) is not None:
             following, steps = next(minibatches, None), steps + 1
-            # On the CPU the statistics cost less than a second graph without them would.
-            self.gradient_step(minibatch, following is None or self.has_cpu_graphs)
+            if not (minibatch is previous and isinstance(step, Replayed) and step.again()):
+                # On the CPU the statistics cost less than a second graph without them would.
+                step(minibatch, following is None or isinstance(step, Replayed))
+            previous = minibatch
         if self.policy.encoder.normalize:  # Only now, so that the update saw the features that the actor did.
             self._observe({key: batch[key] for key in self.policy.task.observation_keys})
         return {**self._notes.read(), "grad_norm": self._norms.item() / steps}

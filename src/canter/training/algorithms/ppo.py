@@ -31,17 +31,18 @@ class PPO(OnPolicyLearner[PPOSettings]):
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
         count = len(samples["advantage"])
         parts = max(1, round(count / self.settings.batch_size))
+        if parts == 1:
+            yield from [self._padded(samples)] * self.settings.epochs
+            return
         for _ in range(self.settings.epochs):
-            columns = [(column,) for column in samples.values()]
-            if parts > 1:
-                order = torch.randperm(count).to(self.device)
-                columns = [column.index_select(0, order).tensor_split(parts) for column in samples.values()]
-            for pieces in zip(*columns, strict=True):
-                minibatch = dict(zip(samples, pieces, strict=True))
-                yield self._padded(minibatch) if self.ragged else minibatch
+            order = torch.randperm(count).to(self.device)
+            columns = [column.index_select(0, order).tensor_split(parts) for column in samples.values()]
+            yield from (self._padded(dict(zip(samples, each, strict=True))) for each in zip(*columns, strict=True))
 
     def _padded(self, minibatch: Leaves) -> Leaves:
-        """Filled up with rows that do not count, minibatches of any size need only a few graphs."""
+        """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""
+        if not self.ragged:
+            return minibatch
         count, step = len(minibatch["advantage"]), max(self.settings.batch_size // 8, 16)
         rows = torch.arange(-(-count // step) * step, device=self.device)
         padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}

@@ -1,0 +1,1 @@
+"""What a run keeps on disk: its folder, configuration and checkpoints, and what opening them may call."""
