@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from canter.data.files import State
 from canter.graphs.cpu import seal
-from canter.training.agents.agent import Agent, GroupAgents
+from canter.training.agents.agent import Agent
+from canter.training.agents.groups import GroupAgents
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.agents.weights import load_policy

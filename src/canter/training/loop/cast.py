@@ -11,7 +11,7 @@ from canter.envs import EnvBase
 from canter.envs.libs.unity.env import codecs_of
 from canter.errors import InputError
 from canter.modules import RandomPolicy
-from canter.training.agents.agent import in_group
+from canter.training.agents.groups import in_group
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.loop.base import ALONE

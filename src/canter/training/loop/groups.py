@@ -14,7 +14,7 @@ from canter.data.keys import Key, Leaves, inside, under
 from canter.envs import EnvBase, UnityMLAgentsEnv
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError
-from canter.training.agents.agent import for_groups
+from canter.training.agents.groups import for_groups
 from canter.training.agents.networks import TEAM
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD, Task
