@@ -1,68 +1,54 @@
 #!/usr/bin/env bash
 # Canter in clean environments. Usage: scripts/matrix.sh [3.10] [3.14] [lowest] [extras] [lowest-extras]
 #   3.10, 3.14     the core tests on that Python
-#   lowest         the core tests at the lowest versions that pyproject.toml allows
+#   lowest         the core tests on Python 3.10, at the lowest versions that pyproject.toml allows
 #   extras         each extra alone, at its newest versions, put to work by tests/extras.py
 #   lowest-extras  the same at the lowest versions
-# Interpreters come from micromamba, unless PYTHON names one for all. EXTRAS lists some of the extras, TESTS replaces
-# the core tests, and TORCH is a version to use throughout, since each is a large download.
+# Interpreters come from micromamba, unless PYTHON names one for all. EXTRAS lists some of the extras, and TESTS replaces
+# the core tests. Each torch is a large download, so all but the lowest runs take the one in constraints.txt.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 3.10 3.14 lowest extras lowest-extras
 root=$PWD/.venv-matrix
+uv=$root/uv/bin/uv
 failed=()
-mkdir -p "$root"
+[ -x "$uv" ] || { python3 -m venv "$root/uv" && "$root/uv/bin/pip" install --quiet uv; }
+grep '^torch==' constraints.txt >"$root/torch.txt"
+rm -rf "$root/wheel" && "$uv" build --quiet --wheel --out-dir "$root/wheel"
 
-# Constraints: every lower bound as an exact version, or else only development's torch.
-pins() {
-  [ -z "${TORCH:-}" ] || echo "torch==$TORCH"
-  if [ "$1" = lowest ]; then
-    sed -n '/^dependencies = \[/,/^all = /p' pyproject.toml | grep -oE '"[a-z0-9_-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'
-  else
-    grep '^torch==' constraints.txt
-  fi | { [ -z "${TORCH:-}" ] && cat || grep -v '^torch==' || true; }
+# Sets `venv` to the environment for versions $1, highest or lowest-direct, on Python $2.
+choose() {
+  local python=${PYTHON:-$root/python-$2/bin/python}
+  venv=$root/$1-$2 versions=(--resolution "$1")
+  [ "$1" = lowest-direct ] || versions+=(--constraint "$root/torch.txt")
+  command -v "$python" >/dev/null || micromamba create -q -y -p "$root/python-$2" -c conda-forge "python=$2"
+  [ -d "$venv" ] || "$uv" venv --quiet --python "$python" "$venv"
 }
 
-# An environment named $1 with Python $2, Canter without extras, and what the tests need.
-core() {
-  local prefix=$root/$1
-  if [ ! -x "$prefix/bin/python" ]; then
-    if [ -n "${PYTHON:-}" ]; then
-      "$PYTHON" -m venv "$prefix"
-    else
-      micromamba create -q -y -p "$prefix" -c conda-forge "python=$2" pip
-    fi
-  fi
-  pins "$1" >"$prefix/pins.txt"
-  "$prefix/bin/python" -m pip install --quiet --no-compile -c "$prefix/pins.txt" . pytest hypothesis psutil
-}
-
-# The extra $2, in an environment of its own that sees the core one, $1. They then share one torch.
-extra() {
-  local base=$root/$1 own=$root/$1-$2 site='import sysconfig; print(sysconfig.get_path("purelib"))'
-  "$base/bin/python" -m venv --clear --without-pip "$own" &&
-    "$base/bin/python" -c "$site" >"$("$own/bin/python" -c "$site")/core.pth" &&
-    "$own/bin/python" -m pip install --quiet --no-compile -c "$base/pins.txt" ".[$2]" &&
-    "$own/bin/python" -m tests.extras "$2" &&
-    rm -r "$own"
+# Leaves nothing in the environment but Canter, what it requires with any `--extra NAME`, and what those require.
+install() {
+  "$uv" pip compile --quiet --python "$venv" "${versions[@]}" --no-header --no-annotate pyproject.toml "$@" >"$venv.txt" &&
+    "$uv" pip sync --quiet --python "$venv" "$venv.txt" &&
+    "$uv" pip install --quiet --python "$venv" --no-deps "$root"/wheel/*.whl &&
+    grep -iE "^($(grep -oE '"[a-z0-9_-]+>=' pyproject.toml | tr -d '">=' | tr _ - | paste -sd '|'))==" "$venv.txt" | xargs
 }
 
 for name in "$@"; do
   case $name in
-    extras | lowest-extras)
-      [ "$name" = extras ] && base=(3.12 3.12) || base=(lowest 3.10) # dm_control stops at Python 3.12.
-      core "${base[@]}"
-      for each in ${EXTRAS:-$(sed -n 's/^all = \["canter\[\(.*\)\]"\]/\1/p' pyproject.toml | tr , ' ')}; do
-        echo "== $name: $each"
-        extra "${base[0]}" "$each" || failed+=("$name:$each")
-      done
-      ;;
-    *)
-      core "$name" "${name/lowest/3.10}"
-      echo "== $name"
-      # shellcheck disable=SC2086
-      "$root/$name/bin/python" -m pytest -q ${TESTS:-@tests/core.txt} || failed+=("$name")
-      ;;
+    lowest*) choose lowest-direct 3.10 ;;
+    extras) choose highest 3.12 ;; # dm_control stops there.
+    *) choose highest "$name" ;;
   esac
+  if [[ $name == *extras ]]; then
+    for extra in ${EXTRAS:-$(sed -n 's/^all = \["canter\[\(.*\)\]"\]/\1/p' pyproject.toml | tr , ' ')}; do
+      echo "== $name: $extra"
+      install --extra "$extra" && "$venv/bin/python" -m tests.extras "$extra" || failed+=("$name:$extra")
+    done
+  else
+    echo "== $name"
+    # shellcheck disable=SC2086
+    install && "$uv" pip install --quiet --python "$venv" --constraint "$venv.txt" pytest hypothesis psutil &&
+      "$venv/bin/python" -m pytest -q ${TESTS:-@tests/core.txt} || failed+=("$name")
+  fi
 done
 [ ${#failed[@]} -eq 0 ] || { echo "Failed: ${failed[*]}"; exit 1; }
