@@ -35,8 +35,9 @@ install() {
 
 for name in "$@"; do
   case $name in
-    lowest*) choose lowest-direct 3.10 ;;
-    extras) choose highest 3.12 ;; # dm_control stops there.
+    lowest) choose lowest-direct 3.10 ;;
+    lowest-extras) choose lowest-direct 3.11 ;; # EnvPool starts there, and dm_control stops at 3.12.
+    extras) choose highest 3.11 ;;
     *) choose highest "$name" ;;
   esac
   if [[ $name == *extras ]]; then

@@ -87,7 +87,7 @@ def pettingzoo():
 
 
 def plot():
-    writes("plot run --out", "curves.png")
+    writes("plot run --metric entropy --out", "curves.png")
 
 
 def ray():

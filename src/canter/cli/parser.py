@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import canter
 from canter.errors import InputError, suggest
-from canter.training.algorithms.registry import algorithms, find_algorithm, summaries
+from canter.training.algorithms.registry import algorithms, asks_for_groups, find_algorithm, summaries
 from canter.training.runs.config import PRESETS
+from canter.training.settings.multi_agent import ZOO
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
 _RESUME_FLAGS = [
@@ -138,6 +139,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         # Some kinds of env, such as unity:, bring settings of their own.
         kinds = tuple(prefix for entry in algorithms() for prefix in entry.envs)
         env = next((word for word in words if word.startswith(kinds)), "")
+        flags = [word[2:].partition("=")[0].removeprefix("no-") for word in words if word.startswith("--")]
+        if algorithm and not env and asks_for_groups(algorithm, flags):
+            env = ZOO
     parser, commands = build(algorithm, env)
     if words and not words[0].startswith("-") and words[0] not in commands:
         raise InputError(f"Unknown command {words[0]!r}. {suggest(words[0], commands)}")

@@ -25,7 +25,8 @@ from canter.training.runs.config import Config, make_config
 from canter.training.runs.folder import RunFolder, check_unused
 from canter.training.settings.base import AgentSettings, Settings, changed
 from canter.training.settings.grpo import GRPOSettings
-from canter.training.sources.envs import EnvSource, name_of
+from canter.training.settings.multi_agent import ZOO
+from canter.training.sources.envs import EnvSource, GroupsError, name_of
 
 PathLike = str | os.PathLike[str]
 
@@ -53,8 +54,8 @@ def train(
 ) -> Run:
     """Train an agent with the `algorithm` of that name, into a new run folder, `out` or one under runs/.
 
-    `env` is a name as on the command line, a function that makes a Gymnasium or Canter env, or an env
-    to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
+    `env` is a name as on the command line, a function that makes a Gymnasium, PettingZoo or Canter env, or an
+    env to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
     `callback` is given each row of metrics as it is logged, and ends training early by returning True.
     """
     chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
@@ -104,7 +105,14 @@ def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None)
     if out is not None:
         check_unused(out)
     # The loop comes first, so that a run that cannot start leaves no folder behind.
-    with started(config, env) as loop:
+    with contextlib.ExitStack() as stack:
+        try:
+            loop = stack.enter_context(started(config, env))
+        except GroupsError:
+            if config.for_groups is None:
+                raise
+            config = config.for_groups()
+            loop = stack.enter_context(started(config, env))
         folder = RunFolder.create(out, config)
         with folder.locked():
             return Run(folder.path, Driver(loop, folder, watch).run())
@@ -168,7 +176,7 @@ def _reopened(folder: RunFolder, changes: State) -> Config:
 def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSource:
     if given is not None:
         return given
-    if not config.env:
+    if config.env in ("", ZOO):
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
     trust.check_env(config.env, folder.path)
     return config.env

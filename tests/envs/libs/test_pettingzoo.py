@@ -4,11 +4,14 @@ import torch
 from gymnasium import spaces
 from tensordict.nn import TensorDictModule
 
+from canter.data import AgentTransitions
 from canter.envs import PettingZooWrapper, SerialEnv, check_env_specs
 from canter.errors import InputError
 
 pettingzoo = pytest.importorskip("pettingzoo")
 simple_spread = pytest.importorskip("mpe2.simple_spread_v4")
+
+from tests.toy_games import Nim  # noqa: E402
 
 
 class Shifts(pettingzoo.ParallelEnv):
@@ -106,9 +109,37 @@ def test_batches_reset_and_repeat():
     assert (runs[0] == runs[1]).all()
 
 
+def test_each_turn_is_paired_with_that_agents_next():
+    take_one = TensorDictModule(
+        lambda seen: seen[..., 0].long() * 0, [("player", "observation")], [("player", "action")]
+    )
+    env = PettingZooWrapper(Nim(5))
+    steps = env.rollout(9, take_one)
+    assert steps["player", "mask"].int().tolist() == [[1, 0], [0, 1], [1, 0], [0, 1], [1, 0]]
+    assert steps["player", "action_mask"][-1].int().tolist() == [[1, 0], [1, 1]]
+    assert steps["player", "present"].all()
+    assert steps["next", "terminated"].flatten().tolist() == [False] * 4 + [True]
+    own = AgentTransitions()(steps)["player"]
+    assert own["observation"].flatten().tolist() == [5, 3, 1, 4, 2]
+    assert own["next", "observation"].flatten().tolist() == [3, 1, 0, 2, 0]
+    assert own["next", "reward"].flatten().tolist() == [-0.25, -0.25, 0.75, -0.25, -1.25]
+    assert own["next", "terminated"].flatten().tolist() == [False, False, True, False, True]
+    check_env_specs(env)
+
+
+def test_a_parallelizable_aec_env_gives_the_parallel_ones_steps():
+    rollouts = []
+    for make in (simple_spread.env, simple_spread.parallel_env):
+        torch.manual_seed(0)
+        rollouts.append(PettingZooWrapper(make(max_cycles=3), seed=1).rollout(5))
+    assert (rollouts[0] == rollouts[1]).all()
+
+
 def test_refusals():
-    with pytest.raises(InputError, match="needs a ParallelEnv"):
-        PettingZooWrapper(simple_spread.env())
+    with pytest.raises(InputError, match="ParallelEnv or AECEnv, but got a module"):
+        PettingZooWrapper(simple_spread)
+    with pytest.raises(InputError, match="take turns"):
+        PettingZooWrapper(Nim(), done_on_any=True)
     with pytest.raises(InputError, match="different spaces"):
         PettingZooWrapper(Shifts(), group_map={"all": Shifts.possible_agents})
     with pytest.raises(InputError, match="in one group"):

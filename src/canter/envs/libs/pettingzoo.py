@@ -1,7 +1,8 @@
-"""PettingZoo's parallel envs."""
+"""PettingZoo's envs."""
 
 import dataclasses
 import re
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +12,29 @@ from gymnasium import spaces
 
 from canter.data.columns import Row
 from canter.data.keys import inside, key_of, path_of, under
-from canter.data.specs import Binary, Device
+from canter.data.specs import Binary, Categorical, Device
 from canter.envs.base import forwarded
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec, Part
+from canter.envs.libs.turns import Infos, Turns
 from canter.envs.spec_set import FLAGS, blank_row
 from canter.errors import InputError, require
 
 if TYPE_CHECKING:
-    from pettingzoo import ParallelEnv
+    from pettingzoo import AECEnv, ParallelEnv
 
-_Infos = Mapping[Hashable, Mapping[str, object]]
+
+def is_pettingzoo(env: object) -> bool:
+    """Without importing PettingZoo, as whoever made such an env has."""
+    zoo = sys.modules.get("pettingzoo")
+    return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
 
 
 class PettingZooWrapper(GroupEnv):
-    """`env` is a PettingZoo `ParallelEnv`. Agents `NAME_0`, `NAME_1`, ... form the group NAME, unless `group_map` says.
+    """`env` is a `ParallelEnv` or an `AECEnv`. Agents `NAME_0`, `NAME_1`, ... form the group NAME, or see `group_map`.
+
+    An `AECEnv` takes one turn a step, unless its metadata says that it is parallelizable. "present" then marks the
+    agents that were observed, waiting ones included.
 
     The env is done when no agent is left, or with `done_on_any` when one finishes. `return_state` adds its
     global "state". Every group has a "mask", so `use_mask` changes nothing. Discrete actions are indices, or one-hot
@@ -36,7 +45,7 @@ class PettingZooWrapper(GroupEnv):
 
     def __init__(
         self,
-        env: "ParallelEnv",
+        env: "ParallelEnv | AECEnv",
         return_state: bool = False,
         group_map: Mapping[str, Sequence[Hashable]] | None = None,
         use_mask: bool = True,
@@ -46,12 +55,18 @@ class PettingZooWrapper(GroupEnv):
         *,
         device: Device = None,
     ) -> None:
-        if not isinstance(env, require("pettingzoo", "pettingzoo").ParallelEnv):
-            raise InputError(
-                f"PettingZooWrapper needs a ParallelEnv, as parallel_env() makes, not {type(env).__name__}."
-            )
+        zoo = require("pettingzoo", "pettingzoo")
+        if not is_pettingzoo(env):
+            raise InputError(f"Expected a PettingZoo ParallelEnv or AECEnv, but got a {type(env).__name__}.")
+        if not hasattr(env, "possible_agents"):
+            raise InputError("The env must list every agent that can appear, as possible_agents.")
+        if isinstance(env, zoo.AECEnv) and getattr(env, "metadata", {}).get("is_parallelizable"):
+            env = zoo.utils.aec_to_parallel(env)
+        if done_on_any and isinstance(env, zoo.AECEnv):
+            raise InputError("done_on_any is not available for an env whose agents take turns.")
         super().__init__(device=device)
         self._env, self._seed, self.done_on_any = env, seed, bool(done_on_any)
+        self._game = Turns(env) if isinstance(env, zoo.AECEnv) else env
         agents = list(env.possible_agents)
         self.group_map = {name: list(members) for name, members in (group_map or _by_name(env, agents)).items()}
         listed = [agent for members in self.group_map.values() for agent in members]
@@ -59,7 +74,7 @@ class PettingZooWrapper(GroupEnv):
             raise InputError(f"group_map must put each of {agents} in one group, and leave none empty.")
         self._places = {agent: (name, i) for name, members in self.group_map.items() for i, agent in enumerate(members)}
         # Whether action masks come in the infos is only known from seeing some.
-        _, infos = env.reset(seed=seed)
+        _, infos = self._game.reset(seed=seed)
         self._masks_in_info: set[str] = set()
         self._set_groups({name: self._group(name, infos, categorical_actions) for name in self.group_map})
         self._state = Codec.of_space(env.state_space, "state", True, ()) if return_state else None
@@ -70,7 +85,7 @@ class PettingZooWrapper(GroupEnv):
             for name in self.group_map
         }
 
-    def _group(self, name: str, infos: _Infos, categorical: bool) -> Group:
+    def _group(self, name: str, infos: Infos, categorical: bool) -> Group:
         members = self.group_map[name]
         seen, done = _spaces(self._env, members[0])
         if odd := [agent for agent in members if _spaces(self._env, agent) != (seen, done)]:
@@ -85,18 +100,21 @@ class PettingZooWrapper(GroupEnv):
             else part
             for part in parts
         ]
-        offered = any("action_mask" in infos.get(agent, ()) for agent in members)
+        # An agent that has yet to arrive, or to have its turn, may show no mask so far.
+        telling = self._places if set(members).isdisjoint(self._game.agents) else members
+        offered = any("action_mask" in infos.get(agent, ()) for agent in telling)
         if offered and isinstance(done, spaces.Discrete) and all(part.key != "action_mask" for part in parts):
             self._masks_in_info.add(name)
             parts = [dataclasses.replace(part, path=("observation", *part.path)) for part in parts]
             parts.append(Part("action_mask", ("action_mask",), Binary(int(done.n), dtype=torch.bool), None, "int8"))
-        return Group(len(members), Codec(parts), actions)
+        extras = {"present": Categorical(2, dtype=torch.bool)} if isinstance(self._game, Turns) else {}
+        return Group(len(members), Codec(parts), actions, extras)
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
         return forwarded(self, name, "_env")
 
-    def _observe(self, out: Row, observations: Mapping[Hashable, object], infos: _Infos) -> dict[str, Row]:
+    def _observe(self, out: Row, observations: Mapping[Hashable, object], infos: Infos) -> dict[str, Row]:
         """Fill in observations and masks. Returns each group's part of `out`."""
         parts = {name: {own: out[key] for key, own in keys if key in out} for name, keys in self._keys.items()}
         for part in parts.values():
@@ -109,11 +127,17 @@ class PettingZooWrapper(GroupEnv):
                     mask = infos.get(agent, {}).get("action_mask", parts[name]["action_mask"][index])
                     observation = {"observation": observation, "action_mask": mask}
                 self.group_layouts[name].observations.write(observation, parts[name], index)
-        for agent in self._env.agents:
+                if "present" in self.group_layouts[name].extras:
+                    parts[name]["present"][index] = True
+        for agent in self._game.agents:
             if agent not in self._places:
                 raise InputError(f"The env has an agent, {agent!r}, that is not among its possible_agents.")
             name, index = self._places[agent]
             parts[name]["mask"][index] = True
+        for part in parts.values():
+            if "action_mask" in part:  # Games allow nothing to an agent that is not to act, but a policy still draws.
+                allowed = part["action_mask"].reshape(len(part["mask"]), -1).any(1)
+                part["action_mask"][~(allowed | part["mask"])] = True
         if self._state is not None:
             self._state.write(self._env.state(), out, ...)
         return parts
@@ -122,17 +146,19 @@ class PettingZooWrapper(GroupEnv):
         out = blank_row(self.row_layout.after_reset)
         if mask:
             seed, self._seed = self._seed, None
-            self._observe(out, *self._env.reset(**{"seed": seed, **self._reset_keywords}))
+            self._observe(out, *self._game.reset(**{"seed": seed, **self._reset_keywords}))
         return out
 
     def _step_arrays(self, row: Row) -> Row:
         chosen = {name: inside({key: row[key] for key in self.row_layout.actions}, name) for name in self.group_layouts}
-        places = {agent: self._places[agent] for agent in self._env.agents}
+        places = {agent: self._places[agent] for agent in self._game.agents}
         actions = {agent: self.group_layouts[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
-        observations, rewards, terminations, truncations, infos = self._env.step(actions)
+        observations, rewards, terminations, truncations, infos = self._game.step(actions)
         out = blank_row(self.row_layout.after_step)
         parts = self._observe(out, observations, infos)
         ends = []
+        if isinstance(self._game, Turns):  # The outcome is not the mover's, but theirs who are next or have ended.
+            places = {agent: self._places[agent] for agent in rewards}
         for agent, (name, index) in places.items():
             part, truncated = parts[name], bool(truncations.get(agent))
             part["reward"][index] = rewards.get(agent, 0)
@@ -159,11 +185,11 @@ class PettingZooWrapper(GroupEnv):
         self._env.close()
 
 
-def _spaces(env: "ParallelEnv", agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
+def _spaces(env: "ParallelEnv | AECEnv", agent: Hashable) -> tuple[spaces.Space, spaces.Space]:
     return env.observation_space(agent), env.action_space(agent)
 
 
-def _by_name(env: "ParallelEnv", agents: list[Hashable]) -> dict[str, list[Hashable]]:
+def _by_name(env: "ParallelEnv | AECEnv", agents: list[Hashable]) -> dict[str, list[Hashable]]:
     """Agents that share a name but not their spaces each get a group of their own."""
     kinds: dict[str, list[Hashable]] = {}
     for agent in agents:

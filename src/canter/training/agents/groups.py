@@ -1,14 +1,18 @@
 """Policies for groups of agents: side by side on an env's TensorDicts, and ready to act."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from canter.data.keys import Key, under
 from canter.errors import InputError, suggest
 from canter.training.agents.agent import Agent
 from canter.training.agents.policy import Policy
+from canter.training.agents.task import Task
+
+Name = TypeVar("Name", bound=Hashable)
 
 
 def in_group(name: str, policy: Policy, reads: Sequence[Key] | None = None) -> TensorDictModule:
@@ -40,9 +44,33 @@ class GroupAgents(Mapping[str, Agent]):
     def __len__(self) -> int:
         return len(self._agents)
 
-    def act(self, observations: Mapping[Any, object], deterministic: bool = True) -> dict[Any, Any]:
-        """An action for each of the `observations`. Keys are PettingZoo's names of agents, or the names of groups."""
+    def act(
+        self,
+        observations: Mapping[Name, object],
+        deterministic: bool = True,
+        *,
+        infos: Mapping[Name, Mapping[str, object]] | None = None,
+    ) -> dict[Name, Any]:
+        """An action for each agent or group among the keys of `observations`. Unless `deterministic`, they explore.
+
+        Other entries, such as "common", are left out. An env that gives its action masks in its `infos` needs those.
+        """
         known = self._group_of
-        if not isinstance(observations, Mapping) or any(agent not in known for agent in observations):
+        if not isinstance(observations, Mapping) or (observations and known.keys().isdisjoint(observations)):
             raise InputError(f"act needs a dictionary of observations, with keys among {list(known)}.")
-        return {agent: self[known[agent]].act(seen, deterministic) for agent, seen in observations.items()}
+        return {
+            name: self[known[name]].act(_with_mask(self[known[name]].task, name, seen, infos), deterministic)
+            for name, seen in observations.items()
+            if name in known
+        }
+
+
+def _with_mask(task: Task, name: Name, seen: object, infos: Mapping[Name, Mapping[str, object]] | None) -> object:
+    """An agent's observation as training had it."""
+    mask = next((part for part in task.observations.parts if part.path == ("action_mask",)), None)
+    if mask is None or (isinstance(seen, Mapping) and "action_mask" in seen):
+        return seen
+    if infos is None:
+        raise InputError(f"The observation of {name!r} has no action_mask. If that is in the env's infos, pass infos=.")
+    allowed = infos.get(name, {}).get("action_mask")
+    return {"observation": seen, "action_mask": np.ones(mask.spec.shape, np.int8) if allowed is None else allowed}

@@ -1,12 +1,13 @@
 """The algorithms that can be trained by name: Canter's own, and those that users' packages add."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 
 from canter.errors import InputError, suggest
 from canter.training.settings import cloning, grpo, multi_agent, off_policy, on_policy
-from canter.training.settings.base import Algorithm, DatasetSettings, Settings
+from canter.training.settings.base import Algorithm, DatasetSettings, Settings, canonical
 
 _ENTRY_POINTS = "canter.algorithms"
 _LOOPS = on_policy.OnPolicySettings, off_policy.OffPolicySettings, DatasetSettings, grpo.GRPOSettings
@@ -80,5 +81,12 @@ def find_algorithm(name: str, env: str = "") -> Algorithm:
     if not any(entry.envs for entry in fitting):
         able = sorted({entry.name for entry in _registered if entry.envs and env.startswith(entry.envs)})
         if able:
-            raise InputError(f"{name} does not train groups of agents, as {env} has. Try {' or '.join(able)}.")
+            raise InputError(f"{name} does not train groups of agents, as this env has. Try {' or '.join(able)}.")
     return max(fitting, key=lambda entry: bool(entry.envs))
+
+
+def asks_for_groups(name: str, settings: Iterable[str]) -> bool:
+    """Whether any of the settings of these names belongs only to the algorithm's form for PettingZoo."""
+    general = find_algorithm(name).settings.__dataclass_fields__
+    forms = [entry.settings for entry in _registered if entry.name == name and multi_agent.ZOO in entry.envs]
+    return any(canonical(each) in form.__dataclass_fields__.keys() - general for form in forms for each in settings)

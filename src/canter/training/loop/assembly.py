@@ -28,7 +28,7 @@ from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import OnPolicySettings
 from canter.training.sources.datasets import demo_in, load_dataset
 from canter.training.sources.envs import EnvSource
-from canter.training.sources.scenes import make_scenes, scene_name
+from canter.training.sources.scenes import make_scenes
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
         return kind.make_policy(task, settings).to(device)
 
     if isinstance(settings, GroupPPOSettings):
-        groups = Groups(scene_name(source), settings, stack)
+        groups = Groups(source, settings, stack)
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
@@ -62,7 +62,7 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
         demo = demo_in(settings)
         stage: Cast | Envs
         if isinstance(settings, GroupBCSettings):
-            stage = Cast(scene_name(source), settings, demo, stack)
+            stage = Cast(source, settings, demo, stack)
         else:
             stage = Envs(source, settings, 1, stack)
         learner = kind(policy_for(stage.task), settings)
@@ -102,8 +102,8 @@ def evaluate_saved(
     for policy in policies.values():  # As in training, whose evaluations these then repeat to the last bit.
         seal(policy)
     if isinstance(settings, GroupPPOSettings):
-        return play_scenes(scene_name(source), settings, policies, episodes, seed)
+        return play_scenes(source, settings, policies, episodes, seed)
     if isinstance(settings, GroupBCSettings):
-        with contextlib.closing(make_scenes(scene_name(source), settings, 1, seed)) as env:
+        with contextlib.closing(make_scenes(source, settings, 1, seed)) as env:
             return play_cast(env, policies[ALONE], state["name"], settings, episodes, seed)
     return play_anew(source, settings, policies[ALONE], state["env"], episodes, seed)

@@ -17,13 +17,16 @@ from canter.training.agents.task import Task
 from canter.training.loop.base import ALONE
 from canter.training.loop.evaluation import play_groups
 from canter.training.settings.cloning import GroupBCSettings
+from canter.training.sources.envs import EnvSource
 from canter.training.sources.scenes import EDITOR, make_scenes, tasks_in
 
 
 class Cast:
     """A recording describes its own task, so with one and no evaluation the scene is never started."""
 
-    def __init__(self, source: str, settings: GroupBCSettings, demo: Demo | None, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, source: EnvSource, settings: GroupBCSettings, demo: Demo | None, stack: contextlib.ExitStack
+    ) -> None:
         self.source, self.settings, tasks = source, settings, {}
         if demo is None or settings.eval_episodes:
             self._env = stack.enter_context(contextlib.closing(make_scenes(source, settings, 1, settings.seed)))

@@ -23,6 +23,7 @@ from canter.training.loop.envs import Experience, on_device
 from canter.training.loop.evaluation import episodes_in, play_groups, reward_of
 from canter.training.settings.base import changed
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
+from canter.training.sources.envs import EnvSource
 from canter.training.sources.pool import Pool
 from canter.training.sources.scenes import EDITOR, make_scenes, member_of, tasks_in
 
@@ -44,7 +45,7 @@ def team_view(own_team: Tensor, team: Tensor, present: Tensor, features: Tensor,
 class Groups:
     """Its steps are decisions, and its returns those of single agents."""
 
-    def __init__(self, source: str, settings: GroupPPOSettings, stack: contextlib.ExitStack) -> None:
+    def __init__(self, source: EnvSource, settings: GroupPPOSettings, stack: contextlib.ExitStack) -> None:
         self.source, self.settings = source, settings
         if (settings.workers or settings.ray) and (
             source == EDITOR or (isinstance(settings, UnitySettings) and settings.port)
@@ -160,7 +161,7 @@ class Groups:
 
 
 def play_scenes(
-    source: str, settings: GroupPPOSettings, policies: Mapping[str, Policy], episodes: int, seed: int
+    source: EnvSource, settings: GroupPPOSettings, policies: Mapping[str, Policy], episodes: int, seed: int
 ) -> list[float]:
     count = 1 if isinstance(settings, UnitySettings) else min(settings.num_envs, episodes)
     with contextlib.closing(make_scenes(source, settings, count, seed)) as env:

@@ -3,17 +3,19 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from canter.errors import InputError, suggest
-from canter.training.algorithms.registry import find_algorithm
+from canter.training.algorithms.registry import asks_for_groups, find_algorithm
 from canter.training.settings.base import Algorithm, Settings, canonical, changed
+from canter.training.settings.multi_agent import ZOO
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,11 +29,15 @@ _HEADER = ("format", "algorithm", "env")
 
 @dataclass(frozen=True)
 class Config:
-    """`env` is empty for an env that was passed as an object and has no name to find it by."""
+    """`env` is empty for an env that was passed as an object and has no name to find it by.
+
+    Only calling a function shows whether its env is PettingZoo's. If so, `for_groups` gives the configuration to use.
+    """
 
     algorithm: str
     env: str
     settings: Settings
+    for_groups: Callable[[], "Config"] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def entry(self) -> Algorithm:
@@ -80,14 +86,24 @@ def make_config(
     overrides: Mapping[str, object] = {},
 ) -> Config:
     """Defaults, then the preset, then the file, then `overrides`."""
+    values = {} if file is None else _file_values(file, algorithm, env)
+    if _may_be_pettingzoo(env) and asks_for_groups(algorithm, [*values, *overrides]):
+        env = ZOO + env
     defaults = find_algorithm(algorithm, env).settings()
     settings = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
-        settings = changed(settings, _file_values(file, algorithm, env), f"{file}: ")
+        settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
     settings = changed(settings, overrides)
     settings.check()
-    return Config(algorithm, env, settings)
+    for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
+    return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None)
+
+
+def _may_be_pettingzoo(env: str) -> bool:
+    """Whether the env is an object, or comes from a function."""
+    module, _, function = env.partition(":")
+    return not env or (function.isidentifier() and module not in ("pettingzoo", "unity", "dmc", "compiled"))
 
 
 def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
@@ -97,7 +113,7 @@ def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
     if isinstance(header.get("format"), int):
         _check_version(file, header["format"])
     for name, given in (("algorithm", algorithm), ("env", env)):
-        if header.get(name, given) not in (given, ""):
+        if header.get(name, given) not in (given, "", ZOO + given, ZOO):
             raise InputError(f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it.")
     return entries
 

@@ -15,7 +15,8 @@ def check_env(name: str, run: Path) -> None:
     kind, colon, place = name.partition(":")
     if kind == "pettingzoo" and colon:
         module, _, function = function_name(name).partition(":")
-        refuse(name, module_fault(module, run, calls=function != "parallel_env"), run)
+        usual = function == "parallel_env" or (function == "env" and module.startswith(("pettingzoo.", "mpe2.")))
+        refuse(name, module_fault(module, run, calls=not usual), run)
     elif kind == "unity" and colon and name != EDITOR:
         executable = find_executable(place)
         # Any step of the path counts: a link in the run folder could lead to any program.

@@ -6,6 +6,8 @@ from canter.errors import InputError
 from canter.training.settings.base import AgentSettings, refuse, setting
 from canter.training.settings.on_policy import PPOSettings
 
+ZOO = "pettingzoo:"  # Starts the name of a run's env if that is PettingZoo's, even one that has no other name.
+
 
 @dataclass(frozen=True)
 class UnitySettings(AgentSettings):

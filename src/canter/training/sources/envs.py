@@ -12,11 +12,16 @@ from gymnasium.vector import VectorEnv
 from canter.envs import CompiledEnv, DMControlEnv, EnvBase, GymWrapper, SerialEnv
 from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
+from canter.envs.libs.pettingzoo import is_pettingzoo
 from canter.errors import InputError, suggest
 
 AnyEnv = EnvBase | gymnasium.Env | VectorEnv
 EnvSource = str | os.PathLike[str] | AnyEnv | Callable[[], AnyEnv]  # A name, an env to copy, or what makes one.
 _COMPILED = "compiled:"
+
+
+class GroupsError(InputError):
+    """What was taken for an env of one agent has turned out to be PettingZoo's."""
 
 
 def name_of(env: EnvSource) -> str:
@@ -80,9 +85,11 @@ def make_env(source: EnvSource) -> EnvBase:
         except Exception as error:
             raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
     else:
-        env = source() if callable(source) else source
+        env = source() if callable(source) and not is_pettingzoo(source) else source
     if isinstance(env, gymnasium.Env | VectorEnv):
         return GymWrapper(env, categorical_action_encoding=True)
+    if is_pettingzoo(env):
+        raise GroupsError("The env is PettingZoo's, with groups of agents, and this needs an env of one agent.")
     if not isinstance(env, EnvBase):
         raise InputError(f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}.")
     return env

@@ -1,41 +1,67 @@
-"""From `unity:PATH`, `unity:editor` and `pettingzoo:MODULE` to envs of groups of agents."""
+"""From `unity:PATH`, `unity:editor` and PettingZoo's envs, named or passed, to envs of groups of agents."""
+
+import copy
+from collections.abc import Callable
 
 from canter.envs import EnvBase, PettingZooWrapper, SerialEnv, UnityMLAgentsEnv
+from canter.envs.libs.pettingzoo import is_pettingzoo
 from canter.errors import InputError, require
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings
-from canter.training.settings.multi_agent import UnitySettings
-from canter.training.sources.envs import import_function
+from canter.training.settings.multi_agent import ZOO, UnitySettings
+from canter.training.sources.envs import EnvSource, import_function
 
 EDITOR = "unity:editor"
 
 
 def function_name(name: str) -> str:
     """`pettingzoo:MODULE` stands for `pettingzoo:MODULE:parallel_env`."""
-    rest = name.removeprefix("pettingzoo:")
+    rest = name.removeprefix(ZOO)
     return rest if ":" in rest else f"{rest}:parallel_env"
 
 
-def scene_name(source: object) -> str:
-    if not isinstance(source, str):
-        raise InputError(f"This run needs an env of the form pettingzoo:MODULE or unity:PATH, not {source!r}.")
+def _copy(env: object) -> object:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
+
+
+def _game_maker(source: object) -> Callable[[], object]:
+    require("pettingzoo", "pettingzoo")
+    if is_pettingzoo(source):
+        return lambda: _copy(source)
+    if isinstance(source, str) and ":" in source and source != ZOO and not source.startswith("unity:"):
+        return import_function(function_name(source))
+    if not callable(source):
+        raise InputError(f"This run needs a PettingZoo env, its function or pettingzoo:MODULE, not {source!r}.")
     return source
 
 
-def make_scenes(name: str, settings: AgentSettings, count: int, seed: int) -> EnvBase:
-    """`count` seeded envs along a batch dimension."""
-    kind, _, place = name.partition(":")
-    if kind == "pettingzoo" and place:
-        require("pettingzoo", "pettingzoo")
-        make = import_function(function_name(name))
-        env = SerialEnv(count, lambda: PettingZooWrapper(make(), seed=seed))
-        env._set_seed(seed)
+def _games(source: object, count: int, seed: int) -> EnvBase:
+    make, made = _game_maker(source), set[int]()
+
+    def member() -> EnvBase:
+        env = PettingZooWrapper(make(), seed=seed)
+        if id(env.unwrapped) in made:
+            raise InputError("The function returned the same env twice. Each call must make a new env.")
+        made.add(id(env.unwrapped))
         return env
-    if kind != "unity" or not place or not isinstance(settings, UnitySettings):
-        forms = "unity:PATH or unity:editor" if isinstance(settings, UnitySettings) else "pettingzoo:MODULE"
-        raise InputError(f"This run needs an env of the form {forms}, not {name!r}.")
+
+    env = SerialEnv(count, member)
+    env._set_seed(seed)
+    return env
+
+
+def make_scenes(source: EnvSource, settings: AgentSettings, count: int, seed: int) -> EnvBase:
+    """`count` seeded envs along a batch dimension."""
+    if not isinstance(settings, UnitySettings):
+        return _games(source, count, seed)
+    kind, _, place = str(source).partition(":")
+    if kind != "unity" or not place:
+        raise InputError(f"This run needs an env of the form unity:PATH or unity:editor, not {source!r}.")
     return UnityMLAgentsEnv(
-        None if name == EDITOR else place,
+        None if source == EDITOR else place,
         seed=seed,
         no_graphics=settings.no_graphics,
         time_scale=settings.time_scale,
