@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from canter.graphs.tracing import is_recording
+
 settings.register_profile(
     "quick",
     max_examples=40,
@@ -58,3 +60,9 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the data in ../shared")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_recording_is_left_open():
+    yield
+    assert not is_recording()

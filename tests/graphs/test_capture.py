@@ -393,9 +393,14 @@ def test_python_state_that_reaches_the_operations_is_noticed():
             assert [fast(torch.ones(())) for _ in range(20)] == list(range(1, 21))
 
 
+def validated(scale):
+    """Importing TorchRL or compiling anything turns torch's checks off for the whole process."""
+    return torch.distributions.Normal(0, scale, validate_args=True)
+
+
 def test_a_branch_on_a_tensor_holds_until_it_goes_the_other_way():
     def function(scale):
-        return torch.distributions.Normal(0, scale).log_prob(torch.ones(2)) if scale.sum() < 9 else scale
+        return validated(scale).log_prob(torch.ones(2)) if scale.sum() < 9 else scale
 
     fast = replaying(function, torch.ones(2))
     for scale in (torch.full((2,), 2.0), torch.full((2,), 7.0)):
@@ -406,7 +411,7 @@ def test_a_branch_on_a_tensor_holds_until_it_goes_the_other_way():
 
 def test_a_distribution_is_validated_after_a_write_too():
     count = torch.zeros(())
-    fast = replaying(lambda scale: (count.add_(1), torch.distributions.Normal(0, scale).entropy()), torch.ones(2))
+    fast = replaying(lambda scale: (count.add_(1), validated(scale).entropy()), torch.ones(2))
     with pytest.raises(ValueError, match="distribution"):
         fast(-torch.ones(2))
 

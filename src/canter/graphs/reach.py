@@ -18,6 +18,7 @@ _HOLD_USERS_CODE = "torch.jit.", "torch.fx.", "torch._dynamo."
 _SETTINGS = int, float, str, np.generic, type(None)
 MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _MISSING = object()
+_COMPILED = "_torchdynamo_orig_callable"  # What `torch.compile` was given.
 
 
 class Holder(Protocol):
@@ -132,7 +133,9 @@ class Reach:
 
 
 def _links_of(thing: object) -> Iterator[Link]:
-    if isinstance(thing, FunctionType):
+    if isinstance(thing, FunctionType) and hasattr(thing, _COMPILED):  # Its wrapper keeps counts of its own.
+        yield Link(None, None, getattr(thing, _COMPILED))
+    elif isinstance(thing, FunctionType):
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             yield Link(holder := _Attributes(cell), "cell_contents", holder["cell_contents"], name)
         space = {} if is_library_code(thing) else thing.__globals__

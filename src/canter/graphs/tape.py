@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from canter.graphs.tracing import is_recording, set_recording
+from canter.graphs.tracing import count_recorders
 from canter.graphs.views import GENERATOR, View, views_in
 
 aten = torch.ops.aten
@@ -158,12 +158,11 @@ class Recorder(TorchDispatchMode):
         return False  # Or torch would import its compiler here, which takes seconds.
 
     def __enter__(self) -> "Recorder":
-        self._was_recording = is_recording()
-        set_recording(True)
+        count_recorders(1)
         return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        set_recording(self._was_recording)
+        count_recorders(-1)
         super().__exit__(*exception)
 
     def refuse(self, reason: str) -> None:

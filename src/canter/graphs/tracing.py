@@ -16,11 +16,11 @@ _thread = threading.local()
 
 def is_recording() -> bool:
     """Whether this thread's operations are going onto a tape, so that work done outside torch would be missed."""
-    return getattr(_thread, "recording", False)
+    return getattr(_thread, "recorders", 0) > 0
 
 
-def set_recording(recording: bool) -> None:
-    _thread.recording = recording
+def count_recorders(change: int) -> None:
+    _thread.recorders = getattr(_thread, "recorders", 0) + change
 
 
 def runs_eagerly() -> bool:

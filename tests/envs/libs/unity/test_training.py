@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from canter.training.group_sources import check_scene_outside
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +11,7 @@ from canter.cli.main import main
 from canter.errors import DivergedError, InputError
 from canter.training.api import evaluate, resume
 from canter.training.loop.groups import team_view
+from canter.training.runs.trust import check_env
 from tests.envs.libs.unity.player import build
 
 MATCHER, CHOOSER = "Matcher?team=0", "Chooser?team=0"
@@ -116,7 +116,7 @@ def test_a_run_may_name_only_a_unity_build_or_module_outside_itself(stand_in, tm
     (run / "game.py").touch()
     monkeypatch.syspath_prepend(run)
     for allowed in (f"unity:{own}", "unity:editor", "pettingzoo:mpe2.simple_spread_v4", "CartPole-v1"):
-        check_scene_outside(allowed, run)
+        check_env(allowed, run)
     for name, reason in [
         (f"unity:{shipped}", "in the run folder"),
         (f"unity:{run / 'link'}", "in the run folder"),
@@ -127,7 +127,7 @@ def test_a_run_may_name_only_a_unity_build_or_module_outside_itself(stand_in, tm
         ("pettingzoo:os:abort", "standard library"),
     ]:
         with pytest.raises(InputError, match=reason):
-            check_scene_outside(name, run)
+            check_env(name, run)
 
 
 @pytest.mark.parametrize(
