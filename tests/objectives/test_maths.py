@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from canter.objectives.cql import conservative_gap, lagrange_losses
 from canter.objectives.dqn import greedy_value
 from canter.objectives.iql import advantage_weight, expectile_loss
-from canter.objectives.loss import distance
+from canter.objectives.loss import distance_of
 from canter.objectives.off_policy import td_priority, td_target
 from canter.objectives.policy_gradient import clipped_value_loss, policy_gradient_loss
 from canter.objectives.ppo import clipped_surrogate, standardised
@@ -74,7 +74,10 @@ def test_policy_gradients():
 def test_clipped_value_loss():
     # A move toward the target counts only as far as the clip. One away from it counts in full.
     check(
-        clipped_value_loss(tensor([2.0, -2, 0.5]), torch.zeros(3), torch.full([3], 3.0), 1, distance("l2")), 4, 25, 6.25
+        clipped_value_loss(tensor([2.0, -2, 0.5]), torch.zeros(3), torch.full([3], 3.0), 1, distance_of("l2")),
+        4,
+        25,
+        6.25,
     )
 
 

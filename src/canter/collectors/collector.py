@@ -17,6 +17,7 @@ from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.base import EnvMaker, Keywords
 from canter.envs.rollout import Policy, Rollout
+from canter.modules.guarded import Guarded
 from canter.modules.program import device_of
 
 CollectorT = TypeVar("CollectorT", bound="BaseCollector")
@@ -25,13 +26,16 @@ EnvSource = EnvBase | EnvMaker
 POLICY_VERSION = ("collector", "policy_version")
 
 
-class BaseCollector:
+class BaseCollector(Guarded):
     """An iterable of batches, and a context manager that shuts it down."""
+
+    _fixed: tuple[str, ...] = "create_env_fn", "create_env_kwargs", "max_frames_per_traj", "split_trajs"
+    _fixed += "device", "policy_device", "cudagraph_policy"
 
     def __init__(
         self,
         frames_per_batch: int,
-        total_frames: int,
+        total_frames: float,
         init_random_frames: int | None,
         storing_device: Device,
         postproc: Postproc | None,
@@ -42,11 +46,13 @@ class BaseCollector:
         if frames_per_batch < 1:
             raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
         self.frames_per_batch, self.postproc = frames_per_batch, postproc
-        self.total_frames = math.inf if total_frames < 0 else total_frames
-        self.init_random_frames = init_random_frames or 0
+        self.total_frames, self.init_random_frames = total_frames, init_random_frames or 0
         self.storing_device = None if storing_device is None else torch.device(storing_device)
         self.policy_version = 0  # How often the weights have been updated.
         self._frames = self._episodes = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, math.inf if name == "total_frames" and value < 0 else value)
 
     def _batch(self) -> TensorDictBase:
         raise NotImplementedError
@@ -96,6 +102,7 @@ class BaseCollector:
     def _split_over(self, envs: int) -> None:
         self._steps = math.ceil(self.frames_per_batch / envs)
         asked, self.frames_per_batch = self.frames_per_batch, self._steps * envs
+        self._fixed += "frames_per_batch", "env"
         if asked != self.frames_per_batch:
             message = f"frames_per_batch={asked} does not split over {envs} envs: it will hold {self.frames_per_batch}."
             warnings.warn(message, stacklevel=3)
@@ -183,10 +190,19 @@ class Collector(BaseCollector):
         self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
         self._split_over(self.env.batch_size.numel())
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
-        self._source, self.policy = policy, placed_on(policy, policy_device or device)
-        self._loop = Rollout(self.env)
-        self._loop.use(self.policy, cudagraph_policy)
+        self._loop, self._graphed, self._device = Rollout(self.env), cudagraph_policy, policy_device or device
+        self.policy = policy
         self.reset()
+
+    @property
+    def policy(self) -> Policy | None:
+        """The one that acts. Another that is put in its place acts from the next batch on."""
+        return self._loop.policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        self._loop.use(placed_on(policy, self._device), self._graphed)
+        self._source = policy
 
     def _batch(self) -> TensorDictBase:
         return self._loop.as_tensordict(self._columns(), self.storing_device)

@@ -95,8 +95,16 @@ class MultiCollector(BaseCollector):
         self._replaced, self._turns = 0, itertools.count()
         self._workers: list[Remote] = []
         self._lanes: list[Lane] = []
+        self._fixed += "num_workers", "timeout", "exploration_type", "cat_results", "use_buffers", "mp_start_method"
         with self._stopping_on(BaseException):
             self._open()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "policy" and vars(self).get(name, value) is not value:  # Workers take a module's weights alone.
+            if repr(value) != repr(self.policy) and any(isinstance(x, nn.Module | None) for x in (value, self.policy)):
+                raise AttributeError("The policy of workers can only be replaced by one of the same form.")
+            self.update_policy_weights_(value)
+        super().__setattr__(name, value)
 
     def _open(self) -> None:
         for index in range(self.num_workers):

@@ -45,8 +45,7 @@ class Runner:
         self.env = make_env(source, options, max_frames_per_traj)
         self.close, self.exploration_type = self.env.close, exploration_type
         try:
-            self.policy = placed_on(pickle.loads(policy), device)
-            self.loop = Rollout(self.env, self.policy)
+            self.loop = Rollout(self.env, placed_on(pickle.loads(policy), device))
         except BaseException:
             self.close()
             raise
@@ -56,10 +55,9 @@ class Runner:
 
     def collect(self, order: Order, arrays: Row) -> Reply:
         if isinstance(order.policy, bytes):
-            self.policy = pickle.loads(order.policy)
-            self.loop.use(self.policy)
+            self.loop.use(pickle.loads(order.policy))
         elif order.policy is not None:
-            load_weights(self.policy, unpacked(order.policy, arrays))
+            load_weights(self.loop.policy, unpacked(order.policy, arrays))
         if order.env_state is not None:
             self.env.load_state_dict(order.env_state)
         if order.seed is not None:

@@ -10,7 +10,8 @@ from canter.data.columns import Columns, Row, blank, to_trajectories, where
 from canter.data.composite import fitted
 from canter.data.keys import Key, Leaves, key_of, missing_key, under
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
-from canter.modules.program import BatchShape, RowPolicy, policy_steps, random_row_policy, row_policy
+from canter.graphs.cpu import is_sealed
+from canter.modules.program import BatchShape, RowPolicy, policy_steps, random_row_policy, row_policy, wiring_of
 from canter.modules.random_policy import RandomPolicy
 
 # From a TensorDict to one with actions, or from observations to actions.
@@ -60,11 +61,13 @@ class Rollout:
     def use(self, policy: Policy | None, graphed: bool = False) -> None:
         """Act with this policy from now on, or at random."""
         actions = self._layout.specs["action"]
-        self.random_policy = policy if type(policy) is RandomPolicy else RandomPolicy(fitted(actions))
-        self._act: RowPolicy | None = None
-        if policy is not None and policy is not self.random_policy:
+        random = policy if type(policy) is RandomPolicy else RandomPolicy(fitted(actions))
+        act: RowPolicy | None = None
+        if policy is not None and policy is not random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            self._act = row_policy(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
+            act = row_policy(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
+        self.random_policy, self._act = random, act
+        self.policy, self.graphed, self._wiring = policy, graphed, wiring_of(policy)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
@@ -106,6 +109,8 @@ class Rollout:
 
         `stop` sees each step's row and what followed it, and ends the run by returning True.
         """
+        if not is_sealed(self.policy) and wiring_of(self.policy) != self._wiring:
+            self.use(self.policy, self.graphed)
         act = self._act
         if act is None or random:
             draw = random_row_policy(self.random_policy, self.batch_size, steps)

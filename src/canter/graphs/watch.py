@@ -123,8 +123,14 @@ class Watch:
                     seen.add(parent)
                     ends.append(parent)
                     # One of its methods was called. Which attributes those read is known only of the user's code.
-                    if isinstance(owner := reach.things[parent], nn.Module) and is_library_code(owner):
-                        self._add_module(owner)
+                    if is_library_code(owner := reach.things[parent]):
+                        self._add_module(owner) if isinstance(owner, nn.Module) else self._add_rates(owner)
+
+    def _add_rates(self, owner: object) -> None:
+        """Such as a target updater's `tau`."""
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if isinstance(value, float) and not name.startswith("_"):
+                self._add_entry(vars(owner), name, value)
 
 
 def _columns(links: Sequence[Link]) -> tuple[list[Holder], list[Hashable], list[object]]:

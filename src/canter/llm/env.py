@@ -21,6 +21,7 @@ from canter.errors import CanterError, DivergedError, InputError, suggest
 from canter.llm.primer import DataLoadingPrimer
 from canter.llm.prompts import Message, as_chat, brief, check_mode, with_reply
 from canter.llm.scoring import as_tokens
+from canter.modules.guarded import Guarded
 
 _FLAGS = ("done", "terminated", "truncated")
 Prompt = str | torch.Tensor | list[Message]  # As text, tokens or history.
@@ -66,7 +67,7 @@ def _named(prompt: object, response: object) -> str:
     return f"the prompt {brief(prompt)} and the response {brief(response)}"
 
 
-class LLMEnv(ArrayEnv):
+class LLMEnv(Guarded, ArrayEnv):
     """Observes (input_mode, "prompt"), and appends the action, (input_mode, "response"), to it.
 
     `reward_fn(prompt, response, ...)` returns a number, and `feedback_fn(prompt, response, ...)` what to append
@@ -105,6 +106,7 @@ class LLMEnv(ArrayEnv):
         self.done_spec = Composite({name: flag_spec(size) for name in _FLAGS}, shape=size)
         # Each row's first prompt, and what that has grown into.
         self._first = self._latest = [self._converted([] if mode == "tokens" else "", "user")] * size.numel()
+        self._fixed = "reward_fn", "feedback_fn", "input_mode", "from_text"
 
     @classmethod
     def from_dataloader(

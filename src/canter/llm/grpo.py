@@ -40,6 +40,13 @@ def kl_estimate(log_prob: Tensor, reference: Tensor) -> Tensor:
     return (reference - log_prob).expm1() - (reference - log_prob)
 
 
+def _clip_limits(epsilon: float | tuple[float, float]) -> tuple[float, float]:
+    low, high = epsilon if isinstance(epsilon, Sequence) else (epsilon, epsilon)
+    if not (0 <= low <= 1 and high >= 0):
+        raise InputError(f"clip_epsilon must be from 0 to 1 below and at least 0 above, not {epsilon}.")
+    return low, high
+
+
 class GRPOLoss(LossModule):
     """Outputs "loss_objective", "loss_entropy" and "loss_kl_to_ref" as means over the assistant's tokens.
 
@@ -74,15 +81,13 @@ class GRPOLoss(LossModule):
         super().__init__()
         if not isinstance(actor_network, TransformersWrapper):
             raise TypeError(f"GRPOLoss needs a TransformersWrapper, not a {type(actor_network).__name__}.")
-        low, high = clip_epsilon if isinstance(clip_epsilon, Sequence) else (clip_epsilon, clip_epsilon)
-        if not (0 <= low <= 1 and high >= 0):
-            raise InputError(f"clip_epsilon must be from 0 to 1 below and at least 0 above, not {clip_epsilon}.")
         if ref_model is not None and kl_to_ref_coeff is None:
             raise InputError("ref_model has no effect without kl_to_ref_coeff.")
-        self.actor_network, self.clip_epsilon = actor_network, (low, high)
+        self.actor_network, self.clip_epsilon = actor_network, _clip_limits(clip_epsilon)
         self.entropy_bonus, self.entropy_coeff, self.kl_to_ref_coeff = entropy_bonus, entropy_coeff, kl_to_ref_coeff
         # In a tuple, so that it is not among the parameters to train.
         self._reference = (ref_model.model if isinstance(ref_model, TransformersWrapper) else ref_model,)
+        self._fixed = "ref_model", "reduction"
 
     def prepare(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write what depends on the whole of `tensordict`: "token_count", and "advantage" unless it is there."""
@@ -123,7 +128,7 @@ class GRPOLoss(LossModule):
             weight = share * per_token(per_sample(values[keys.priority_weight], size, keys.priority_weight))
         advantage = per_token(self._advantage(values, size))
         log_ratio = log_prob - self._stored(values, keys.sample_log_prob, size, masks).to(log_prob)
-        low, high = self.clip_epsilon
+        low, high = _clip_limits(self.clip_epsilon)
         surrogate = clipped_surrogate(log_ratio, advantage, torch.where(advantage > 0, high, low))
         terms = {"loss_objective": surrogate @ weight}
         if self.entropy_bonus:

@@ -72,6 +72,7 @@ class DataLoadingPrimer(Transform):
         self.batch_size = torch.Size([*outer, last * self.repeats] if group_repeats and self.repeats > 1 else size)
         self._groups: dict[int, _Group] = {}  # By block; without blocks, the one being served is 0.
         self._count = 0
+        self._fixed = "dataloader", "primers", "batched"
 
     def attach_env(self, parent: EnvBase) -> None:
         size = parent.batch_size if parent.batch_size and not self._sized else self.batch_size

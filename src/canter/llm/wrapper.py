@@ -21,6 +21,7 @@ from canter.llm.packing import Tokens
 from canter.llm.prompts import as_chat, brief, check_mode, is_empty, with_reply
 from canter.llm.ragged import ASSISTANT, ATTENTION, TEMPERATURE
 from canter.llm.scoring import as_tokens, check_sequence, score
+from canter.modules.guarded import Guarded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -29,7 +30,7 @@ _GREEDY = (InteractionType.DETERMINISTIC, InteractionType.MODE, InteractionType.
 _FINISHED = ("masks", "finished")
 
 
-class TransformersWrapper(TensorDictModuleBase):
+class TransformersWrapper(Guarded, TensorDictModuleBase):
     """Generates a reply to `input_key`, by default (`input_mode`, "prompt"), or without `generate` scores its "full".
 
     `model` and `tokenizer` are objects or names, and `input_mode` is "history", "text" or "tokens". Sequences are 1-D
@@ -73,6 +74,7 @@ class TransformersWrapper(TensorDictModuleBase):
         self.in_keys = [as_key(input_key or (input_mode, "prompt" if generate else "full"))]
         groups = ["tokens", "masks", "log_probs"] if self.return_log_probs else ["tokens", "masks"]
         self.out_keys = list(dict.fromkeys([input_mode, *groups] if generate else groups))
+        self._fixed = "generate_kwargs", "input_key"
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         key, size = self.in_keys[0], tensordict.batch_size

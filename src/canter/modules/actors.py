@@ -17,6 +17,7 @@ from torch import Tensor
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import Bounded, TensorSpec, Unbounded
+from canter.modules.guarded import Guarded
 
 Keys = Sequence[NestedKey]
 Spec = TensorSpec | Composite
@@ -39,7 +40,7 @@ class Actor(TensorDictModule):
         self.spec = spec_by_key(spec, self.out_keys[0])
 
 
-class ProbabilisticActor(ProbabilisticTensorDictSequential):
+class ProbabilisticActor(Guarded, ProbabilisticTensorDictSequential):
     """`module` writes the distribution's parameters under `in_keys`, and an action is drawn from them. It is written
     to `out_keys`, by default "action", and `spec` describes it. Other `kwargs` go to `ProbabilisticTensorDictModule`:
     `distribution_class`, `distribution_kwargs`, `return_log_prob`, `log_prob_key`, `default_interaction_type` and more.
@@ -59,6 +60,7 @@ class ProbabilisticActor(ProbabilisticTensorDictSequential):
         head = ProbabilisticTensorDictModule(in_keys, out_keys, **kwargs)
         super().__init__(module, head)
         self.spec = spec_by_key(spec, head.out_keys[0])
+        self._fixed = (*kwargs, "distribution_kwargs", "return_log_prob", "default_interaction_type")  # The head's.
 
 
 class ValueOperator(TensorDictModule):
@@ -74,11 +76,13 @@ class ValueOperator(TensorDictModule):
         super().__init__(module, in_keys, out_keys or [default])
 
 
-class ActorValueOperator(TensorDictSequential):
+class ActorValueOperator(Guarded, TensorDictSequential):
     """An actor, `policy_operator`, and a critic, `value_operator`, on one trunk, `common_operator`.
     `get_policy_operator` and `get_value_operator` give each with the trunk, `get_policy_head` and `get_value_head`
     without it.
     """
+
+    _fixed = "common_operator", "policy_operator", "value_operator"
 
     def __init__(
         self,

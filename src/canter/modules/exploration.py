@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from canter.data.keys import as_key, beside
 from canter.data.specs import Categorical, Device, TensorSpec
 from canter.modules.actors import Spec, action_leaf, bounds_of
+from canter.modules.guarded import Guarded
 from canter.modules.random_policy import masked_rand
 
 _Schedule = tuple[str, float, float, int]  # The level's name, its start and end, and the frames between them.
@@ -105,10 +106,15 @@ class _Correlated(_Gaussian):
         return self.add(action, noise), noise
 
 
-class _Exploration(TensorDictModule):
+class _Exploration(Guarded, TensorDictModule):
     """It changes the action under `action_key`, and keeps its buffers on `device`. The level of noise goes linearly
     from its first value to its last over `annealing_num_steps` frames, which `step` counts.
     """
+
+    _fixed = tuple(
+        "spec eps eps_init eps_end sigma sigma_init sigma_end annealing_num_steps mean std theta mu dt "  # noqa: SIM905
+        "action_key action_mask_key is_init_key".split()
+    )
 
     def step(self, frames: int = 1) -> None:
         """Move the schedule on by this many `frames`."""

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from canter.data.specs import Device
 from canter.modules.compiled_tanh import apply_layer
+from canter.modules.guarded import Guarded
 
 
-class MLP(nn.Sequential):
+class MLP(Guarded, nn.Sequential):
     """Dense layers. Several `inputs` to `forward` are joined along their last dimension.
 
     `num_cells` lists the hidden widths, or is one width (32 by default) to repeat `depth` times. Without `in_features`,
@@ -56,6 +57,7 @@ class MLP(nn.Sequential):
                     layers.append(norm_class(**(norm_kwargs or {})).to(device))
                 layers.append(activation_class(**(activation_kwargs or {})).to(device))
         super().__init__(*layers)
+        self._fixed = "in_features", "out_features", "depth", "num_cells", "activation_class", "norm_class", "dropout"
 
     def __getitem__(self, index: int | slice) -> Any:
         return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)

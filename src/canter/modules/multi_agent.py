@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from canter.data.specs import Device
+from canter.modules.guarded import Guarded
 from canter.modules.mlp import MLP
 
 
-class MultiAgentMLP(nn.Module):
+class MultiAgentMLP(Guarded, nn.Module):
     """Joins its `inputs`, and maps [..., `n_agents`, `n_agent_inputs`] to [..., `n_agents`, `n_agent_outputs`].
 
     With `centralized`, each agent's network reads all the agents' inputs, as a central critic does. With `share_params`
@@ -41,6 +42,7 @@ class MultiAgentMLP(nn.Module):
             MLP(width, n_agent_outputs, depth, num_cells, activation_class, device=device, **kwargs)
             for _ in range(1 if share_params else n_agents)
         )
+        self._fixed = "n_agent_inputs", "n_agent_outputs", "n_agents", "centralized", "share_params"
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)

@@ -11,6 +11,7 @@ from canter.data.keys import Key, as_key
 from canter.data.specs import Categorical, OneHot, TensorSpec
 from canter.errors import suggest
 from canter.modules.actors import Keys, Spec, action_leaf, spec_by_key
+from canter.modules.guarded import Guarded
 
 _SPACES = ("categorical", "one_hot")
 
@@ -57,7 +58,7 @@ class Greedy(nn.Module):
         return index if self.column and values.shape[:-1] != (1,) else index.squeeze(-1), values, best
 
 
-class QValueModule(TensorDictModule):
+class QValueModule(Guarded, TensorDictModule):
     """Reads `action_value_key`, by default "action_value", and picks the best action that `action_mask_key` allows.
 
     `out_keys` name that action, the masked values and the best one: by default "action", the key that it reads, and
@@ -85,9 +86,10 @@ class QValueModule(TensorDictModule):
         super().__init__(Greedy("one_hot" in spaces, action_leaf(spec, action)), inputs, list(out_keys))
         self.action_space, self.action_mask_key = spaces.pop(), action_mask_key
         self.spec = spec_by_key(spec, action)
+        self._fixed = "action_space", "action_value_key", "action_mask_key"
 
 
-class QValueActor(TensorDictSequential):
+class QValueActor(Guarded, TensorDictSequential):
     """A `module` that gives each action's value from `in_keys`, by default "observation", and then a `QValueModule`.
     That is given `spec`, `action_space`, `action_value_key` and `action_mask_key`, and writes `action_key`.
     """
@@ -113,3 +115,4 @@ class QValueActor(TensorDictSequential):
         greedy = QValueModule(action_space, value_key, action_mask_key, outputs, spec=spec)
         super().__init__(network, greedy)
         self.action_space, self.spec = greedy.action_space, greedy.spec
+        self._fixed = "action_space", "action_value_key", "action_mask_key", "action_key"

@@ -11,6 +11,7 @@ from canter.data.composite import Composite
 from canter.data.keys import Key, Leaves, as_key, beside, leaves_of
 from canter.data.specs import Categorical, MultiCategorical, OneHot, TensorSpec
 from canter.modules import distributions
+from canter.modules.guarded import Guarded
 
 
 def mask_key(action_key: Key, spec: TensorSpec) -> Key | None:
@@ -46,7 +47,7 @@ def lacking_dims(specs: Mapping[Key, TensorSpec], batch_size: tuple[int, ...]) -
     return () if all(spec.shape[: len(batch_size)] == batch_size for spec in specs.values()) else tuple(batch_size)
 
 
-class RandomPolicy:
+class RandomPolicy(Guarded):
     """Draws from `action_spec`, among the actions that an "action_mask" beside a discrete action allows.
     A Composite names its own keys, and any other spec's draw is written to `action_key`.
     """
@@ -57,6 +58,7 @@ class RandomPolicy:
             action_spec.items(True, True) if isinstance(action_spec, Composite) else [(self.action_key, action_spec)]
         )
         self.specs: dict[Key, TensorSpec] = dict(leaves)
+        self._fixed = "action_spec", "action_key"
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         shape = lacking_dims(self.specs, tensordict.batch_size)

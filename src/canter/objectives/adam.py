@@ -75,12 +75,12 @@ def _in_every_group(name: str) -> property:
 class FlatAdam(Optimizer):
     """What `clip_grad_norm_` over all groups, followed by `torch.optim.AdamW`, gives. `.grad` is left unclipped.
 
-    `params` holds parameters or groups, as for any torch optimiser. Setting `lr`, `betas` or `eps` sets every group's,
-    and reading one gives the first group's. A change of learning rate reaches captured steps too.
-    `max_grad_norm` is the norm to clip to, if any, and `weight_decay` is decoupled.
+    `params` holds parameters or groups, as for any torch optimiser. Setting `lr`, `betas`, `eps` or `weight_decay`
+    sets every group's, and reading one gives the first group's. A change of learning rate reaches captured steps too.
+    `max_grad_norm` is the norm to clip to, if any, and the decay is decoupled.
     """
 
-    lr, betas, eps = _in_every_group("lr"), _in_every_group("betas"), _in_every_group("eps")
+    lr, betas, eps, weight_decay = map(_in_every_group, ("lr", "betas", "eps", "weight_decay"))
 
     def __init__(
         self,

@@ -71,6 +71,7 @@ class CQLLoss(SoftLoss):
         self.temperature, self.min_q_weight, self.num_random = temperature, min_q_weight, num_random
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
         self.with_lagrange, self.lagrange_thresh = with_lagrange, lagrange_thresh
+        self._fixed += ("with_lagrange",)
         if with_lagrange:
             self.log_alpha_prime = nn.Parameter(torch.zeros((), device=device_of(self)))
         limits = () if self.action_spec is None else bounds_of(self.action_spec)

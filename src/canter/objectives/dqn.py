@@ -53,7 +53,11 @@ class DQNLoss(OffPolicyLoss):
             raise ValueError("DQNLoss needs action_space, unless the network has a QValueModule.")
         self.action_space = space
         self._delay(value_network=delay_value)
-        self._online, self._target = _valuing(value_network), _valuing(self._target_of("value_network"))
+        self._fixed += "value_network", "action_space"
+        self._follow()
+
+    def _wire(self) -> None:
+        self._online, self._target = _valuing(self.value_network), _valuing(self._target_of("value_network"))
 
     def _values(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Tensor:
         key = self.tensor_keys.action_value

@@ -2,7 +2,6 @@
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from tensordict.utils import NestedKey
 from torch import Tensor
 
 from canter.data.keys import Leaves
@@ -47,15 +46,15 @@ class IQLLoss(ActorCriticLoss):
     ) -> None:
         if not (0 < expectile < 1 and temperature >= 0):
             raise ValueError(f"Need 0 < expectile < 1 and temperature >= 0, not {expectile} and {temperature}.")
-        actor_steps(actor_network)
         options = num_qvalue_nets, (False, True), loss_function, separate_losses, reduction
         super().__init__(actor_network, qvalue_network, *options, value_network=value_network)
-        self.temperature, self.expectile, self._value = temperature, expectile, flatten(value_network)
+        self.temperature, self.expectile = temperature, expectile
 
-    def set_keys(self, **keys: NestedKey | None) -> "IQLLoss":
-        super().set_keys(**keys)
+    def _wire(self) -> None:
+        actor_steps(self.actor_network)
+        super()._wire()
+        self._value = flatten(self.value_network)
         self._target = Critics(None, self._target_of("qvalue_network"), self._target.action, self._target.value)
-        return self
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
         key, stored = self.tensor_keys.value, self._stored_action(values)

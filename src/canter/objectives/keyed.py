@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from canter.data.keys import Key, Leaves, as_key, as_keys, missing_key, under
 from canter.errors import suggest
+from canter.modules.guarded import Guarded
+from canter.modules.program import wiring_of
 
 KeyedT = TypeVar("KeyedT", bound="KeyedModule")
 
 
-class KeyedModule(nn.Module):
+class KeyedModule(Guarded, nn.Module):
     """`tensor_keys` holds the keys in use. Rewards and flags are named as they are under "next"."""
 
     default_keys: ClassVar[dict[str, Key | None]] = {}
+    _wiring: tuple[object, ...] = ()  # What `_wire` last went by.
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,7 +34,35 @@ class KeyedModule(nn.Module):
         for name, key in keys.items():
             chosen = self.default_keys[name] if key is None else as_keys(key) if isinstance(key, list) else as_key(key)
             setattr(self.tensor_keys, name, chosen)
+        if self._wiring:
+            self._follow()
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_buffers", ()) and isinstance(value, int | float):
+            getattr(self, name).fill_(value)  # In place, where a graph sees it.
+            return
+        old = getattr(self, name, None)
+        super().__setattr__(name, value)
+        if self._wiring and not name.startswith("_"):
+            try:
+                self._follow()
+            except Exception:
+                super().__setattr__(name, old)
+                self._wiring = (None,)
+                raise
+
+    def _wire(self) -> None:
+        """Flatten the networks, and work out whatever else follows from them and from the keys."""
+
+    def _follow(self) -> None:
+        """`_wire` again, if the user has changed what it goes by. A constructor ends with this."""
+        if is_dynamo_compiling():
+            return
+        keys, separate = tuple(vars(self.tensor_keys).values()), vars(self).get("separate_losses")
+        if (wiring := (keys, separate, *map(wiring_of, self._modules.values()))) != self._wiring:
+            self._wire()
+            self._wiring = wiring
 
     def _fetch(self, values: Leaves, key: Key) -> Tensor:
         return fetch(values, key, type(self).__name__)

@@ -36,7 +36,7 @@ class ValueEstimators(enum.Enum):
     GAE = "GAE"
 
 
-def distance(name: str) -> Callable[..., Tensor]:
+def distance_of(name: str) -> Callable[..., Tensor]:
     """The element-wise loss called "l1", "l2" or "smooth_l1"."""
     if name not in _DISTANCES:
         raise ValueError(f"Unknown loss function {name!r}. {suggest(name, _DISTANCES)}")
@@ -72,8 +72,11 @@ class LossModule(KeyedModule):
     def __init__(self, reduction: str | None = None) -> None:
         super().__init__()
         self.reduction = reduction or "mean"
-        if self.reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "reduction" and value not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {value!r}.")
+        super().__setattr__(name, value)
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         """The outputs, from the leaves `values` of a batch of shape `batch`. It may add to `values`.
@@ -93,6 +96,7 @@ class LossModule(KeyedModule):
     def _evaluate(
         self, tensors: Leaves, objects: "_Objects", size: tuple[int, ...], groups: Iterable[GroupItem]
     ) -> tuple[Terms, Leaves]:
+        self._follow()  # A graph notices any such change by itself, and gives way to this.
         values = {**tensors, **objects}
         terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
         return terms, {key: values[key] for name, key in vars(self.tensor_keys).items() if name in self._written}

@@ -4,7 +4,6 @@ from typing import TypeVar
 
 import torch
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
-from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -12,13 +11,12 @@ from canter.data.keys import Leaves, inside, under
 from canter.modules.program import BatchShape, run
 from canter.objectives.critics import Critics, Encoded, Networks, ensemble
 from canter.objectives.keyed import aligned, per_sample
-from canter.objectives.loss import LossModule, ValueEstimators, distance
+from canter.objectives.loss import LossModule, ValueEstimators, distance_of
 from canter.objectives.scoring import choices
 from canter.objectives.targets import copy_of
 from canter.objectives.value import td_lambda_return_estimate
 
 LossT = TypeVar("LossT", bound="OffPolicyLoss")
-ActorCriticT = TypeVar("ActorCriticT", bound="ActorCriticLoss")
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float, steps: Tensor | None) -> Tensor:
@@ -42,11 +40,12 @@ class OffPolicyLoss(LossModule):
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
     squares_td_error = True
     _written = ("priority",)
+    _fixed: tuple[str, ...] = "delay_actor", "delay_qvalue", "delay_value"
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:
         super().__init__(reduction)
-        self.loss_function, self._distance = loss_function, distance(loss_function)
-        self.gamma, self.lmbda = 0.99, 0.0
+        distance_of(loss_function)
+        self.loss_function, self.gamma, self.lmbda = loss_function, 0.99, 0.0
         self._delayed: list[str] = []
 
     def _delay(self, **delayed: bool) -> None:
@@ -56,6 +55,7 @@ class OffPolicyLoss(LossModule):
         for name, delay in delayed.items():
             target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delay else None
             setattr(self, f"target_{name}", target)
+            self._fixed += (name if delay else f"target_{name}",)  # A target would stay a copy of the old network.
 
     def _target_of(self, name: str) -> TensorDictModuleBase:
         return getattr(self, f"target_{name}" if name in self._delayed else name)
@@ -108,7 +108,7 @@ class OffPolicyLoss(LossModule):
     def _td_losses(self, q_values: Tensor, target: Tensor, values: Leaves) -> Tensor:
         """Each critic's distance to the target, [critics, *batch]. Writes the priority."""
         values[self.tensor_keys.priority] = td_priority(q_values, target, self.squares_td_error)
-        return self._distance(q_values, target.expand_as(q_values))
+        return distance_of(self.loss_function)(q_values, target.expand_as(q_values))
 
 
 def next_step(values: Leaves, batch: BatchShape) -> tuple[Leaves, BatchShape]:
@@ -147,17 +147,16 @@ class ActorCriticLoss(OffPolicyLoss):
             setattr(self, name, network)
         self.num_qvalue_nets, self.separate_losses, self._others = count, separate_losses, list(others)
         self._delay(**dict(zip(("actor_network", self._critics_name), delays, strict=True)))
-        self.set_keys()
+        self._fixed += "num_qvalue_nets", self._critics_name
+        self._follow()
 
-    def set_keys(self: ActorCriticT, **keys: NestedKey | None) -> ActorCriticT:
-        super().set_keys(**keys)
+    def _wire(self) -> None:
         names, used = ("actor_network", self._critics_name), self.tensor_keys
         actor, critics = (getattr(self, name) for name in names)
         others = [getattr(self, name) for name in self._others]
         self._online = Critics(actor, critics, used.action, used.state_action_value, self.separate_losses, others)
         target_actor, target_critics = map(self._target_of, names)
         self._target = Critics(target_actor, target_critics, used.action, used.state_action_value)
-        return self
 
     def _stored_action(self, values: Leaves) -> Tensor:
         return self._fetch(values, self.tensor_keys.action).detach()

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
-from tensordict.utils import NestedKey
 from torch import Tensor
 
 from canter.data.keys import Key, Leaves
 from canter.modules.program import BatchShape, Call, Step, borrowed_from, flatten, networks_of, run, shared_steps
 from canter.objectives.keyed import detached, per_sample
-from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance
+from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance_of
 from canter.objectives.scoring import Choice, actor_steps, choices, entropy_of, total
 from canter.objectives.value.gae import GAE
 
@@ -59,6 +58,7 @@ class PolicyGradientLoss(LossModule):
         "action": None,
         "sample_log_prob": None,
     }
+    _fixed = "gamma", "lmbda", "entropy_coef", "critic_coef"  # The last two are TorchRL's older names.
 
     def __init__(
         self,
@@ -72,20 +72,30 @@ class PolicyGradientLoss(LossModule):
         super().__init__(reduction)
         self.actor_network, self.critic_network = actor_network, critic_network
         self.separate_losses, self.clip_value = separate_losses, clip_value
-        self.loss_critic_type, self._distance = loss_critic_type, distance(loss_critic_type)
-        actor = actor_steps(actor_network)
-        self._lending = lending = borrowed_from(actor, critic_network, ["action"])[1]
-        critic = [] if critic_network is None else flatten(critic_network)
+        self.loss_critic_type = loss_critic_type
+        distance_of(loss_critic_type)
+        self._valued: tuple[object, ...] = ()  # What the estimator's network was made from.
+        # Not a submodule, or the critic would be in the state dict twice.
+        vars(self)["value_estimator"] = GAE(gamma=0.99, lmbda=0.95, value_network=None)
+        self._follow()
+
+    def _wire(self) -> None:
+        actor = actor_steps(self.actor_network)
+        lending = borrowed_from(actor, self.critic_network, ["action"])[1]
+        critic = [] if self.critic_network is None else flatten(self.critic_network)
         # A step that is not a plain call may be the one that builds the distribution, so the actor must keep it.
         calls = list(itertools.takewhile(lambda step: isinstance(step, Call), lending))
         cut = len(calls) if lending else shared_steps(actor, critic)
         self._trunk, self._actor, self._critic = actor[:cut], actor[cut:], (lending + critic)[cut:]
-        if separate_losses and set(networks_of(actor).parameters()) & set(networks_of(self._critic).parameters()):
+        if self.separate_losses and set(networks_of(actor).parameters()) & set(networks_of(self._critic).parameters()):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
                 "the critic start with, as ActorValueOperator arranges."
             )
-        self.make_value_estimator()
+        if (self.critic_network, lending) != self._valued:
+            self._valued = self.critic_network, lending
+            self.value_estimator.value_network = _preceded_by(lending, self.critic_network)
+        self.value_estimator.set_keys(**{n: key for n, key in vars(self.tensor_keys).items() if n in GAE.default_keys})
 
     def make_value_estimator(
         self,
@@ -97,16 +107,10 @@ class PolicyGradientLoss(LossModule):
     ) -> "PolicyGradientLoss":
         """For batches without advantages: `value_type` is how to estimate them, by `GAE(gamma, lmbda, **options)`."""
         lmbda = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0}.get(ValueEstimators(value_type), lmbda)
-        critic = _preceded_by(self._lending, self.critic_network) if self._lending else self.critic_network
-        estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=critic, **options)
-        # Not a submodule, or the critic would be in the state dict twice.
-        object.__setattr__(self, "value_estimator", estimator)
-        return self.set_keys()
-
-    def set_keys(self, **keys: NestedKey | list[NestedKey] | None) -> "PolicyGradientLoss":
-        super().set_keys(**keys)
-        shared = {name: key for name, key in vars(self.tensor_keys).items() if name in GAE.default_keys}
-        self.value_estimator.set_keys(**shared)
+        estimator = GAE(gamma=gamma, lmbda=lmbda, value_network=None, **options)
+        self._modules.pop("value_estimator", None)  # One that the user assigned.
+        vars(self).update(value_estimator=estimator, _valued=())
+        self._wire()
         return self
 
     def _score(self, values: Leaves, batch: BatchShape) -> Scores:
@@ -152,19 +156,19 @@ class PolicyGradientLoss(LossModule):
     def _critic_terms(self, name: str, value: Tensor | None, values: Leaves, coeff: float | Tensor = 1.0) -> Terms:
         if value is None:
             return {}
-        keys, terms = self.tensor_keys, {}
+        keys, distance, terms = self.tensor_keys, distance_of(self.loss_critic_type), {}
         target = self._constant(values, keys.value_target)
         self._check_scalar(value.shape, target)
         target = per_sample(target, value.shape, keys.value_target).to(value.dtype)
         weighted = keys.mask in values or keys.priority_weight in values
         if self.clip_value is None and self.reduction == "mean" and not weighted:
-            loss = self._distance(value, target, reduction="mean")
+            loss = distance(value, target, reduction="mean")
         else:
             if self.clip_value is None:
-                losses = self._distance(value, target)
+                losses = distance(value, target)
             else:
                 old = per_sample(self._constant(values, keys.value), value.shape, keys.value)
-                losses = clipped_value_loss(value, old, target, self.clip_value, self._distance)
+                losses = clipped_value_loss(value, old, target, self.clip_value, distance)
                 clipped = (value.detach() - old).abs() > self.clip_value
                 terms["value_clip_fraction"] = self._average(clipped.to(value.dtype), values)
             loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
@@ -179,4 +183,4 @@ def _preceded_by(steps: list[Step], module: TensorDictModuleBase) -> TensorDictM
         else step.module
         for step in steps
     ]
-    return TensorDictSequential(*first, module)
+    return TensorDictSequential(*first, module) if first else module

@@ -76,6 +76,11 @@ class ClipPPOLoss(PolicyGradientLoss):
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "clip_value" and isinstance(value, bool):
+            value = float(self.clip_epsilon) if value else None
+        super().__setattr__(name, value)
+
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
         stored = self._stored_log_prob(scores, values)

@@ -28,6 +28,7 @@ class SoftLoss(ActorCriticLoss):
     """
 
     log_alpha: Tensor
+    _entropy_goal: float | None = None
 
     def _regularise(
         self,
@@ -43,9 +44,7 @@ class SoftLoss(ActorCriticLoss):
             raise ValueError(
                 f"Need alpha_init > 0 and 0 <= min_alpha <= max_alpha, not {alpha_init}, {min_alpha} and {max_alpha}."
             )
-        if isinstance(target_entropy, str) and target_entropy != "auto":
-            raise ValueError(f"target_entropy must be a number or 'auto', not {target_entropy!r}.")
-        self._entropy_goal = None if isinstance(target_entropy, str) else float(target_entropy)
+        self.target_entropy = target_entropy
         self._log_limits = [math.log(limit) if limit else None for limit in (min_alpha, max_alpha)]
         spec = getattr(self.actor_network, "spec", None) if action_spec is None else action_spec
         self.action_spec, self.fixed_alpha = action_leaf(spec, self.tensor_keys.action), fixed_alpha
@@ -54,6 +53,7 @@ class SoftLoss(ActorCriticLoss):
             self.register_buffer("log_alpha", log_alpha)
         else:
             self.log_alpha = nn.Parameter(log_alpha)
+        self._fixed += "alpha", "alpha_init", "min_alpha", "max_alpha", "fixed_alpha", "action_spec"
 
     @property
     def target_entropy(self) -> float | None:
@@ -61,6 +61,12 @@ class SoftLoss(ActorCriticLoss):
         if self._entropy_goal is None and self.action_spec is not None:
             return -float(math.prod(self.action_spec.shape[-1:]))
         return self._entropy_goal
+
+    @target_entropy.setter
+    def target_entropy(self, goal: float | str) -> None:
+        if isinstance(goal, str) and goal != "auto":
+            raise ValueError(f"target_entropy must be a number or 'auto', not {goal!r}.")
+        self._entropy_goal = None if isinstance(goal, str) else float(goal)
 
     def _alpha(self) -> Tensor:
         with torch.no_grad():

@@ -1,10 +1,13 @@
 """Target networks, and the two ways in which they follow the networks being trained."""
 
 import copy
+from operator import is_
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from canter.modules.guarded import Guarded
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -16,28 +19,41 @@ def copy_of(module: ModuleT, memo: dict[int, object]) -> ModuleT:
     return copy.deepcopy(module, memo)
 
 
-class _Updater:
+class _Updater(Guarded):
+    _fixed = ("loss_module",)
+
     def __init__(self, loss_module: nn.Module) -> None:
-        pairs: list[tuple[nn.Module, nn.Module]] = getattr(loss_module, "target_pairs", list)()
-        if not pairs:
+        self._loss, self._pairs = loss_module, getattr(loss_module, "target_pairs", list)
+        if not self._pairs():
             raise ValueError(f"This {type(loss_module).__name__} has no target network. See its delay_... arguments.")
-        sources, targets = (nn.ModuleList(modules) for modules in zip(*pairs, strict=True))
+        self._pair_up()
+
+    def _members(self) -> list[object]:
+        return [member for table in self._tables for member in table.values()]
+
+    def _pair_up(self) -> None:
+        sources, targets = (nn.ModuleList(modules) for modules in zip(*self._pairs(), strict=True))
         self._parameters: tuple[list[Tensor], list[Tensor]] = list(targets.parameters()), list(sources.parameters())
-        # Buffers are looked up at each step, because moving a module replaces them.
-        owners = zip(targets.modules(), sources.modules(), strict=True)
-        self._buffered = [(target, source) for target, source in owners if source._buffers]
+        self._buffers = list(targets.buffers()), list(sources.buffers())
+        theirs, own = ([list(tensor.shape) for tensor in tensors] for tensors in self._parameters)
+        if theirs != own:
+            raise ValueError(f"A network now has weights of shapes {own}, and its target {theirs}. Make a new loss.")
+        tables = [(part._modules, part._parameters, part._buffers) for part in self._loss.modules()]
+        self._tables = [table for each in tables for table in each if table]
+        self._paired = self._members()
 
     @torch.no_grad()
     def _move(self, share: float) -> None:
+        # Moving a module replaces its buffers, and the user may replace any layer or weight.
+        if len(members := self._members()) != len(self._paired) or not all(map(is_, members, self._paired)):
+            self._pair_up()
         targets, sources = self._parameters
         if targets and share == 1:
             torch._foreach_copy_(targets, sources)
         elif targets:
             torch._foreach_lerp_(targets, sources, share)
-        for target, source in self._buffered:
-            for name, buffer in source._buffers.items():
-                if isinstance(buffer, Tensor):
-                    getattr(target, name).copy_(buffer)
+        for target, source in zip(*self._buffers, strict=True):
+            target.copy_(source)
 
     def init_(self) -> None:
         """Make the targets equal to the networks now."""
@@ -53,6 +69,14 @@ class SoftUpdate(_Updater):
             raise ValueError(f"SoftUpdate needs either eps or tau, from 0 to 1, not eps={eps} and tau={tau}.")
         super().__init__(loss_module)
         self.tau = shares[0]
+
+    @property
+    def eps(self) -> float:
+        return 1 - self.tau
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        self.tau = 1 - eps
 
     def step(self) -> None:
         self._move(self.tau)

@@ -50,6 +50,7 @@ class TD3Loss(ActorCriticLoss):
             actor_network, qvalue_network, num_qvalue_nets, delays, loss_function, separate_losses, reduction
         )
         self.policy_noise, self.noise_clip = policy_noise, noise_clip
+        self._fixed += "action_spec", "bounds"
         limits = bounds_of(action_leaf(action_spec, "action")) if bounds is None else bounds
         for name, limit in zip(("min_action", "max_action"), limits, strict=True):
             self.register_buffer(name, torch.as_tensor(limit).to(device_of(self), torch.get_default_dtype()))

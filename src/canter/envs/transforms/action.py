@@ -63,6 +63,7 @@ class ActionMask(Transform):
     def __init__(self, action_key: NestedKey = "action", mask_key: NestedKey = "action_mask") -> None:
         self.action_key = as_key(action_key)
         super().__init__([as_key(mask_key)], [beside(self.action_key, "action_mask")])
+        self._fixed = "action_key", "mask_key"
 
     def attach_env(self, parent: EnvBase) -> None:
         super().attach_env(parent)

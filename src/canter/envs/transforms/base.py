@@ -15,6 +15,7 @@ from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import TensorSpec, Unbounded
 from canter.envs.base import ArrayEnv, EnvBase, Keywords, Wraps, forwarded, resetting_with
 from canter.envs.spec_set import from_row
+from canter.modules.guarded import Guarded
 
 TransformT = TypeVar("TransformT", bound="Transform")
 Keys = Sequence[NestedKey] | None
@@ -22,7 +23,7 @@ _SIDES = {"output": ("observation", "reward", "done"), "input": ("action", "stat
 _TENSORDICT_HOOKS = ("_call", "_inv_call", "_step", "_reset")
 
 
-class Transform(nn.Module):
+class Transform(Guarded, nn.Module):
     """Changes what an env returns, or what it is given.
 
     To map entries one by one, write `_apply_transform`, which takes each of `in_keys` to its
@@ -231,6 +232,7 @@ class Compose(Transform):
             if not isinstance(transform, Transform):
                 raise TypeError(f"Compose takes Transforms, not {type(transform).__name__}.")
         self.transforms = nn.ModuleList(transforms)
+        self._fixed = "transforms", "in_keys", "out_keys"
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.transforms)
@@ -280,7 +282,7 @@ def _staged(env: EnvBase, transform: Transform) -> EnvBase:
     return env
 
 
-class TransformedEnv(ArrayEnv):
+class TransformedEnv(Guarded, ArrayEnv):
     """`base_env` with `transform` applied to every step and reset, and to the specs."""
 
     def __init__(self, base_env: EnvBase, transform: Transform | None = None) -> None:
@@ -288,6 +290,7 @@ class TransformedEnv(ArrayEnv):
             raise TypeError(f"TransformedEnv needs a Canter env, not {type(base_env).__name__}.")
         super().__init__(device=base_env.device, batch_size=base_env.batch_size)
         self.base_env, self.batch_locked = base_env, base_env.batch_locked
+        self._fixed = ("base_env",)
         self._transform: Transform = Compose()
         self._last = base_env
         self.append_transform(Compose() if transform is None else transform)

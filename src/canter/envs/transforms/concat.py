@@ -68,6 +68,7 @@ class CatFrames(Transform):
         self._stacks: Row = {}
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
+        self._fixed = "N", "dim"
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             leaf = _observation(self.parent, source, self)
             if -self.dim > leaf.ndim - spec.ndim:
@@ -134,6 +135,8 @@ class CatTensors(Transform):
 
     `del_keys` takes them out of the data, and `unsqueeze_if_oor` adds a dimension to those that lack `dim`.
     """
+
+    _fixed = ("out_key",)
 
     def __init__(
         self,

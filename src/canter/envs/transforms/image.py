@@ -97,6 +97,8 @@ class Resize(_ImageTransform):
     ) -> None:
         super().__init__(in_keys, out_keys)
         self.w, self.h = w if isinstance(w, list | tuple) else (w, w if h is None else h)
+        if h not in (None, self.h):
+            raise ValueError(f"Resize was given the sizes {w}, and also h={h}.")
         if min(self.w, self.h) < 1:
             raise ValueError(f"Resize needs sizes of at least 1, not {self.w} and {self.h}.")
         if interpolation not in _INTERPOLATIONS:

@@ -119,7 +119,7 @@ class VecNorm(Transform):
         super().attach_env(parent)
         if not self.moments:
             specs, dims = parent.row_layout.leaves("observation", "reward"), len(parent.batch_size)
-            self.moments.extend(RunningMoments(specs[key].shape[dims:], self.decay) for key in self.in_keys)
+            self.moments.extend(RunningMoments(specs[key].shape[dims:]) for key in self.in_keys)
 
     def freeze(self) -> "VecNorm":
         self.frozen = True
@@ -169,7 +169,7 @@ class VecNorm(Transform):
         for source, target, moments in self._entries():
             if source in row:
                 if self.training and not self.frozen:
-                    moments.update(to_leaf(row[source][counted]))
+                    moments.update(to_leaf(row[source][counted]), self.decay)
                 row[target] = to_array(self._standardised(to_leaf(row[source]), moments))
         return row
 

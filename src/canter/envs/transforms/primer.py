@@ -56,6 +56,7 @@ class TensorDictPrimer(Transform):
 
     def attach_env(self, parent: EnvBase) -> None:
         super().attach_env(parent)
+        self._fixed = "primers", "expand_specs"
         primers, size = self.primers, parent.batch_size
         fits = all(spec.shape[: len(size)] == size for spec in primers.values())
         # A spec of shape [4] in a batch of 4 is more likely one row's: batched ones nearly always have more.

@@ -19,7 +19,7 @@ class _RewardTransform(Transform):
         self._every_reward = not in_keys and not out_keys
 
     def attach_env(self, parent: EnvBase) -> None:
-        if self._every_reward:
+        if self._every_reward and self.in_keys == self.out_keys == ["reward"]:
             self.in_keys = self.out_keys = parent.reward_keys
         super().attach_env(parent)
 

@@ -16,6 +16,8 @@ from canter.data.keys import Key, as_keys, beside, path_of
 from canter.graphs.tracing import has_hooks
 from canter.modules.program.steps import Call, Draw, Opaque, Step
 
+_WIRED = TensorDictModuleBase, nn.ModuleList, nn.ModuleDict
+
 
 def _behaves_as(module: TensorDictModuleBase, base: type[nn.Module], *methods: str) -> bool:
     return (
@@ -55,6 +57,15 @@ def flatten(module: TensorDictModuleBase) -> list[Step]:
             log_prob = as_keys(module.log_prob_keys)[0] if module.return_log_prob else log_prob_key(actions[0])
             return [Draw(module, tuple(as_keys(module.in_keys)), names, actions[0], log_prob)]
     return [Opaque(module)]
+
+
+def wiring_of(module: object) -> tuple[object, ...]:
+    """What `flatten` goes by. It compares unequal once a part, a key or a hook has been put in or replaced."""
+    if not isinstance(module, _WIRED):
+        return (module,)
+    state = vars(module)
+    keys = *state.get("in_keys", ()), *state.get("_out_keys_apparent", ())
+    return module, has_hooks(module), keys, state.get("module"), *map(wiring_of, state["_modules"].values())
 
 
 def log_prob_key(action: Key) -> Key:

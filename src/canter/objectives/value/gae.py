@@ -32,6 +32,7 @@ class GAE(KeyedModule):
         "steps_to_next_obs": "steps_to_next_obs",
         "traj_ids": ("collector", "traj_ids"),
     }
+    _fixed = ("device",)
 
     def __init__(
         self,
@@ -49,7 +50,10 @@ class GAE(KeyedModule):
         self.gamma, self.lmbda = (x.to(device) if isinstance(x, Tensor) and device else x for x in (gamma, lmbda))
         self.value_network, self.shifted, self.time_dim = value_network, shifted, time_dim
         self.average_gae, self.differentiable = average_gae, differentiable
-        self._steps = [] if value_network is None else flatten(value_network)
+        self._follow()
+
+    def _wire(self) -> None:
+        self._steps = [] if self.value_network is None else flatten(self.value_network)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim:
@@ -62,6 +66,7 @@ class GAE(KeyedModule):
 
     def estimate(self, values: Leaves, batch: BatchShape, dim: int) -> Leaves:
         """The entries that `forward` writes, from the leaves `values` of shape `batch`, with time at `dim`."""
+        self._follow()
         keys = self.tensor_keys
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             reward, done, terminated = self._outcome(values)
