@@ -24,7 +24,9 @@ def _print_return(summary: Mapping[str, object]) -> None:
 
 
 def _print_run(run: "Run") -> None:
-    print(f"Trained for {run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s, into {run.path}")
+    took = f"{run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s"
+    print(f"Took {took}, with no update" if "untrained" in run.summary else f"Trained for {took}", end=", ")
+    print(f"into {run.path}")
     _print_return(run.summary)
 
 
@@ -33,33 +35,26 @@ def _train(args: argparse.Namespace) -> None:
         raise InputError("Give --seed or --seeds, not both.")
     changes = [{**args.settings, "seed": seed} for seed in args.seeds] if args.seeds else [args.settings]
     configs = [make_config(args.algorithm, args.env, args.preset, args.config, change) for change in changes]
-    if len(set(configs)) < len(configs):
-        raise InputError("--seeds names a seed twice.")
     import_trainers(freeze=True)
     from canter.training.api import start
-    from canter.training.runs.folder import check_unused, new_folder
+    from canter.training.seeds import train_seeds
 
-    root = args.out
+    title = f"{args.algorithm} on {args.env}"
     if args.seeds:
-        check_unused(root := root or new_folder(configs[0]))
-    try:
-        for config in configs:
-            out = root / f"seed-{config.settings.seed}" if args.seeds else root
-            with display(f"{args.algorithm} on {args.env}") as watch:
-                run = start(config, args.env, out, watch)
+        for run in train_seeds(configs, args.env, args.out, lambda path: display(f"{title}, {path.name}")):
             _print_run(run)
-    finally:
-        if root is not args.out and not any(root.iterdir()):
-            root.rmdir()
+        return
+    with display(title) as watch:
+        run = start(configs[0], args.env, args.out, watch)
+    _print_run(run)
 
 
 def _resume(args: argparse.Namespace) -> None:
     import_trainers(freeze=True)
-    from canter.training.api import resume
+    from canter.training.seeds import resume_all
 
-    with display(f"resuming {args.run}") as watch:
-        run = resume(args.run, env=args.env, watch=watch, **args.settings)
-    _print_run(run)
+    for run in resume_all(args.run, env=args.env, watching=lambda path: display(f"resuming {path}"), **args.settings):
+        _print_run(run)
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -120,13 +115,14 @@ def _plain_warnings() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
     try:
-        args = parse(sys.argv[1:] if arguments is None else arguments)
         with _plain_warnings():
+            args = parse(sys.argv[1:] if arguments is None else arguments)
             _COMMANDS[args.command](args)
     except (CanterError, OSError) as error:
-        print(f"canter: {' '.join(str(error).split())}", file=sys.stderr)
+        told = " ".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"canter: {' '.join(told.split())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        print(str(interrupt) or "Stopped.", file=sys.stderr)
+        print(str(interrupt) or "Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 130
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from canter.training.runs.config import PRESETS
 from canter.training.settings.multi_agent import ZOO
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
+_GIVEN = "given"  # The words that each flag was last given in.
 _RESUME_FLAGS = [
     ("steps", "N", "a new total of steps"),
     ("device", "TEXT", "another device"),
@@ -21,9 +23,40 @@ _RESUME_FLAGS = [
 ]
 
 
+def _note_repeat(action: argparse.Action, namespace: argparse.Namespace, words: str) -> None:
+    """The last of a repeated flag wins, as scripts that override common flags expect, but never in silence."""
+    earlier = vars(namespace).setdefault(_GIVEN, {}).get(action.dest, words)
+    getattr(namespace, _GIVEN)[action.dest] = words
+    if earlier == words:
+        return
+    if action.dest == f"{SETTING}reward":  # Other trainers add theirs up, so a second is no override.
+        raise InputError("--reward is given twice, and a run has one reward. Write a function that adds them up.")
+    warnings.warn(f"{action.option_strings[0]} is given twice: {words} is used, and {earlier} is not.", stacklevel=2)
+
+
+class _Store(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, flag: str | None = None
+    ) -> None:
+        if flag is not None:
+            _note_repeat(
+                self, namespace, " ".join(map(str, [flag, *(values if isinstance(values, list) else [values])]))
+            )
+        setattr(namespace, self.dest, values)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, flag: str | None = None
+    ) -> None:
+        _note_repeat(self, namespace, str(flag))
+        super().__call__(parser, namespace, None, flag)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
@@ -46,7 +79,7 @@ def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any])
     text = f"{field.metadata['help']}{choices}".replace("%", "%%") + (f" ({shown})" if shown else "")
     options: dict[str, Any] = {"metavar": "N" if field.type is int else "X" if field.type is float else "TEXT"}
     if field.type is bool:
-        options = {"action": argparse.BooleanOptionalAction}
+        options = {"action": _Switch}
     elif isinstance(default, tuple):
         options = {"nargs": "*", "metavar": "N"}
     parser.add_argument(f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options)
@@ -90,13 +123,12 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _add_train(commands, algorithm, env)
 
-    resume = _add_run_command(commands, "resume", "carry on training from the latest checkpoint")
+    resume = _add_run_command(commands, "resume", "carry on a run, or a folder of seeds, from the latest checkpoint")
     for name, metavar, text in _RESUME_FLAGS:
         resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
-    switch = argparse.BooleanOptionalAction
     resume.add_argument(
-        "--graphs", dest=SETTING + "graphs", default=argparse.SUPPRESS, action=switch, help="use graphs"
+        "--graphs", dest=SETTING + "graphs", default=argparse.SUPPRESS, action=_Switch, help="use graphs"
     )
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")

@@ -7,6 +7,7 @@ or the new one, whole, wherever a writer was stopped. Nothing here is a pickle.
 import contextlib
 import json
 import os
+import stat
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from canter.errors import InputError
 MANIFEST = "state.json"
 State = dict[str, Any]  # A tree of whatever `encoding.pack` takes.
 _CHUNK = 1 << 24
+_WORTH_MAPPING = 1 << 20  # Bytes.
 
 
 def sync(path: Path) -> None:
@@ -36,13 +38,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def usual_mode(folder: Path) -> int:
+    """The mode of a new file there. Python can read the umask only by setting it, which other threads would see."""
+    probe = folder / f".partial-{uuid.uuid4().hex[:8]}"
+    probe.touch()
+    try:
+        return stat.S_IMODE(probe.stat().st_mode)
+    finally:
+        probe.unlink()
+
+
+def publish(path: Path) -> None:
+    """`sync`, after giving a file the usual mode. Libraries that write through a temporary file leave it private."""
+    if path.is_file():
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            path.chmod(usual_mode(path.parent))
+    sync(path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path to write to, which becomes `path` only if the block succeeds."""
     scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield scratch
-        sync(scratch)
+        publish(scratch)
         os.replace(scratch, path)
         sync(path.parent)
     finally:
@@ -54,11 +74,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def checksum(path: Path) -> int:
-    total = 0
+def checksum(path: Path, size: int | None = None) -> int:
+    """Of a file, or of its first `size` bytes."""
+    total, left = 0, path.stat().st_size if size is None else size
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total = zlib.crc32(block, total)
+        while block := file.read(min(left, 1 << 20)):
+            total, left = zlib.crc32(block, total), left - len(block)
     return total
 
 
@@ -177,8 +198,21 @@ def load_state(folder: Path, *, kind: str, version: int) -> Any:
     return load_versioned_state(folder, kind=kind, version=version)[0]
 
 
-def load_versioned_state(folder: Path, *, kind: str, version: int) -> tuple[Any, int]:
-    """`load_state`, and the version that the state was saved with, for a caller that migrates earlier ones."""
+def load_entry(folder: Path, name: str) -> Any:
+    """An entry of plain data from a saved dict, without reading any tensor. None if it is absent or damaged."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        return unpack(dict(manifest["state"]["dict"])[name], {})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def load_versioned_state(folder: Path, *, kind: str, version: int, mapped: tuple[str, ...] = ()) -> tuple[Any, int]:
+    """`load_state`, and the version that the state was saved with, for a caller that migrates earlier ones.
+
+    Tensors own their memory, since Windows cannot remove a file that is mapped. Only large ones whose places start
+    with one of `mapped` are views of the file, for a caller that copies them where they belong and then lets go.
+    """
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no {kind}: it has no {MANIFEST}.")
     try:
@@ -193,6 +227,9 @@ def load_versioned_state(folder: Path, *, kind: str, version: int) -> tuple[Any,
         if _digest(manifest["state"]) != manifest["state_crc32"]:
             raise ValueError(f"{MANIFEST} fails its checksum")
         tensors = safetensors.torch.load_file(_verified(folder, manifest["tensors"], manifest["tensors_crc32"]))
+        for name, tensor in tensors.items():
+            if not (name.startswith(mapped) and tensor.nbytes >= _WORTH_MAPPING):
+                tensors[name] = tensor.clone()
         streams = {name: _verified(folder, *entry) for name, entry in manifest.get("streams", {}).items()}
         return unpack(manifest["state"], {**tensors, **streams}), manifest["version"]
     except InputError:

@@ -98,7 +98,11 @@ class MultiStep(nn.Module):
         self._held_dims = batch_dims
         return {key: value.narrow(time, 0, ready) for key, value in spanned.items()}
 
+    def peek(self) -> Leaves:
+        """What `flush` would give, while the steps stay held."""
+        return self._span(self._held, self._held_dims) if self._held else {}
+
     def flush(self) -> Leaves:
         """The steps that `push` holds, spanning as far as they can, or {}. Call it before the envs are reset."""
-        held, self._held = self._held, {}
-        return self._span(held, self._held_dims) if held else {}
+        spanned, self._held = self.peek(), {}
+        return spanned

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,23 +13,26 @@ import numpy as np
 import torch
 
 from canter.data.files import State
-from canter.errors import InputError
+from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
 from canter.training.loop import tensorboard
 from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop
-from canter.training.loop.base import Loop
+from canter.training.loop.base import Loop, check_finite
 from canter.training.loop.driver import Driver, Progress, Watch, return_statistics
 from canter.training.loop.hardware import choose_threads
 from canter.training.loop.randomness import eval_seed, seed_everything
 from canter.training.runs import trust
 from canter.training.runs.config import Config, make_config
+from canter.training.runs.edits import as_trained, check_resumable
 from canter.training.runs.folder import RunFolder, check_unused
+from canter.training.runs.unused import warn_of_unused
 from canter.training.settings.base import AgentSettings, Settings, changed
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.sources.envs import EnvSource, GroupsError, name_of
 
 PathLike = str | os.PathLike[str]
+Hook = Callable[[Config], None] | None  # Called once a run has been put together, before it trains.
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,10 @@ def train(
     `env` is a name as on the command line, a function that makes a Gymnasium, PettingZoo or Canter env, or an
     env to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
     `callback` is given each row of metrics as it is logged, and ends training early by returning True.
+    An exception in it, in an env or in an evaluation is raised once the training so far has been saved.
     """
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function of a row of metrics, not a {type(callback).__name__}.")
     chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
 
     def watch(progress: Progress) -> bool:
@@ -75,7 +82,7 @@ def load(run: PathLike, *, best: bool = False) -> Any:
 
 @dataclass(frozen=True)
 class Saved:
-    """One checkpoint of a run."""
+    """One checkpoint of a run. `config` is the run's, with what built the policy as the checkpoint has it."""
 
     folder: RunFolder
     config: Config
@@ -85,7 +92,8 @@ class Saved:
     @classmethod
     def open(cls, run: PathLike, best: bool = False) -> "Saved":
         folder = RunFolder(run)
-        return cls(folder, folder.config(), *(folder.best() if best else folder.latest()))
+        config, (checkpoint, state) = folder.config(), folder.best() if best else folder.latest()
+        return cls(folder, as_trained(config, state, checkpoint), checkpoint, state)
 
     def agent(self) -> object:
         with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
@@ -101,7 +109,7 @@ class Saved:
         return eval_seed(self.config.settings.seed if given is None else given)
 
 
-def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None) -> Run:
+def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None, on_start: Hook = None) -> Run:
     if out is not None:
         check_unused(out)
     # The loop comes first, so that a run that cannot start leaves no folder behind.
@@ -114,14 +122,22 @@ def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None)
             config = config.for_groups()
             loop = stack.enter_context(started(config, env))
         folder = RunFolder.create(out, config)
+        warn_of_unused(config, loop.policies.values(), loop.pool.size if loop.pool else 1)
         with folder.locked():
+            if on_start is not None:
+                on_start(config)
             return Run(folder.path, Driver(loop, folder, watch).run())
 
 
-def resume(run: PathLike, *, env: EnvSource | None = None, watch: Watch = None, **changes: object) -> Run:
-    """Carry on from a run's latest checkpoint. `changes` may set `steps` and `device`, among others."""
+def resume(
+    run: PathLike, *, env: EnvSource | None = None, watch: Watch = None, on_start: Hook = None, **changes: object
+) -> Run:
+    """Carry on from a run's latest checkpoint. `changes` may set `steps` and `device`, among others.
+
+    They and `env` replace the run's own, for later commands too.
+    """
     folder = RunFolder(run)
-    config = _reopened(folder, changes)
+    config = reopened(folder, changes, env)
     config.settings.check()
     # A cluster answers with pickles, so joining one is like running its code.
     cluster = config.settings.ray if isinstance(config.settings, AgentSettings) else ""
@@ -135,11 +151,19 @@ def resume(run: PathLike, *, env: EnvSource | None = None, watch: Watch = None, 
         saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
         if saved is not None and "steps" in changes and config.settings.steps < saved[1]["steps"]:
             raise InputError(f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that.")
+        if saved is not None:
+            check_resumable(config, saved[1], saved[0])
         with started(config, _source(env, config, folder)) as loop:
             driver = Driver(loop, folder, watch)
             if saved is not None:
                 driver.restore(*saved)
+                del saved  # Its large tensors map their file, which Windows could then not remove.
+            if loop.steps >= config.settings.steps and folder.summary() is not None:
+                taken = f"{folder.path} has taken its {config.settings.steps:,} steps, so it trains no further."
+                warnings.warn(f"{taken} For more, give a larger --steps.", stacklevel=2)
             folder.write_config(config)
+            if on_start is not None:
+                on_start(config)
             return Run(folder.path, driver.run())
 
 
@@ -156,15 +180,23 @@ def evaluate(
     if episodes < 1:
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best)
-    settings, state = _reopened(saved.folder, changes).settings, saved.state["trainer"]
-    with _as_set(settings, saved.config.env):
+    settings, state = _changed(saved.config, saved.folder, changes).settings, saved.state["trainer"]
+    with as_set(settings, saved.config.env):
         returns = evaluate_saved(saved.config.entry, saved.source(env), settings, state, episodes, saved.seed(seed))
-        return {"steps": saved.state["steps"], **return_statistics(returns)}
+    if not returns:
+        raise CanterError(f"No episode began within eval_max_steps = {settings.eval_max_steps}, so there is no return.")
+    check_finite({"eval_return": sum(returns, 0.0)}, saved.state["steps"])
+    return {"steps": saved.state["steps"], **return_statistics(returns)}
 
 
-def _reopened(folder: RunFolder, changes: State) -> Config:
-    """A run's configuration with the user's changes. Any reward in it is safe to call."""
-    config = folder.config()
+def reopened(folder: RunFolder, changes: State, env: EnvSource | None) -> Config:
+    """A run's configuration with the user's changes, and the name of any other env."""
+    config = _changed(folder.config(), folder, changes)
+    return config if env is None else config.with_env(name_of(env))
+
+
+def _changed(config: Config, folder: RunFolder, changes: State) -> Config:
+    """Any reward in the result is safe to call."""
     if isinstance(config.settings, GRPOSettings):
         if "reward" not in changes:
             trust.check_reward(config.settings.reward, folder.path)
@@ -183,7 +215,7 @@ def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSo
 
 
 @contextlib.contextmanager
-def _as_set(settings: Settings, env: object) -> Iterator[None]:
+def as_set(settings: Settings, env: object) -> Iterator[None]:
     """With the settings' threads, and with or without graphs."""
     before = torch.get_num_threads()
     torch.set_num_threads(choose_threads(settings, env))
@@ -199,7 +231,7 @@ def started(config: Config, env: EnvSource) -> Iterator[Loop]:
     """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
-    with _as_set(config.settings, env):
+    with as_set(config.settings, env):
         seed_everything(config.settings.seed)
         with open_loop(config.entry, env, config.settings) as loop:
             yield loop

@@ -274,7 +274,7 @@ class ReplayBuffer:
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Save the rows and the sampler's state in the folder `path`. An earlier save stands until this is whole."""
         with self._lock:
-            saving.save(Path(path), self.storage, self.sampler, self._settings())
+            saving.write(Path(path), saving.describe(self.storage, self.sampler, self._settings()))
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Replace everything with the save in `path`, from a storage of this size. Another sampler starts afresh."""

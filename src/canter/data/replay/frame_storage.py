@@ -45,6 +45,10 @@ class _Pool:
                 return places.reshape(stacks.shape[:2])
             self._grow(len(self._frames) * 3 // 2)
 
+    def retain(self, places: np.ndarray) -> None:
+        """Count one more user for each of `places`, which are in use."""
+        np.add.at(self._table[:, frames.USERS], places.reshape(-1), 1)
+
     def release(self, places: np.ndarray) -> None:
         frames.release(self._table, self._heads, places.reshape(-1))
 
@@ -151,6 +155,6 @@ class FrameStackStorage(LazyTensorStorage):
 
     def restore(self, state: State, write_count: int) -> None:
         super().restore(state, write_count)
-        for root, path in state["frames"].items():
+        for root, path in state.get("frames", {}).items():
             stacks = [key for key, pool in self._pools.items() if pool is self._pools[root]]
             self._pools[root].restore(path, np.concatenate([self._arrays[key][: len(self)] for key in stacks], None))

@@ -1,4 +1,4 @@
-"""A buffer on disk: a `files.save_state` folder, whose rows are in streams."""
+"""A buffer on disk: a `files.save_state` folder, whose rows are in streams, or in logs that other saves share."""
 
 import copy
 from pathlib import Path
@@ -6,16 +6,20 @@ from pathlib import Path
 import torch
 
 from canter.data.files import State, check_kind, load_state, save_state
+from canter.data.replay import segments
 from canter.data.replay.frame_storage import FrameStackStorage
 from canter.data.replay.list_storage import CompressedListStorage, ListStorage
+from canter.data.replay.logs import Log
 from canter.data.replay.prioritized import PrioritizedSampler
+from canter.data.replay.priority_log import PriorityLog
 from canter.data.replay.samplers import RandomSampler, Sampler, SamplerWithoutReplacement
 from canter.data.replay.slices import SliceSampler
 from canter.data.replay.storage import UNBOUNDED, Storage
 from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
 from canter.errors import InputError
 
-_KIND, _VERSION = "replay buffer", 1
+_KIND = "replay buffer"
+_WHOLE, _SHARED = 1, 2  # Versions. The second adds a form, so a save of the first is one of the second as it stands.
 _SAVED_ALIKE = {"LazyTensorStorage", "LazyMemmapStorage"}
 # The arguments that make an empty part like a saved one, on the CPU.
 _SETTINGS: dict[type, tuple[str, ...]] = {
@@ -40,20 +44,24 @@ def _described(part: Storage | Sampler) -> State:
     return {"class": kind.__name__, "settings": settings}
 
 
-def save(folder: Path, storage: Storage, sampler: Sampler, buffer: State) -> None:
-    check_kind(folder, _KIND)
-    state = {
+def describe(storage: Storage, sampler: Sampler, buffer: State) -> State:
+    """What to save. Rows are not read until it is written."""
+    return {
         "buffer": buffer,
         "write_count": storage.write_count,
         "counter": int(sampler.counter),
         "storage": {**_described(storage), "state": storage.snapshot()},
         "sampler": {**_described(sampler), "state": sampler.snapshot()},
     }
-    save_state(folder, state, kind=_KIND, version=_VERSION)
+
+
+def write(folder: Path, state: State) -> None:
+    check_kind(folder, _KIND)
+    save_state(folder, state, kind=_KIND, version=_SHARED if "store" in state else _WHOLE)
 
 
 def read(folder: Path) -> State:
-    return load_state(folder, kind=_KIND, version=_VERSION)
+    return load_state(folder, kind=_KIND, version=_SHARED)
 
 
 def empty_parts(state: State, device: torch.device | str | None) -> tuple[Storage, Sampler]:
@@ -74,8 +82,32 @@ def restore(folder: Path, state: State, storage: Storage, sampler: Sampler) -> N
         )
     new_storage, new_sampler = copy.copy(storage), copy.copy(sampler)
     new_storage.restore(saved["state"], state["write_count"])
+    sampling = state["sampler"]["state"]
+    if "store" in state:
+        sampling = _read_shared(folder, state, new_storage)
     new_sampler.attach(new_storage, state["counter"], sampler.compilable)
     alike = state["sampler"]["class"] == _described(sampler)["class"]
-    new_sampler.restore(state["sampler"]["state"] if alike else None)
+    new_sampler.restore(sampling if alike else None)
     vars(storage).update(vars(new_storage))
     vars(sampler).update(vars(new_sampler), storage=storage)
+
+
+def _read_shared(folder: Path, state: State, storage: Storage) -> object:
+    """Fill a storage from a journal's logs. Returns the sampler's state."""
+    store, sampling = (folder / state["store"]).resolve(), state["sampler"]["state"]
+    if state["logs"] and not store.is_dir():
+        raise InputError(
+            f"The replay buffer in {folder} has its rows in {store}, which is missing. Copy a run's checkpoints "
+            "folder whole, or make a buffer that stands alone with load_buffer(path).dumps(folder)."
+        )
+    try:
+        for log in state["logs"]:
+            Log(*log).check(store)
+        assert isinstance(storage, LazyTensorStorage)
+        segments.read(segments.Segment.all_in(state), storage, store)
+        if state["priorities"] is None:
+            return sampling
+        masses = PriorityLog(*(Log(*log) for log in state["priorities"])).read(len(storage), store)
+    except (ValueError, IndexError) as error:
+        raise InputError(f"The replay buffer in {folder} is damaged: in {store}, {error}.") from error
+    return {**sampling, "masses": torch.from_numpy(masses)}

@@ -227,11 +227,11 @@ class LazyTensorStorage(Storage):
         fields = {key: Field(shape, dtype and DTYPES[dtype]) for key, (shape, dtype) in state["fields"].items()}
         self._lay_out(fields, Form(*state["form"]), state["envs"])
         self._start_clock(self._home, write_count)
-        for key in self._stored(fields):
+        for key, column in state["columns"].items():  # A journal's save has its tensors elsewhere.
             if key in self._tensors:
-                read_into(state["columns"][key], self._tensors[key][: len(self)])
+                read_into(column, self._tensors[key][: len(self)])
             else:
-                self._arrays[key][: len(self)] = state["columns"][key]
+                self._arrays[key][: len(self)] = column
 
 
 class LazyMemmapStorage(LazyTensorStorage):

@@ -103,6 +103,10 @@ class StepLearner(Learner[S]):
         return {}
 
 
+def has_stepped(optimizer: FlatAdam) -> bool:
+    return any(bool(state["step"]) for state in optimizer.state.values() if state)
+
+
 def losses_in(terms: Mapping[str, Tensor]) -> list[Tensor]:
     return [term for name, term in terms.items() if name.startswith("loss")]
 

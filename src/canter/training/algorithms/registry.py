@@ -1,5 +1,6 @@
 """The algorithms that can be trained by name: Canter's own, and those that users' packages add."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -65,6 +66,12 @@ def _register_installed() -> None:
 
 def algorithms() -> list[Algorithm]:
     return list(_registered)
+
+
+def built_in_settings() -> set[str]:
+    """The names of all the settings of Canter's own algorithms."""
+    own = [entry for entry in _registered if entry.name in _BUILT_IN]
+    return {field.name for entry in own for field in dataclasses.fields(entry.settings)}
 
 
 def summaries() -> dict[str, str]:

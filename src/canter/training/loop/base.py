@@ -18,9 +18,12 @@ from canter.data.keys import Key
 from canter.errors import DivergedError
 from canter.training.agents.policy import Policy
 from canter.training.settings.base import Settings
+from canter.training.sources.pool import Pool
 
 LOG_ROWS = 200  # About how many rows a run logs.
 ALONE = ""  # The name of the policy or learner of an env that has no groups.
+REPLAY = "replay"  # A checkpoint's folder for its buffer.
+ROWS = "rows"  # Beside the checkpoints, the folder of the rows that their buffers share.
 
 
 @dataclass
@@ -43,11 +46,17 @@ class Stage(Protocol):
 
 
 class Loop:
-    """All the state of a training run. `steps` counts toward `settings.steps`, and grows with every iteration."""
+    """All the state of a training run. `steps` counts toward `settings.steps`, and grows with every iteration.
+
+    `is_whole` is False from the start of an update to its end. After an exception, it says whether to save.
+    """
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.device, self.steps = settings, device, 0
         self.seconds: dict[str, float] = defaultdict(float)
+        self.is_whole = True
+        self.policies: Mapping[str, Policy] = {}  # By the names of their groups.
+        self.pool: Pool | None = None  # The envs that it collects from.
 
     def iterate(self) -> Report:
         """Do a short piece of training. Checkpoints and Ctrl-C wait for it to end."""
@@ -66,6 +75,10 @@ class Loop:
 
     def save_files(self, checkpoint: Path) -> None:
         """Write what has a format of its own, such as a replay buffer, into a checkpoint's folder."""
+
+    def why_untrained(self) -> str:
+        """The reason, if no update has been made."""
+        return ""
 
     def finish(self, run: Path) -> None:
         """Write any final product into the run folder."""

@@ -1,16 +1,14 @@
-"""Running a loop to its end: logging, checkpoints, Ctrl-C and the final evaluation."""
+"""Running a loop to its end, or to a fault or a signal: logging, checkpoints and evaluation."""
 
 import contextlib
 import math
-import signal
 import statistics
-import threading
 import time
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Protocol
 
 import numpy as np
@@ -18,7 +16,9 @@ import numpy as np
 from canter.data.files import State
 from canter.errors import DivergedError
 from canter.training.loop.base import LOG_ROWS, Loop, check_finite
+from canter.training.loop.finite import check_state
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
+from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.loop.tensorboard import TensorBoardLog
 
 _LOG_SECONDS = 30.0  # The longest wait for one.
@@ -41,35 +41,15 @@ class Folder(Protocol):
 
     path: Path
 
+    @property
+    def algorithm(self) -> str: ...
+    def standing_best(self, noted: State | None) -> State | None: ...
     def save_checkpoint(self, step: int, state: State, save_more: Callable[[Path], None]) -> None: ...
     def checkpoints(self) -> list[Path]: ...
     def log(self, metrics: dict[str, float]) -> None: ...
     def rewind(self, step: int) -> None: ...
     def write_summary(self, summary: State) -> None: ...
     def drop_summary(self) -> None: ...
-
-
-class Interrupted(KeyboardInterrupt):
-    """Training was told to stop, and has saved."""
-
-
-@contextlib.contextmanager
-def _deferred_stop() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into a flag, so that it cannot land in the middle of an update."""
-    stop = threading.Event()
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def return_statistics(returns: list[float]) -> State:
@@ -94,20 +74,23 @@ class Driver:
     def save(self) -> None:
         loop = self.loop
         state = {
+            "algorithm": self.folder.algorithm,
+            "settings": dict(vars(self.settings)),
             "steps": loop.steps,
             "train_seconds": self.train_seconds,
             "episodes": self.episodes,
             "recent_returns": list(self.recent),
             "best": self.best,
             "random": random_state(loop.device),
-            "trainer": loop.state_dict(),
+            "trainer": (trainer := loop.state_dict()),
         }
         with loop.timing("save"):
+            check_state(trainer, loop.steps)
             self.folder.save_checkpoint(loop.steps, state, loop.save_files)
 
     def restore(self, checkpoint: Path, state: State) -> None:
         self.loop.steps, self.train_seconds = state["steps"], state["train_seconds"]
-        self.episodes, self.best = state["episodes"], state["best"]
+        self.episodes, self.best = state["episodes"], self.folder.standing_best(state["best"])
         self.recent.extend(state["recent_returns"])
         self.loop.load_state_dict(state["trainer"], checkpoint)
         restore_random_state(state["random"], self.loop.device)
@@ -115,8 +98,8 @@ class Driver:
 
     def run(self) -> State:
         """Train, save and evaluate. Returns the summary."""
-        loop = self.loop
-        with _deferred_stop() as stop, contextlib.ExitStack() as stack:
+        loop, stop = self.loop, Stop()
+        with stop.listening(), contextlib.ExitStack() as stack:
             self.save()
             if loop.steps < self.settings.steps:
                 self.folder.drop_summary()
@@ -124,17 +107,50 @@ class Driver:
                 self._board = stack.enter_context(contextlib.closing(TensorBoardLog(self.folder.path, loop.steps)))
             try:
                 self._train(stop)
-            except DivergedError as error:
-                raise DivergedError(f"{error} The last good checkpoint is {self.folder.checkpoints()[-1]}.") from None
-            self.save()
-        if stop.is_set():
-            raise Interrupted(f"Saved at step {loop.steps}. Carry on with: canter resume {self.folder.path}")
+                self.save()
+            except BaseException as error:
+                if stop.forced:
+                    raise
+                saved = self._rescue()
+                if isinstance(error, DivergedError):
+                    last = self.folder.checkpoints()[-1]
+                    raise DivergedError(f"{error} The last good checkpoint is {last}.") from None
+                # A signal to every process of a run fells its workers and simulators too.
+                if not (saved and stop.asked):
+                    self._note(error, saved)
+                    raise
+        if stop.asked:
+            raise Interrupted(loop.steps, self.folder.path)
         loop.finish(self.folder.path)
         summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **return_statistics(self._play())}
         if self.best is not None:
             summary.update(best_step=self.best["step"], best_return_mean=self.best["return"])
+        if reason := loop.why_untrained():
+            summary["untrained"] = reason
+            warnings.warn(f"No update was made, so the agent is untrained: {reason}.", stacklevel=2)
         self.folder.write_summary(summary)
         return summary
+
+    def _rescue(self) -> bool:
+        """Save after an exception, unless that left an update half made. Returns whether it did."""
+        if not self.loop.is_whole:
+            return False
+        if self.loop.pool is not None:
+            self.loop.pool.abandon()
+        try:
+            self.save()
+        except Exception:  # The first exception is the one to raise.
+            return False
+        return True
+
+    def _note(self, error: BaseException, saved: bool) -> None:
+        last = str(self.folder.checkpoints()[-1])
+        if saved:
+            note = str(Interrupted(self.loop.steps, self.folder.path))
+        else:
+            note = f"Training could not be saved as it stood. The last good checkpoint is {last}."
+        if last not in str(error):
+            vars(error).setdefault("__notes__", []).append(note)  # As `add_note` does from Python 3.11.
 
     def _play(self) -> list[float]:
         episodes = self.settings.eval_episodes
@@ -142,10 +158,10 @@ class Driver:
         check_finite({"eval_return": sum(returns, 0.0)}, self.loop.steps)
         return returns
 
-    def _train(self, stop: threading.Event) -> None:
+    def _train(self, stop: Stop) -> None:
         loop, total, interval = self.loop, self.settings.steps, self.settings.eval_every
         saved_at = logged_at = time.monotonic()
-        while loop.steps < total and not stop.is_set():
+        while loop.steps < total and not stop.asked:
             start, before = time.monotonic(), loop.steps
             report = loop.iterate()
             now, step = time.monotonic(), loop.steps
@@ -153,7 +169,8 @@ class Driver:
             self.episodes += len(report.returns)
             self.recent.extend(report.returns)
             self._unlogged += report.returns
-            scores = self._evaluate() if interval and (step // interval > before // interval or step >= total) else {}
+            due = interval and (step // interval > before // interval or step >= total)
+            scores = self._evaluate(stop) if due and not stop.asked else {}
             row = None
             if scores or step * LOG_ROWS // total > before * LOG_ROWS // total or now - logged_at > _LOG_SECONDS:
                 row, logged_at = self._log({**report.metrics, **scores}), now
@@ -165,8 +182,8 @@ class Driver:
                 if self.watch(Progress(self.folder.path, step, total, recent, dict(loop.seconds), row)) is True:
                     break
 
-    def _evaluate(self) -> dict[str, float]:
-        with self.loop.timing("evaluate"):
+    def _evaluate(self, stop: Stop) -> dict[str, float]:
+        with self.loop.timing("evaluate"), stop.at_once():
             returns = self._play()
         if not returns:
             return {}

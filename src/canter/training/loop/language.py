@@ -11,12 +11,13 @@ import torch
 from safetensors import SafetensorError
 from torch.utils.data import DataLoader
 
-from canter.data.files import State, sync
+from canter.data.files import State, publish
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
 from canter.llm.loading import quietly
 from canter.training.agents.weights import Weights
 from canter.training.algorithms.grpo import GRPO, precision
+from canter.training.algorithms.learner import has_stepped
 from canter.training.loop.base import Loop, Report, check_finite
 from canter.training.loop.hardware import choose_device
 from canter.training.settings.grpo import GRPOSettings
@@ -39,11 +40,13 @@ class LanguageLoop(Loop):
         loader = DataLoader(prompts, None, shuffle=True, generator=order, collate_fn=lambda item: item)
         self.env = prompts.env(loader, settings.prompts_per_step, settings.group_size)
         self.learner = kind(self.policy, settings)
+        self._place: State | None = None  # In the prompts, before a step that has not ended.
 
     def iterate(self) -> Report:
-        settings = self.settings
+        settings, self._place = self.settings, self.env.state_dict()
         with self.timing("generate"), precision(self.policy, settings), set_exploration_type(ExplorationType.RANDOM):
             batch = self.learner.loss.prepare(self.env.rollout(1, self.policy)[:, 0])
+        check_finite({"reward": batch["next", "reward"]}, self.steps)
         informative = batch["advantage"].reshape(-1, settings.group_size).any(1)
         metrics = {
             "reply_tokens": batch["token_count"][0].item() / len(batch),
@@ -53,18 +56,24 @@ class LanguageLoop(Loop):
         # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
         needed = informative | bool(settings.kl_coeff or settings.entropy_coeff)
         rows = needed.repeat_interleave(settings.group_size).nonzero()[:, 0].tolist()
+        self.is_whole = False
         with self.timing("update"):
             for _ in range(settings.epochs if rows else 0):
                 check_finite(terms := self.learner.update(batch, rows), self.steps)
                 metrics.update(terms)
         self.steps += 1
+        self.is_whole, self._place = True, None
         return Report(metrics, batch["next", "reward"].flatten().tolist())
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
         return _reply_greedily(self.eval_prompts, episodes, seed)
 
     def state_dict(self) -> State:
-        place = {"model": self.source, "prompts_crc32": self.prompts.digest, "env": self.env.state_dict()}
+        place = {
+            "model": self.source,
+            "prompts_crc32": self.prompts.digest,
+            "env": self._place or self.env.state_dict(),
+        }
         return place | self.learner.state_dict(trained=self.steps > 0)
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
@@ -74,6 +83,11 @@ class LanguageLoop(Loop):
             )
         self.learner.load_state_dict(state)
         self.env.load_state_dict(state["env"])
+
+    def why_untrained(self) -> str:
+        if has_stepped(self.learner.optimizer):
+            return ""
+        return "all the replies to each prompt got the same reward, which gives no gradient"
 
     def finish(self, run: Path) -> None:
         """Write model/, whole, and for LoRA also adapter/."""
@@ -125,7 +139,7 @@ def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
             for write in writers:
                 write(scratch)
         for path in scratch.rglob("*"):
-            sync(path)
+            publish(path)
         if folder.exists():
             folder.rename(old)
         scratch.rename(folder)

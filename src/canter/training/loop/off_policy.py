@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from canter.collectors import Collector
 from canter.data.columns import Row
 from canter.data.files import State
+from canter.errors import InputError
 from canter.training.agents.task import DONE
 from canter.training.algorithms.learner import StepLearner
-from canter.training.loop.base import ALONE, LOG_ROWS, Loop, Report
+from canter.training.loop.base import ALONE, LOG_ROWS, REPLAY, ROWS, Loop, Report
 from canter.training.loop.envs import Envs, on_device
 from canter.training.loop.updates import Updates
 from canter.training.settings.base import AgentSettings
@@ -27,12 +29,13 @@ class OffPolicyLoop(Loop):
     def __init__(self, envs: Envs, learner: StepLearner[AgentSettings], settings: OffPolicySettings) -> None:
         super().__init__(settings, learner.device)
         self.envs, self.learner, policy = envs, learner, learner.policy
+        self.policies, self.pool = {ALONE: policy}, envs.pool
         self.replay = OnlineReplay(envs.task, envs.reward_key, settings, self.device)
         self.updates = Updates(learner, self.replay)
         self._observe = learner.captured(policy.observe, on_gpu=False)
         seen = zip(envs.task.observation_keys, envs.task.observation_specs, strict=True)
         self._observed = dict(seen) if policy.encoder.normalize else {}
-        envs.start({ALONE: policy}, settings.rollout_steps, settings.warmup_steps)
+        envs.start(self.policies, settings.rollout_steps, settings.warmup_steps)
 
     def iterate(self) -> Report:
         updates, collector = self.updates.count, self.envs.pool.collector
@@ -45,21 +48,25 @@ class OffPolicyLoop(Loop):
         else:
             with self.timing("collect"):
                 batch, returns = self.envs.next_batch(self.steps)
+            self.is_whole = False
             with self.timing("replay"):
                 self.replay.store(batch)
             self._learn(batch[DONE].size, {key: batch[key] for key in self._observed})
-        return Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, returns)
+        self.is_whole = False  # Until the losses are seen to be finite.
+        report = Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, returns)
+        self.is_whole = True
+        return report
 
     def _learn(self, steps: int, observations: Row) -> None:
         """Follow up on `steps` more steps, which are in replay."""
-        settings, start = self.settings, time.perf_counter()
+        settings, start, remaining = self.settings, time.perf_counter(), self.remaining
         self.steps += steps
         if observations:
             self._observe(on_device(observations, self.device))
         self.replay.anneal(self.steps / settings.steps)
         self.learner.advance(self.steps - steps, self.steps)
         if self.replay.buffer.storage.has_rows:
-            self.learner.anneal(self.remaining)
+            self.learner.anneal(remaining)
             with torch.enable_grad():
                 self.updates.take(
                     int((self.steps - settings.warmup_steps) * settings.updates_per_step) - self.updates.count
@@ -78,8 +85,10 @@ class OffPolicyLoop(Loop):
         rounds = min(rounds, math.ceil(_MOST_ROUNDS / max(envs * settings.updates_per_step, 1)))
 
         def learn_from(row: Row, following: Row) -> None:
+            self.is_whole = False
             self.replay.store_step(row, following)
             self._learn(envs, {key: row[at] for key, at in self._observed.items()})
+            self.is_whole = True
 
         with self.timing("collect"):
             returns = self.envs.account_for(collector.step_by_step(rounds, learn_from), self.steps)
@@ -87,18 +96,40 @@ class OffPolicyLoop(Loop):
         return returns
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        return self.envs.evaluate({ALONE: self.learner.policy}, episodes, seed)
+        return self.envs.evaluate(self.policies, episodes, seed)
+
+    def why_untrained(self) -> str:
+        settings = self.settings
+        if self.updates.count:
+            return ""
+        if self.steps <= settings.warmup_steps:
+            return f"the run ended within its warm-up (warmup_steps = {settings.warmup_steps})"
+        if not self.replay.buffer.storage.has_rows:
+            return f"no env has taken n_steps = {settings.n_steps} steps"
+        return f"the steps after the warm-up earn none at updates_per_step = {settings.updates_per_step:g}"
 
     def state_dict(self) -> State:
         counters = {"collector": self.envs.pool.collector.counters(), "updates": self.updates.count}
-        return {**self.envs.state_dict(), **self.learner.state_dict(), **counters}
+        return {**self.envs.state_dict(), **self.learner.state_dict(), **counters, "pending": self.replay.pending()}
 
     def save_files(self, checkpoint: Path) -> None:
-        self.replay.buffer.dumps(checkpoint / "replay")
+        self.replay.save(checkpoint / REPLAY, checkpoint.parent / ROWS)
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
         self.envs.load_state_dict(state, self.steps)
         self.envs.pool.collector.load_counters(state["collector"])
         self.learner.load_state_dict(state)
         self.updates.count = state["updates"]
-        self.replay.buffer.loads(checkpoint / "replay")
+        if (checkpoint / REPLAY).exists():
+            self.replay.load(checkpoint / REPLAY)
+        else:
+            message = "has no replay buffer, which only the latest two keep. Training goes on with an empty one."
+            warnings.warn(f"{checkpoint} {message}", stacklevel=2)
+        if state["pending"]:  # Their episodes are over, so they span as far as they can.
+            self.replay.extend(state["pending"])
+        storage, envs = self.replay.buffer.storage, self.envs.pool.size
+        if storage.has_rows and storage.envs != envs:
+            raise InputError(
+                f"The replay buffer holds the steps of {storage.envs} envs, and the run now has {envs}. "
+                "Keep num_envs as it was, with a number of workers that share as many."
+            )

@@ -20,20 +20,23 @@ class OfflineLoop(Loop):
     ) -> None:
         super().__init__(settings, learner.device)
         self.stage, self.learner, self._fingerprint = stage, learner, fingerprint(dataset)
+        self.policies = {ALONE: learner.policy}
         self.updates = Updates(learner, learner.study(dataset))
 
     def iterate(self) -> Report:
         count = min(self.learner.round_size, self.settings.steps - self.steps)
+        self.is_whole = False
         with self.timing("update"):
             self.learner.anneal(self.remaining)
             self.updates.take(count)
             self.steps += count
             metrics = self.updates.metrics(self.steps)
             check_finite(reviewed := self.learner.review(), self.steps)
+        self.is_whole = True
         return Report(metrics | reviewed)
 
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        return self.stage.evaluate({ALONE: self.learner.policy}, episodes, seed)
+        return self.stage.evaluate(self.policies, episodes, seed)
 
     def state_dict(self) -> State:
         own = {"dataset": self._fingerprint, "updates": self.updates.count}

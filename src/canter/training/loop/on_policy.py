@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from canter.data.files import State
+from canter.training.algorithms.learner import has_stepped
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
 from canter.training.loop.base import ALONE, Loop, Report, check_finite
 from canter.training.loop.envs import Envs
@@ -19,14 +20,15 @@ class OnPolicyLoop(Loop):
         self, envs: Envs | Groups, learners: Mapping[str, OnPolicyLearner[OnPolicySettings]], settings: OnPolicySettings
     ) -> None:
         super().__init__(settings, next(iter(learners.values())).device)
-        self.envs, self.learners = envs, learners
-        self._policies = {name: learner.policy for name, learner in learners.items()}
-        envs.start(self._policies, settings.rollout_steps)
+        self.envs, self.learners, self.pool = envs, learners, envs.pool
+        self.policies = {name: learner.policy for name, learner in learners.items()}
+        envs.start(self.policies, settings.rollout_steps)
 
     def iterate(self) -> Report:
         remaining = self.remaining
         with self.timing("collect"):
             experience = self.envs.collect(self.steps)
+        self.is_whole = False
         self.steps += experience.steps
         report = Report(experience.metrics)
         for name, batch in experience.batches.items():
@@ -41,10 +43,16 @@ class OnPolicyLoop(Loop):
                 metrics = {f"{name}/{metric}": value for metric, value in metrics.items()}
             report.metrics.update(metrics)
             report.returns += returns
+        self.is_whole = True
         return report
 
+    def why_untrained(self) -> str:
+        if any(has_stepped(learner.optimizer) for learner in self.learners.values()):
+            return ""
+        return "no agent has completed a step to learn from"
+
     def evaluate(self, episodes: int, seed: int) -> list[float]:
-        return self.envs.evaluate(self._policies, episodes, seed)
+        return self.envs.evaluate(self.policies, episodes, seed)
 
     def state_dict(self) -> State:
         state = self.envs.state_dict()

@@ -32,16 +32,30 @@ class Config:
     """`env` is empty for an env that was passed as an object and has no name to find it by.
 
     Only calling a function shows whether its env is PettingZoo's. If so, `for_groups` gives the configuration to use.
+    `given` names the settings that the user chose for a new run, rather than left to the preset.
     """
 
     algorithm: str
     env: str
     settings: Settings
     for_groups: Callable[[], "Config"] | None = dataclasses.field(default=None, compare=False, repr=False)
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @property
     def entry(self) -> Algorithm:
         return find_algorithm(self.algorithm, self.env)
+
+    def with_seed(self, seed: int) -> "Config":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, seed=seed))
+
+    def with_env(self, env: str) -> "Config":
+        """On another env of the same kind."""
+        unmarked = self.env.startswith(ZOO) and _may_be_pettingzoo(env)
+        moved = dataclasses.replace(self, env=ZOO + env if unmarked else env)
+        if moved.entry != self.entry:
+            own = self.env or "of one agent"
+            raise InputError(f"{env or 'The env given'} is another kind of env than the run's, {own}.")
+        return moved
 
     def as_toml(self) -> str:
         entries = {
@@ -90,14 +104,17 @@ def make_config(
     if _may_be_pettingzoo(env) and asks_for_groups(algorithm, [*values, *overrides]):
         env = ZOO + env
     defaults = find_algorithm(algorithm, env).settings()
-    settings = changed(defaults, preset_values(algorithm, env, preset))
+    settings = usual = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
     settings = changed(settings, overrides)
     settings.check()
     for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
-    return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None)
+    # A run's own config.toml names every setting, so of a file's only those that change anything count.
+    given = {name for name, value in vars(settings).items() if value != getattr(usual, name)}
+    given.update(map(canonical, overrides))
+    return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None, frozenset(given))
 
 
 def _may_be_pettingzoo(env: str) -> bool:

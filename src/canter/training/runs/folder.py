@@ -1,26 +1,33 @@
 """The run folder: config.toml, metrics.jsonl, checkpoints/ and summary.json."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
-from canter.data.files import State, load_versioned_state, save_state, sync, write_text
-from canter.errors import InputError
+from canter.data.files import State, load_entry, load_versioned_state, save_state, sync, usual_mode, write_text
+from canter.data.replay.journal import sweep
+from canter.errors import DivergedError, InputError
+from canter.training.loop.base import REPLAY, ROWS
+from canter.training.loop.finite import check_weights
 from canter.training.runs.config import Config, read_config
 from canter.training.runs.migrations import CHECKPOINT_FORMAT, migrate
 
 _KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
+# These are only ever copied into networks and optimisers, and a language model's would not fit in memory twice.
+_MAPPED = ("state/trainer/weights/", "state/trainer/optimizer/")
 
 
 def check_unused(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        hint = f", or carry on with: canter resume {path}" if (path / "config.toml").exists() else ""
+        hint = f", or carry on with: canter resume {path}" if (path / "config.toml").exists() or seeds_in(path) else ""
         raise InputError(f"{path} is not an empty folder, and will not be overwritten. Choose another{hint}.")
 
 
@@ -38,6 +45,12 @@ def runs_in(path: Path) -> list[Path]:
     if (path / "config.toml").is_file():
         return [path]
     return sorted(file.parent for pattern in ("*", "*/seed-*") for file in path.glob(f"{pattern}/config.toml"))
+
+
+def seeds_in(path: Path) -> list[Path]:
+    """The runs in a folder of seeds, by seed. A run itself has none."""
+    found = [] if (path / "config.toml").exists() else [file.parent for file in path.glob("seed-*/config.toml")]
+    return sorted((run for run in found if run.name[5:].isdigit()), key=lambda run: int(run.name[5:]))
 
 
 def new_folder(config: Config) -> Path:
@@ -58,7 +71,7 @@ def read_checkpoint(path: Path) -> State:
 
 
 def _read_as_saved(path: Path) -> tuple[State, int]:
-    return load_versioned_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT)
+    return load_versioned_state(path, kind="checkpoint", version=CHECKPOINT_FORMAT, mapped=_MAPPED)
 
 
 def _migrated(path: Path, state: State, version: int) -> State:
@@ -89,8 +102,20 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no config.toml.{hint}")
         return read_config(self.path / "config.toml")
 
+    @functools.cached_property
+    def algorithm(self) -> str:
+        return self.config().algorithm
+
     def write_config(self, config: Config) -> None:
         write_text(self.path / "config.toml", config.as_toml())
+        self.algorithm = config.algorithm
+
+    def summary(self) -> State | None:
+        """None unless the run has ended."""
+        try:
+            return json.loads((self.path / "summary.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
 
     def write_summary(self, summary: State) -> None:
         write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
@@ -103,7 +128,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep any other process from training in this folder. The lock dies with its holder."""
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+            held = filelock.FileLock(self.path / ".lock", mode=usual_mode(self.path)).acquire(timeout=0)
         except filelock.Timeout:
             raise InputError(f"Another process is training in {self.path}.") from None
         with held:
@@ -136,22 +161,42 @@ class RunFolder:
         found = self.checkpoints()
         if not found:
             raise InputError(f"{self.path} has no checkpoint.")
+        way_back = f" Remove that folder to go back to {found[-2].name}." if found[1:] else ""
         try:
             saved = _read_as_saved(found[-1])
         except InputError as error:
-            if len(found) == 1 or "Upgrade" in str(error):
+            if not way_back or "Upgrade" in str(error):
                 raise
-            raise InputError(f"{error} Remove that folder to go back to {found[-2].name}.") from error
-        return found[-1], _migrated(found[-1], *saved)
+            raise InputError(f"{error}{way_back}") from error
+        state = _migrated(found[-1], *saved)
+        try:  # The first release could save such weights.
+            check_weights(state["trainer"], state["steps"])
+        except DivergedError as error:
+            raise DivergedError(f"{found[-1]} cannot be used. {error}{way_back}") from None
+        return found[-1], state
 
     def best(self) -> tuple[Path, State]:
         """The folder and state of the checkpoint that did best in the evaluations during training."""
-        best = self.latest()[1]["best"]
-        if best is None:
+        # The latest names it, and need not be usable itself.
+        noted = next(iter(self._bests(self.checkpoints()[-1:])), None) or self.latest()[1]["best"]
+        if (best := self.standing_best(noted)) is None:
             asked = self.config().settings.eval_every
             cause = "has not been evaluated yet" if asked else "was trained without eval_every"
+            cause = f"lacks {self._checkpoint(noted['step'])}" if noted else cause
             raise InputError(f"{self.path} has no best checkpoint, since it {cause}.")
         return self._checkpoint(best["step"]), read_checkpoint(self._checkpoint(best["step"]))
+
+    def standing_best(self, noted: State | None) -> State | None:
+        """The step and return `noted` as the best or, if that checkpoint is gone, those of the best that is left."""
+        if noted is None or self._checkpoint(noted["step"]).exists():
+            return noted
+        left = [best for best in self._bests(self.checkpoints()) if self._checkpoint(best["step"]).exists()]
+        instead = f"That of step {left[-1]['step']} is the best that is left." if left else "No other was evaluated."
+        warnings.warn(f"The best checkpoint, {self._checkpoint(noted['step'])}, is gone. {instead}", stacklevel=2)
+        return left[-1] if left else None
+
+    def _bests(self, checkpoints: list[Path]) -> list[State]:
+        return [best for path in checkpoints if (best := load_entry(path, "best"))]
 
     def _checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:09d}"
@@ -168,12 +213,19 @@ class RunFolder:
             save_more(scratch)
             scratch.rename(final)
             sync(root)
+            with contextlib.suppress(OSError):  # On Windows a reader may hold one. It goes next time.
+                self._prune(scratch)
         except OSError as error:
             kept = f" {found[-1]} still stands." if (found := self.checkpoints()) else ""
             raise OSError(f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}") from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        best = state["best"] and self._checkpoint(state["best"]["step"])
-        for old in self.checkpoints()[:-_KEPT]:
-            if old != best:
-                shutil.rmtree(old.rename(scratch))
+            sweep(root / ROWS, [path / REPLAY for path in self.checkpoints()])
+
+    def _prune(self, scratch: Path) -> None:
+        """A run may go back to any of the latest checkpoints, so the best that each names stays, without its replay."""
+        found = self.checkpoints()
+        bests = {self._checkpoint(best["step"]) for best in self._bests(found[-_KEPT:])}
+        for old in found[:-_KEPT]:
+            if (spare := old / REPLAY if old in bests else old).exists():
+                shutil.rmtree(spare.rename(scratch))

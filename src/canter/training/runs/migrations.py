@@ -160,5 +160,11 @@ def _adam(old: State, trained: list[Tensors]) -> State:
     return new
 
 
-_STEPS: dict[int, Callable[[State, Config], State]] = {1: _name_weights}
+def _record_settings(state: State, config: Config) -> State:
+    """Format 2 to 3. Only config.toml knows what made such a checkpoint, which has no steps awaiting their returns."""
+    trainer = {**state["trainer"], "pending": {}} if "collector" in state["trainer"] else state["trainer"]
+    return {**state, "algorithm": config.algorithm, "settings": dict(vars(config.settings)), "trainer": trainer}
+
+
+_STEPS: dict[int, Callable[[State, Config], State]] = {1: _name_weights, 2: _record_settings}
 CHECKPOINT_FORMAT = max(_STEPS) + 1

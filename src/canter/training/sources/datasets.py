@@ -1,6 +1,7 @@
 """Reading a dataset, and checking it against the task that it is to teach."""
 
 import os
+import warnings
 import zlib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from canter.data import Bounded, Categorical, OneHot, Unbounded, load_buffer, read_minari
 from canter.data.datasets.unity.demo import Demo, read_demo, read_unity_demo
+from canter.data.files import load_entry
 from canter.data.keys import Leaves, leaves_of, nest
 from canter.data.specs import TensorSpec
 from canter.errors import InputError, suggest
@@ -18,6 +20,7 @@ from canter.training.settings.base import DatasetSettings
 from canter.training.settings.cloning import BCSettings
 
 _SLACK = 1e-3  # How far an action may lie outside its bounds, as a share of their width, for rounding.
+_GAMMA_SLACK = 2e-6  # A dataset holds powers of gamma as float32.
 
 
 def demo_in(settings: DatasetSettings) -> Demo | None:
@@ -34,7 +37,12 @@ def demo_in(settings: DatasetSettings) -> Demo | None:
 def load_dataset(settings: DatasetSettings, task: Task, demo: Demo | None = None) -> Leaves:
     """A saved buffer, Minari dataset or Unity recording, as a learner's batch of [rows, ...]."""
     if demo is None or not isinstance(settings, BCSettings):
-        return checked(_read(settings.dataset), task, settings.dataset)
+        batch = checked(data := _read(settings.dataset), task, settings.dataset)
+        if STEPS in batch and not isinstance(settings, BCSettings):
+            _check_gamma(
+                settings, batch[STEPS], data.get("gamma", None) if task.free_name("gamma") == "gamma" else None
+            )
+        return batch
     data = demo.transitions(settings.alignment)
     if not len(data):
         raise InputError(f"{settings.dataset} holds no transition.")
@@ -42,6 +50,30 @@ def load_dataset(settings: DatasetSettings, task: Task, demo: Demo | None = None
         if data[key].is_floating_point():  # The recorder stores what a heuristic gave, which may stray.
             data[key].clamp_(-1, 1)
     return checked(data, task, settings.dataset)
+
+
+def _check_gamma(settings: DatasetSettings, steps: Tensor, discounts: object) -> None:
+    """Rewards that were summed over several `steps` have a gamma in them. `MultiStep` notes it in its `discounts`."""
+    name, spanning = settings.dataset, steps > 1
+    if not spanning.any():
+        return
+    if isinstance(discounts, Tensor) and discounts.numel() == len(steps):
+        gammas = discounts.flatten()[spanning].double() ** (1 / steps[spanning].double())
+    elif (path := Path(name).expanduser()).is_dir() and (notes := load_entry(path, "notes")):  # A run's own replay.
+        gammas = torch.tensor([notes["gamma"]], dtype=torch.float64)
+    else:
+        told = f"The dataset {name} has rewards summed over several steps, and does not say with which gamma."
+        warnings.warn(f"{told} Unless it was {settings.gamma:g}, give that as --gamma.", stacklevel=2)
+        return
+    if ((gammas - settings.gamma).abs() > _GAMMA_SLACK).any():
+        low, high = (round(float(end), 6) for end in gammas.aminmax())
+        found, advice = f"gammas from {low:g} to {high:g}", "Make it with one gamma"
+        if high - low <= _GAMMA_SLACK:
+            found, advice = f"gamma = {high:g}", f"Give --gamma {high:g}"
+        raise InputError(
+            f"The dataset {name} has rewards summed over several steps with {found}, "
+            f"and this run has gamma = {settings.gamma:g}. {advice}, or use a dataset of single steps."
+        )
 
 
 def _read(name: str) -> TensorDictBase:

@@ -1,5 +1,6 @@
 """The envs that a run trains in: in this process, in workers, or on Ray."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -31,7 +32,11 @@ class Pool:
         self.env = self._make()
         self.size = self.env.batch_size.numel() * max(self._workers, 1)
         self._remote: MultiCollector | None = None
+        self._last_state: State = {}
+        self._last_shares: list[State] = []
+        self._abandoned = False
         if self._workers:
+            self._learns = any(not isinstance(value, dict) or value for value in self.env.state_dict().values())
             self.env.close()
 
     def start(self, policy: nn.Module, steps: int, random_frames: int = 0) -> None:
@@ -56,6 +61,7 @@ class Pool:
             timeout=settings.worker_timeout or None,
             restarts=settings.restarts,
         )
+        self._remote.follows_env_state |= self._learns  # A worker that has died cannot be asked.
 
     def seed(self, seed: int) -> None:
         if self._remote is None:
@@ -64,9 +70,26 @@ class Pool:
             self._remote.set_seed(seed)
 
     def state_dict(self) -> State:
+        if self._abandoned:
+            return self._last_state
         if self._remote is None:
-            return self.env.state_dict()
-        shares = member_states(self._remote.state_dict()["env"], self._workers)
+            self._last_state = self.env.state_dict()
+        else:
+            self._last_shares = member_states(self._remote.state_dict()["env"], self._workers)
+            self._last_state = self._joined(self._last_shares)
+        return self._last_state
+
+    def abandon(self) -> None:
+        """After a fault the envs may be gone or stuck, so `state_dict` gives the last state that is known of them."""
+        if self._remote is None:
+            with contextlib.suppress(Exception):
+                self.state_dict()
+        elif self._last_shares:
+            known = zip(self._remote._known_env_states(), self._last_shares, strict=True)
+            self._last_state = self._joined([asked if sent is None else sent for sent, asked in known])
+        self._abandoned = True
+
+    def _joined(self, shares: list[State]) -> State:
         if not isinstance(self.env, SerialEnv):
             return shares[0]
         states = [state for share in shares for state in member_states(share, self.env.num_workers)]

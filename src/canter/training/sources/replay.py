@@ -1,5 +1,6 @@
 """Where a learner's batches are drawn from: a replay buffer that envs add to, or one that holds a dataset."""
 
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from canter.data import FrameStackStorage, LazyTensorStorage, MultiStep, PrioritizedSampler, ReplayBuffer
 from canter.data.columns import Row
 from canter.data.keys import Key, Leaves, key_of
+from canter.data.replay.journal import Journal
 from canter.data.replay.room import check_memory
 from canter.training.agents.task import REWARD, STEPS, Task
 from canter.training.agents.vision import Image
@@ -68,6 +70,7 @@ class OnlineReplay(Replay):
             if storage.on_device:  # A captured update reads it from a tensor.
                 sampler.beta = torch.tensor(settings.priority_beta, device=device)
         super().__init__(task, storage, sampler, settings.batch_size)
+        self._journal, self._gamma = Journal(self.buffer), settings.gamma
         self._first_beta, self._clips = settings.priority_beta, settings.clips_rewards
         self._spans = MultiStep(settings.gamma, settings.n_steps) if settings.n_steps > 1 else None
         rows = task.transition_keys(reward_key).items()
@@ -87,6 +90,18 @@ class OnlineReplay(Replay):
             self.buffer.add_leaves({self._keys[key]: value for key, value in step.items()})
         else:
             self.store({key: value[:, None] for key, value in step.items()})
+
+    def pending(self) -> Leaves:
+        """The steps that await their n-step returns, as `extend` would take them if no more were to come."""
+        spanned = {} if self._spans is None else self._spans.peek()
+        return {key: spanned[key] for key in self._keys if key in spanned}
+
+    def save(self, folder: Path, store: Path) -> None:
+        """Only the rows that are new since the last save are written, into `store`."""
+        self._journal.save(folder, store, {"gamma": self._gamma})
+
+    def load(self, folder: Path) -> None:
+        self._journal.load(folder)
 
     def anneal(self, progress: float) -> None:
         if self._sampler is not None:

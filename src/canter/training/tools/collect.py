@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from pathlib import Path
 
 import torch
@@ -15,7 +16,8 @@ from canter.envs import ExplorationType
 from canter.errors import InputError
 from canter.training.agents.agent import Agent
 from canter.training.agents.task import DONE, REWARD, Task
-from canter.training.api import Saved
+from canter.training.api import Saved, as_set
+from canter.training.loop.base import check_finite
 from canter.training.loop.envs import playing
 from canter.training.loop.evaluation import EpisodeTracker
 from canter.training.runs.folder import check_unused
@@ -42,6 +44,8 @@ def collect(
     """
     if steps < 1 or not 0 <= seed < 2**32 or not 0 <= random_fraction <= 1:
         raise InputError("Collecting needs at least one step, a seed of 32 bits, and a random fraction from 0 to 1.")
+    if deterministic and random_fraction == 1:
+        warnings.warn("deterministic has no effect where every step is random.", stacklevel=2)
     saved = Saved.open(run, best)
     folder, agent = saved.folder, saved.agent()
     if not isinstance(agent, Agent):
@@ -49,7 +53,11 @@ def collect(
     target = folder.path / "dataset" if out is None else Path(out)
     check_unused(target)
     learnt = saved.state["trainer"].get("env", {})
-    with playing(saved.source(env), 1, agent.task, learnt) as batch, torch.random.fork_rng(devices=[]):
+    with (
+        as_set(saved.config.settings, source := saved.source(env)),
+        playing(source, 1, agent.task, learnt) as batch,
+        torch.random.fork_rng(devices=[]),
+    ):
         torch.default_generator.manual_seed(seed)
         batch.eval()._set_seed(seed)
         envs = batch.batch_size.numel()
@@ -79,5 +87,6 @@ def _fill(buffer: ReplayBuffer, steps: int, collector: Collector, task: Task) ->
         leaves = {
             name: torch.from_numpy(columns[key]).flatten(0, 1)[:room] for name, key in keys.items() if key in columns
         }
+        check_finite(leaves, len(buffer) + len(leaves[DONE]))
         buffer.extend(nest(leaves, [len(leaves[DONE])]))
     return returns

@@ -1,6 +1,7 @@
 """Learning curves."""
 
-import dataclasses
+import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,12 @@ _POINTS = 200
 def _runs(paths: Sequence[Path]) -> list[RunFolder]:
     """The runs named, and those inside a folder of runs, once each."""
     found = {run.resolve(): run for path in paths for run in runs_in(path) or [path]}
-    return [RunFolder(run) for run in found.values()]
+    runs = [RunFolder(run) for run in found.values()]
+    # Seeds that wait their turn have a folder already.
+    waiting = [run for run in runs if run.path not in paths and not run.metrics()]
+    for run in waiting if len(waiting) < len(runs) else ():
+        warnings.warn(f"{run.path} has logged nothing yet, and is left out.", stacklevel=2)
+    return [run for run in runs if run not in waiting] or runs
 
 
 def _curve(run: RunFolder, metric: str) -> Curve:
@@ -27,6 +33,8 @@ def _curve(run: RunFolder, metric: str) -> Curve:
     if not points:
         hint = suggest(metric, sorted({name for row in rows for name in row} - {"step"}))
         raise InputError(f"{run.path} has logged no {metric!r}. {hint}")
+    if bad := [row["step"] for row in points if not math.isfinite(row[metric])]:
+        raise InputError(f"{run.path} has logged a {metric!r} that is NaN or infinite, at step {bad[0]}.")
     return [row["step"] for row in points], [row[metric] for row in points]
 
 
@@ -49,8 +57,7 @@ def plot(paths: Sequence[Path], out: Path, metric: str = "return") -> None:
     check_new_file(out, (".png", ".svg", ".pdf"))
     panels: dict[str, dict[Config, list[Curve]]] = {}
     for run in _runs(paths):
-        config = run.config()
-        config = dataclasses.replace(config, settings=dataclasses.replace(config.settings, seed=0))
+        config = run.config().with_seed(0)
         panels.setdefault(config.env, {}).setdefault(config, []).append(_curve(run, metric))
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)

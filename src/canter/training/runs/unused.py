@@ -1,0 +1,62 @@
+"""Telling the user of settings that they gave and that the run has no use for."""
+
+import warnings
+from collections.abc import Collection, Iterator
+
+from canter.training.agents.heads import WithScale
+from canter.training.agents.policy import Policy
+from canter.training.runs.config import Config
+from canter.training.settings.base import AgentSettings, Settings
+from canter.training.settings.cloning import BCSettings
+from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
+from canter.training.settings.off_policy import DQNSettings
+from canter.training.settings.on_policy import PPOSettings
+from canter.training.sources.scenes import EDITOR
+
+# Settings that count only while another is on, or above 0.
+_NEEDS = {
+    "priority_alpha": "prioritized",
+    "priority_beta": "prioritized",
+    "noise_type": "noise",
+    "target_noise_clip": "target_noise",
+    "target_noise": "target_noise_clip",
+    "sampled_actions": "cql_weight",
+    "critic_agents": "central_critic",
+    "lora_rank": "lora",
+    "activation": "hidden",
+}
+
+
+def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
+    for name, needed in _NEEDS.items():
+        if not getattr(settings, needed, True):
+            yield name, f"without {needed}"
+    if isinstance(settings, AgentSettings) and not (settings.workers or settings.ray):
+        yield "worker_timeout", "without workers"
+    if isinstance(settings, GRPOSettings):
+        yield "eval_max_steps", "on replies, which max_new_tokens cuts short"
+    if isinstance(settings, BCSettings):
+        yield "gamma", "in cloning, which reads no rewards"
+    if isinstance(settings, UnitySettings) and env == EDITOR and settings.no_graphics:
+        yield "no_graphics", "in the Editor"
+    if isinstance(settings, DQNSettings) and settings.final_epsilon == 1:
+        yield "exploration_fraction", "with final_epsilon = 1"
+
+
+def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Iterator[tuple[str, str]]:
+    if not any(isinstance(module, WithScale) for policy in policies for module in policy.modules()):
+        yield "log_std_init", "without continuous actions"
+    if getattr(settings, "normalize_observations", False) and not any(each.encoder.normalize for each in policies):
+        yield "normalize_observations", "without real-valued observations"
+    single = isinstance(settings, PPOSettings) and not isinstance(settings, GroupPPOSettings)
+    if single and vars(settings)["batch_size"] > (samples := envs * vars(settings)["rollout_steps"]):
+        yield "batch_size", f"beyond the {samples} samples of a round, num_envs x rollout_steps"
+
+
+def warn_of_unused(config: Config, policies: Collection[Policy], envs: int) -> None:
+    """`policies` are those that the run trains, and `envs` is how many it steps side by side."""
+    settings = config.settings
+    for name, reason in [*_by_settings(settings, config.env), *_by_task(settings, policies, envs)]:
+        if name in config.given:
+            warnings.warn(f"The setting {name} has no effect {reason}.", stacklevel=2)
