@@ -1,10 +1,12 @@
 import csv
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from canter.data import room
 from canter.errors import InputError
 from canter.llm import read_prompts
 
@@ -58,6 +60,44 @@ def test_what_python_writes_is_read_back(tmp_path, prompts, delimiter):
         csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])
     assert read_prompts(tmp_path / "p.csv") == rows
     assert read(tmp_path, "jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)) == rows
+
+
+@given(
+    st.lists(st.tuples(*[st.text('a ,;"\t\n')] * 2).filter(lambda row: row[1].strip()), min_size=1, max_size=3),
+    st.sampled_from([",", ", ", ";", "\t"]),
+)
+def test_spaces_inside_quotes_are_kept_and_others_are_not(tmp_path, rows, comma):
+    quoted = [[f'"{cell.replace(chr(34), chr(34) * 2)}"' for cell in row] for row in rows]
+    lines = [comma.join([note, ' 5" ', prompt]) for note, prompt in quoted]
+    found = read(tmp_path, "csv", "\n".join([comma.join(["note", "size", '" prompt"']), *lines]))
+    assert found == [{"prompt": prompt, "note": note, "size": '5"'} for note, prompt in rows]
+
+
+@pytest.mark.parametrize("name", ["data", "données", 'a"b'])
+def test_only_the_objects_own_list_holds_the_prompts(tmp_path, name):
+    whole = {"about": {name: ["a note"]}, "form": f'"{name}": ["x"]', name: ROWS, "more": {name: [1]}}
+    assert read(tmp_path, "json", json.dumps(whole, indent=1)) == ROWS
+
+
+def test_memory_follows_the_file_when_each_row_has_a_field_of_its_own(tmp_path):
+    text = "\n".join(json.dumps({"prompt": "a", f"f{row}": row}) for row in range(3000))
+    tracemalloc.start()
+    found, peak = read(tmp_path, "jsonl", text), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * len(text)
+    assert (found[5]["f5"], found[5]["f6"]) == (5, None)
+    with pytest.raises(KeyError):
+        found[5]["g"]
+
+
+def test_a_file_that_cannot_fit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(room, "free_memory", lambda: 2**27)
+    with (tmp_path / "p.jsonl").open("wb") as file:
+        file.truncate(2**30)
+    with pytest.raises(InputError, match=r"p\.jsonl needs at least 3\.0 GiB of memory, and 128\.0 MiB is free"):
+        read_prompts(tmp_path / "p.jsonl")
+    with pytest.raises(InputError, match=r"p\.txt needs at least 1,008\.0 MiB"):
+        read(tmp_path, "txt", "a\n" * 2**22)
 
 
 @pytest.mark.parametrize(

@@ -171,3 +171,26 @@ def test_the_example_runs(model, tmp_path, monkeypatch, capsys):
     pairs = [{frozenset(row["prompt"][:-1].split()[3::2]) for row in rows} for rows in (training, held_out)]
     assert (len(pairs[1]), len(pairs[0] & pairs[1])) == (100, 0)
     assert [example["reward"]("", response, 47) for response in (" 47.", " 82, not 47", " 470")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["group_size", "prompts_per_step", "lora_rank"])
+def test_a_batch_or_an_adapter_that_cannot_fit_is_refused(model, prompts, tmp_path, name):
+    with pytest.raises(InputError, match=f"needs at least .*{name}=1000000000000"):
+        train(model, prompts, "run", lora=True, **{name: 10**12})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(model, prompts, tmp_path):
+    transformers.LlamaConfig(hidden_size=2**20, num_hidden_layers=2).save_pretrained(tmp_path / "huge")
+    with pytest.raises(InputError, match=r"TiB for a model of [\d,]+ weights, of which --lora"):
+        train(str(tmp_path / "huge"), prompts, "run")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_generation_config_that_transformers_would_not_save(model, prompts, tmp_path, lora):
+    odd = {"temperature": 0.7, "do_sample": False, "pad_token_id": -1, "eos_token_id": 2}
+    shutil.copytree(model, tmp_path / "odd")
+    (tmp_path / "odd" / "generation_config.json").write_text(json.dumps(odd))
+    run = train(str(tmp_path / "odd"), prompts, "run", steps=1, lora=lora)
+    assert json.loads((run.path / "model" / "generation_config.json").read_text()).items() >= odd.items()
+    assert weights(run.path / "model").keys() == weights(model).keys()

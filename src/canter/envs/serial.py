@@ -11,12 +11,14 @@ import torch
 from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.non_tensor import NonTensor
+from canter.data.room import check_fits
 from canter.data.specs import Bounded, Device, Unbounded
 from canter.envs.base import ArrayEnv, EnvBase, EnvMaker, Keywords, write_member
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
 
 StateT = TypeVar("StateT")
+MEMBER_BYTES = 4096  # The least that an env's specs and rows take.
 
 
 def per_member(
@@ -25,6 +27,7 @@ def per_member(
     """One (function, keywords) pair for each member, from one of each or a list of each."""
     if count < 1:
         raise ValueError(f"A batch needs at least one env, not {count}.")
+    check_fits(MEMBER_BYTES * count, f"A batch of {count:,} envs", "Use fewer envs.")
     makers = list(create_env_fn) if isinstance(create_env_fn, Sequence) else [create_env_fn] * count
     kwargs = create_env_kwargs or {}
     options = [kwargs] * count if isinstance(kwargs, Mapping) else list(kwargs)

@@ -55,3 +55,24 @@ def load_model(name: str) -> "PreTrainedModel":
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"The model {name!r} is no whole causal language model: it has no weights for {missing[0]}.")
     return model
+
+
+def load_outline(name: str) -> "PreTrainedModel | None":
+    """The model's layers and their shapes, without memory for any weight. None if it has no config of its own."""
+    try:
+        config = _load("AutoConfig", "model", name, attn_implementation=None)
+        with torch.device("meta"):
+            return require("transformers", "llm").AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError:  # `load_model` follows an adapter to its base model, or says what is wrong.
+        return None
+
+
+def save_model(model: "PreTrainedModel", folder: Path) -> None:
+    """With its generation config as it came. Transformers loads some that it then refuses to save."""
+    own = model.generation_config
+    model.generation_config = type(own)()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = own
+    own.to_json_file(folder / "generation_config.json")

@@ -1,14 +1,15 @@
-"""Reading prompts from JSON Lines, JSON, CSV and plain text. Nothing here imports torch."""
+"""Reading prompts from JSON Lines, JSON, CSV and plain text."""
 
 import csv
-import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from canter.data.room import check_fits
 from canter.errors import InputError
 from canter.llm.prompts import PROMPT_FIELDS, as_chat, is_empty
 
@@ -16,10 +17,25 @@ Rows = Iterator[tuple[int, object]]  # Each with the line that it starts on.
 _NAMES = f"{', '.join(map(repr, PROMPT_FIELDS[:-1]))} or {PROMPT_FIELDS[-1]!r}"
 _FILLED = re.compile(r"[^\s\ufeff]")
 _NO_DELIMITER = "\x1f"
+_COPIES = 3  # Of a file's text, that are held at once while it is read.
+_ROW_BYTES = 256  # The least that Python takes for a row.
+_ROWS_BETWEEN_CHECKS = 1 << 16
+_ADVICE = "Split the file."
 
 
 class _BadLine(Exception):
     """Holds a line's number, and what is wrong with it."""
+
+
+class _SparseRow(dict[str, object]):
+    """A row of a file with too many `fields` to write each into every row. It has None for those that it lacks."""
+
+    def __init__(self, own: dict[str, object], fields: dict[str, None]) -> None:
+        super().__init__(own)
+        self.fields = fields
+
+    def __missing__(self, name: str) -> None:
+        return self.fields[name]
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -35,7 +51,13 @@ def numbered_prompts(path: Path) -> list[tuple[int, dict[str, Any]]]:
     if path.suffix.lower() not in readers:
         raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(readers)}.")
     try:
-        rows = [(line, _item(line, row)) for line, row in readers[path.suffix.lower()](_decoded(path.read_bytes()))]
+        check_fits(_COPIES * path.stat().st_size, f"Reading {path}", _ADVICE)
+        text, rows = _decoded(path.read_bytes()), []
+        lines = text.count("\n")
+        for line, row in readers[path.suffix.lower()](text):
+            rows.append((line, _item(line, row)))
+            if not len(rows) % _ROWS_BETWEEN_CHECKS:  # Short rows take far more memory than their text.
+                check_fits(_ROW_BYTES * len(rows) * (lines / line - 1), f"Reading {path}", _ADVICE)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except _BadLine as bad:
@@ -43,7 +65,11 @@ def numbered_prompts(path: Path) -> list[tuple[int, dict[str, Any]]]:
     if not rows:
         raise InputError(f"{path} holds no prompts.")
     absent = {name: None for _, item in rows for name in item}
-    return [(line, {**absent, **item}) for line, item in rows]
+    if len(rows) * len(absent) > 16 * sum(len(item) for _, item in rows) + 100_000:
+        return [(line, _SparseRow(item, absent)) for line, item in rows]
+    for index, (line, item) in enumerate(rows):
+        rows[index] = line, {**absent, **item}
+    return rows
 
 
 def _decoded(raw: bytes) -> str:
@@ -87,8 +113,13 @@ def _item(line: int, row: object) -> dict[str, object]:
     return {"prompt": prompt, **fields}
 
 
+def _split(text: str) -> Iterator[str]:
+    """The lines with their ends, one at a time."""
+    return (found.group() for found in re.finditer(r".*\n|.+", text))
+
+
 def _lines(text: str) -> Rows:
-    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    return ((number, line.strip()) for number, line in enumerate(_split(text), 1) if line.strip())
 
 
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -99,26 +130,27 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def _json(text: str) -> Rows:
     """Values one after another, or one list of them, which may be the only list in an object."""
-    values = list(_json_values(text, 0, ""))
-    if len(values) == 1:
-        _, start, whole = values[0]
+    following = _json_values(text, 0, "")
+    first = list(itertools.islice(following, 2))
+    values: Iterable[tuple[int, int, object]] = itertools.chain(first, following)
+    if len(first) == 1:
+        _, start, whole = first[0]
         if isinstance(whole, dict) and not any(_name(name) in PROMPT_FIELDS for name in whole):
-            lists = [name for name, value in whole.items() if isinstance(value, list)]
-            opening = len(lists) == 1 and re.search(rf'"{re.escape(lists[0])}"\s*:\s*\[', text)
-            if opening:
-                values = list(_json_values(text, opening.end(), "]"))
+            lists = [at for _, at, value in _json_values(text, start + 1, "}") if isinstance(value, list)]
+            if len(lists) == 1:
+                values = _json_values(text, lists[0] + 1, "]")
         elif isinstance(whole, list) and not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in whole):
-            values = list(_json_values(text, start + 1, "]"))
+            values = _json_values(text, start + 1, "]")
         elif whole == []:
             values = []
     return ((line, value) for line, _, value in values)
 
 
 def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, int, object]]:
-    """Each value's line, offset and content, up to `closing` or the end."""
+    """Each value's line, offset and content, up to `closing` or the end. An object's names count as values."""
     decoder, line, counted = json.JSONDecoder(object_pairs_hook=_unique), 1, 0
     while (found := _FILLED.search(text, position)) and text[start := found.start()] != closing:
-        if closing and text[start] == ",":
+        if closing and text[start] in ",:":
             position = start + 1
             continue
         line, counted = line + text.count("\n", counted, start), start
@@ -140,7 +172,7 @@ def _filled_cells(line: str, delimiter: str) -> list[str]:
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """The index of the first line that names a prompt column, below any title, and its delimiter."""
-    for index, line in enumerate(lines[:20]):
+    for index, line in enumerate(lines):
         for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
             cells = _filled_cells(line, delimiter)
             # Below a row as wide as itself, it is data that happens to hold such a word.
@@ -151,32 +183,49 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
     raise _BadLine(1, f"must be a header with a column named {_NAMES}.")
 
 
-def _table(text: str) -> Rows:
-    lines = text.split("\n")
-    if not text.strip():
-        return
-    skipped, delimiter = _find_header(lines)
-    body = io.StringIO("\n".join(lines[skipped:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    limit, line = csv.field_size_limit(max(len(text), csv.field_size_limit())), skipped + 1
-    rows = []
+def _trimmed(cells: list[str], record: str) -> list[str]:
+    """Spaces around a cell are layout, unless they are inside its quotes. `record` is the row as written."""
+    trimmed, position = [], 0
+    for cell in cells:
+        while record.startswith(" ", position):
+            position += 1
+        quoted = record.startswith('"', position)
+        trimmed.append(cell if quoted else cell.strip())
+        position += len(cell) + 1 + (cell.count('"') + 2 if quoted else 0)
+    return trimmed
+
+
+def _records(text: str, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells, from below the `skipped` lines."""
+    ahead, behind = itertools.tee(itertools.islice(_split(text), skipped, None))
+    reader, read = csv.reader(ahead, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
         for cells in reader:
-            rows.append((line, [cell.strip() for cell in cells]))
-            line = skipped + reader.line_num + 1
+            yield skipped + read + 1, _trimmed(cells, "".join(itertools.islice(behind, reader.line_num - read)))
+            read = reader.line_num
     except csv.Error as error:
-        raise _BadLine(line, f"has a quote out of place ({error}). Write a quote inside a cell twice.") from None
+        fault = f"has a quote out of place ({error}). Write a quote inside a cell twice."
+        raise _BadLine(skipped + read + 1, fault) from None
     finally:
         csv.field_size_limit(limit)
-    header = rows[0][1]
+
+
+def _table(text: str) -> Rows:
+    if not _FILLED.search(text):
+        return
+    skipped, delimiter = _find_header([line.removesuffix("\n") for line in itertools.islice(_split(text), 20)])
+    rows = _records(text, skipped, delimiter)
+    line, written = next(rows)
+    header = [name.strip() for name in written]
     names = [name for name in header if name]
     if len(set(map(_name, names))) < len(names):
-        raise _BadLine(rows[0][0], f"has two columns of one name among {names}.")
+        raise _BadLine(line, f"has two columns of one name among {names}.")
     width = max(index for index, name in enumerate(header) if name) + 1
-    for line, cells in rows[1:]:
-        if not any(cells) or cells == header:
+    for line, cells in rows:
+        if not any(map(str.strip, cells)) or cells == written:
             continue
-        if len(cells) < width or any(cells[width:]):
+        if len(cells) < width or any(map(str.strip, cells[width:])):
             raise _BadLine(
                 line,
                 f"has {len(cells)} cells, but the header has {width}. Put quotes around a cell with {delimiter!r}.",

@@ -19,7 +19,6 @@ from canter.training.loop import tensorboard
 from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop
 from canter.training.loop.base import Loop, check_finite
 from canter.training.loop.driver import Driver, Progress, Watch, return_statistics
-from canter.training.loop.hardware import choose_threads
 from canter.training.loop.randomness import eval_seed, seed_everything
 from canter.training.runs import trust
 from canter.training.runs.config import Config, make_config
@@ -181,7 +180,7 @@ def evaluate(
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best)
     settings, state = _changed(saved.config, saved.folder, changes).settings, saved.state["trainer"]
-    with as_set(settings, saved.config.env):
+    with as_set(settings):
         returns = evaluate_saved(saved.config.entry, saved.source(env), settings, state, episodes, saved.seed(seed))
     if not returns:
         raise CanterError(f"No episode began within eval_max_steps = {settings.eval_max_steps}, so there is no return.")
@@ -215,10 +214,9 @@ def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSo
 
 
 @contextlib.contextmanager
-def as_set(settings: Settings, env: object) -> Iterator[None]:
-    """With the settings' threads, and with or without graphs."""
+def as_set(settings: Settings) -> Iterator[None]:
+    """With or without graphs. The threads are chosen inside, once the work is known, and put back here."""
     before = torch.get_num_threads()
-    torch.set_num_threads(choose_threads(settings, env))
     try:
         with cpu_graphs(are_enabled() and (not isinstance(settings, AgentSettings) or settings.graphs)):
             yield
@@ -231,7 +229,7 @@ def started(config: Config, env: EnvSource) -> Iterator[Loop]:
     """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
-    with as_set(config.settings, env):
+    with as_set(config.settings):
         seed_everything(config.settings.seed)
         with open_loop(config.entry, env, config.settings) as loop:
             yield loop

@@ -7,7 +7,12 @@ import torch
 from gymnasium import spaces
 
 from canter.data import read_minari
+from canter.envs import GymWrapper
 from canter.errors import InputError
+from canter.training.agents.task import Task
+from canter.training.settings.cloning import BCSettings
+from canter.training.sources.datasets import load_dataset
+from tests.toy_envs import Counting
 
 minari = pytest.importorskip("minari")
 DOOR = "D4RL/door/human-v2"
@@ -64,6 +69,24 @@ def test_nested_spaces_and_a_recording_that_just_stops(folder):
     assert list(data["next", "pair", "1"]) == ["b", "c", "b", "c"]
     assert data["next", "terminated"].flatten().tolist() == [False, True, False, False]
     assert data["next", "truncated"].flatten().tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("side", [16, 32, None])  # From a side of 32, Minari stores JPEGs.
+def test_a_dataset_fits_the_env_that_recorded_it(folder, side):
+    values = np.uint8([0, 100, 200])
+    env = Counting()
+    if side:
+        env.observation_space = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        seen = np.stack([np.full((side, side, 3), value) for value in values])
+    else:  # The name under which a dataset numbers its episodes.
+        env.observation_space, seen = spaces.Dict(episode=spaces.Discrete(256)), {"episode": values.astype(int)}
+    steps = {"actions": np.array([0, 1]), "rewards": [1, 2], "terminations": [False, True], "truncations": [False] * 2}
+    episode = minari.data_collector.EpisodeBuffer(id=0, observations=seen, **steps)
+    both = {"observation_space": env.observation_space, "action_space": env.action_space}
+    minari.create_dataset_from_buffers("toy/seen-v0", [episode], **both)
+    batch = load_dataset(BCSettings(dataset="toy/seen-v0"), Task.of(GymWrapper(env, True)))
+    assert batch["observation", "0"].reshape(2, -1)[:, 0].tolist() == [0, 100]
+    assert batch["next", "observation", "0"].reshape(2, -1)[:, 0].tolist() == [100, 200]
 
 
 def test_a_misspelt_id_and_a_damaged_file_are_named(door):

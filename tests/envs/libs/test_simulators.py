@@ -64,6 +64,17 @@ def test_a_dm_control_task_that_ends_itself_terminates(suite):
         env.step(data)
 
 
+@pytest.mark.parametrize("task", ["lqr_2_1", "lqr_6_2"])
+def test_lqr_is_one_system_with_unlimited_actions(suite, task):
+    first, second = (DMControlEnv("lqr", task) for _ in range(2))
+    assert not torch.equal(first.reset()["position"], second.reset()["position"])
+    second.set_seed(3)
+    np.testing.assert_array_equal(first.physics.model.jnt_stiffness, second.physics.model.jnt_stiffness)
+    assert (first.action_spec.high == torch.inf).all()
+    assert (first.action_spec.low == -torch.inf).all()
+    assert first.rollout(20)["next", "reward"].min() > -10
+
+
 def test_a_diverged_simulation_raises_and_a_copy_is_its_own(suite, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo may write a log.
     env = DMControlEnv("pendulum", "swingup")
@@ -143,6 +154,13 @@ def test_frame_skip_replaces_ataris_own(ale):
     env = GymEnv("ALE/Pong-v5", frame_skip=2, from_pixels=True)
     env.rollout(5)
     assert env.unwrapped.ale.getEpisodeFrameNumber() == 10
+
+
+@pytest.mark.parametrize("game", ["Backgammon", "VideoCheckers"])
+def test_a_game_without_an_idle_action_starts_untouched(ale, game):
+    env = AtariFrames(make_gymnasium(f"ALE/{game}-v5", frameskip=1, obs_type="grayscale"))
+    assert env.unwrapped.get_action_meanings()[0] == "FIRE"
+    assert env.reset(seed=0)[1]["episode_frame_number"] == env.env.reset(seed=0)[1]["episode_frame_number"]
 
 
 def test_atari_preprocessing(ale):

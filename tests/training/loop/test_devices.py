@@ -9,6 +9,7 @@ import torch
 import canter
 from canter import graphs
 from canter.data import LazyTensorStorage, PrioritizedSampler
+from canter.training.agents.sizes import Sizes
 from canter.training.api import resume
 from canter.training.loop import hardware
 from canter.training.runs.config import make_config
@@ -122,8 +123,9 @@ def test_without_a_compiler_it_says_so_and_trains(tmp_path, monkeypatch, capsys)
 
 def test_the_device_and_threads_follow_the_size_of_the_work(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    monkeypatch.setattr(hardware, "usable_cores", lambda: 2)
     small, large = (make_config("ppo", "", overrides={"hidden": [n, n], "device": "auto"}).settings for n in (64, 1024))
-    assert [hardware.choose_threads(settings, "") for settings in (small, large)] == [1, 2]
-    assert hardware.choose_device(small, "").type == "cpu"
-    assert hardware.choose_device(large, "").type == ("cuda" if torch.cuda.is_available() else "cpu")
+    work = {settings: hardware.work_of(settings, [(Sizes(), 1)], 16) for settings in (small, large)}
+    assert [hardware.choose_threads(*each) for each in work.items()] == [1, 2]
+    assert hardware.choose_device(small, work[small]).type == "cpu"
+    assert hardware.choose_device(large, work[large]).type == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from canter.data.columns import Row, root_of, to_tensordict
 from canter.data.keys import Key, key_of, under
-from canter.data.replay.room import free_memory, in_units
+from canter.data.room import free_memory, in_units
 from canter.errors import InputError, require, suggest
 
 if TYPE_CHECKING:

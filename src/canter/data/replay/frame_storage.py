@@ -9,10 +9,10 @@ import torch
 from canter.data.encoding import Stream
 from canter.data.files import State, byte_chunks, read_into
 from canter.data.keys import Key, Leaves, as_keys, missing_key, under
-from canter.data.replay.room import check_memory
 from canter.data.replay.rows import Array, Form
 from canter.data.replay.storage import CPU
 from canter.data.replay.tensor_storage import Field, LazyTensorStorage
+from canter.data.room import check_memory
 from canter.errors import InputError
 from canter.kernels import frames
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from canter.data.encoding import numpy_view
 from canter.data.files import State
 from canter.data.keys import Key, Leaves
-from canter.data.replay.room import check_memory
 from canter.data.replay.rows import Array, Rows, as_tensor
 from canter.data.replay.samplers import Sampler
 from canter.data.replay.storage import CPU, Storage, positive, tensor_length
+from canter.data.room import check_memory
 from canter.errors import InputError, suggest
 from canter.kernels.sum_tree import SumTree, TensorSumTree
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from canter.data.encoding import DTYPES, Stream, dtype_name, numpy_view
 from canter.data.files import State, byte_chunks, read_into
 from canter.data.keys import Key, Leaves
-from canter.data.replay.room import check_memory, check_room
 from canter.data.replay.rows import PLAIN, Array, Form, Rows, as_tensor, holds_objects
 from canter.data.replay.storage import CPU, Storage, capacity_for
+from canter.data.room import check_memory, check_room
 from canter.errors import InputError, suggest
 
 

@@ -33,12 +33,13 @@ class AtariFrames(gymnasium.Wrapper):
     """The last four 84 x 84 grey frames, oldest first, of a game made with `frameskip=1, obs_type="grayscale"`.
 
     A step lasts four screens, and its frame is the brighter of the last two, since sprites flicker. A game starts
-    with up to 30 idle screens and ends with its last life. Rewards are the game's own. This is Gymnasium's
-    `AtariPreprocessing` under `FrameStackObservation(4)`, without the need for OpenCV.
+    with up to 30 idle screens, if it has an idle action, and ends with its last life. Rewards are the game's own.
+    This is Gymnasium's `AtariPreprocessing` under `FrameStackObservation(4)`, without the need for OpenCV.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
+        self._can_idle = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"  # In Backgammon it is FIRE.
         height, width = env.observation_space.shape or ()
         self._rows, self._columns = _area_weights(height, _SIDE), _area_weights(width, _SIDE).T
         self._stack = np.zeros((_STACK, _SIDE, _SIDE), np.uint8)
@@ -51,7 +52,7 @@ class AtariFrames(gymnasium.Wrapper):
         self, *, seed: int | None = None, options: dict[str, object] | None = None
     ) -> tuple[np.ndarray, dict[str, object]]:
         screen, info = self.env.reset(seed=seed, options=options)
-        for _ in range(self.np_random.integers(1, _MAX_NOOPS + 1)):
+        for _ in range(self.np_random.integers(1, _MAX_NOOPS + 1) if self._can_idle else 0):
             screen, _, terminated, truncated, info = self.env.step(0)
             if terminated or truncated:
                 screen, info = self.env.reset(options=options)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dm_control.rl.control import Environment, Task
 
 _NO = np.zeros(1, bool)
+_NO_LIMIT = 1e10  # The bound that dm_control gives an actuator that has none.
 
 
 class DMControlEnv(ArrayEnv):
@@ -29,7 +30,7 @@ class DMControlEnv(ArrayEnv):
 
     `from_pixels` adds "pixels", uint8 [height, width, 3], and `pixels_only` then leaves out the rest.
     `camera_id` and `render_kwargs` go to `physics.render`. `time_limit`, in seconds, replaces the task's own.
-    Each step repeats the action `frame_skip` times and adds up the rewards.
+    Each step repeats the action `frame_skip` times and adds up the rewards. lqr's springs are the same every time.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class DMControlEnv(ArrayEnv):
         if from_pixels:
             self.observation_spec["pixels"] = Bounded(0, 255, self._first_frame().shape, dtype=torch.uint8)
         action = self._env.action_spec()
-        self.action_spec = Bounded(action.minimum.copy(), action.maximum.copy(), action.shape, dtype=torch.float64)
+        low, high = (np.where(abs(x) < _NO_LIMIT, x, np.copysign(np.inf, x)) for x in (action.minimum, action.maximum))
+        self.action_spec = Bounded(low, high, action.shape, dtype=torch.float64)
         self.reward_spec = Unbounded((1,), dtype=torch.float64)
         self.done_spec = flags_spec(())
 
@@ -174,9 +176,12 @@ def _load(domain: str, task: str, options: Keywords) -> "Environment":
     logger = logging.getLogger("absl")
     logger.addFilter(_is_news)
     try:
-        return suite.load(domain, task, task_kwargs=options)
+        # lqr draws its springs as it loads. A batch, its evaluation and a resumed run must all get the same system.
+        env = suite.load(domain, task, task_kwargs={"random": 0, **options})
     finally:
         logger.removeFilter(_is_news)
+    env.task.random.seed(None)
+    return env
 
 
 def _is_news(record: logging.LogRecord) -> bool:

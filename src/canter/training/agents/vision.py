@@ -43,6 +43,10 @@ class Image:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def convolutions(self) -> tuple[list[int], list[int], list[int]]:
+        return _LARGE if min(self.height, self.width) >= 36 else _SMALL
+
     def planes(self, flat: Tensor) -> Tensor:
         """[*batch, size] as [*batch, channels, height, width]."""
         image = flat.unflatten(-1, self.shape)
@@ -58,7 +62,7 @@ class Vision(nn.Module):
         self.images, self._rest = images, width - sum(image.size for image in images)
         self.networks = nn.ModuleList()
         for image in images:
-            cells, kernels, strides = _LARGE if min(image.height, image.width) >= 36 else _SMALL
+            cells, kernels, strides = image.convolutions
             channels = image.size // (image.height * image.width)
             self.networks.append(ConvNet(channels, None, cells, kernels, strides, activation_class=nn.ReLU))
         for layer in self.modules() if orthogonal else ():

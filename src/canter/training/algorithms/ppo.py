@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017): several epochs of clipped steps on each batch."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -32,7 +33,7 @@ class PPO(OnPolicyLearner[PPOSettings]):
         count = len(samples["advantage"])
         parts = max(1, round(count / self.settings.batch_size))
         if parts == 1:
-            yield from [self._padded(samples)] * self.settings.epochs
+            yield from itertools.repeat(self._padded(samples), self.settings.epochs)
             return
         for _ in range(self.settings.epochs):
             order = torch.randperm(count).to(self.device)
@@ -43,7 +44,8 @@ class PPO(OnPolicyLearner[PPOSettings]):
         """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""
         if not self.ragged:
             return minibatch
-        count, step = len(minibatch["advantage"]), max(self.settings.batch_size // 8, 16)
+        count = len(minibatch["advantage"])
+        step = max(min(self.settings.batch_size, 8 << count.bit_length()) // 8, 16)
         rows = torch.arange(-(-count // step) * step, device=self.device)
         padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}
         return {**padded, ("collector", "mask"): rows < count}

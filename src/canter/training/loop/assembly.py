@@ -5,18 +5,21 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 
+import torch
+
 from canter.data.files import State
 from canter.graphs.cpu import seal
 from canter.training.agents.agent import Agent
 from canter.training.agents.groups import GroupAgents
 from canter.training.agents.policy import Policy
+from canter.training.agents.sizes import Sizes
 from canter.training.agents.task import Task
 from canter.training.agents.weights import load_policy
 from canter.training.loop.base import ALONE, Loop
 from canter.training.loop.cast import Cast, play_cast
 from canter.training.loop.envs import Envs, play_anew
 from canter.training.loop.groups import Groups, play_scenes
-from canter.training.loop.hardware import choose_device, has_cxx_compiler
+from canter.training.loop.hardware import check_first, choose_device, choose_threads, has_cxx_compiler, prepare, work_of
 from canter.training.loop.off_policy import OffPolicyLoop
 from canter.training.loop.offline import OfflineLoop
 from canter.training.loop.on_policy import OnPolicyLoop
@@ -26,7 +29,9 @@ from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.sources.budget import check, evaluation, networks
 from canter.training.sources.datasets import demo_in, load_dataset
+from canter.training.sources.env_watch import agents_in
 from canter.training.sources.envs import EnvSource
 from canter.training.sources.scenes import make_scenes
 
@@ -42,18 +47,22 @@ def open_loop(algorithm: Algorithm, source: EnvSource, settings: Settings) -> It
 
 
 def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: contextlib.ExitStack) -> Loop:
-    device, kind = choose_device(settings, source), algorithm.learner_class()
+    kind = algorithm.learner_class()
+    if isinstance(settings, AgentSettings):
+        check_first(settings, source)
 
     def policy_for(task: Task) -> Policy:
         return kind.make_policy(task, settings).to(device)
 
     if isinstance(settings, GroupPPOSettings):
         groups = Groups(source, settings, stack)
+        device = prepare(settings, agents_in(groups.pool.env, settings), groups.pool.size)
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
     if isinstance(settings, OnPolicySettings | OffPolicySettings):
         envs = Envs(source, settings, settings.num_envs, stack)
+        device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size)
         learner = kind(policy_for(envs.task), settings)
         if isinstance(settings, OffPolicySettings):
             return OffPolicyLoop(envs, learner, settings)
@@ -65,18 +74,21 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
             stage = Cast(source, settings, demo, stack)
         else:
             stage = Envs(source, settings, 1, stack)
+        device = prepare(settings, [(Sizes.of(stage.task), 1)], 1)
         learner = kind(policy_for(stage.task), settings)
         return OfflineLoop(stage, learner, load_dataset(settings, stage.task, demo), settings)
     assert isinstance(settings, GRPOSettings)
     from canter.training.loop.language import LanguageLoop  # Only it needs Transformers.
 
-    return LanguageLoop(kind, source, settings, device)
+    torch.set_num_threads(choose_threads(settings))
+    return LanguageLoop(kind, source, settings, choose_device(settings))
 
 
-def _policies(algorithm: Algorithm, settings: Settings, state: State) -> dict[str, Policy]:
+def _policies(algorithm: Algorithm, settings: AgentSettings, state: State) -> dict[str, Policy]:
     policies = {}
     for name, saved in state.get("groups", {ALONE: state}).items():
-        policies[name] = algorithm.learner_class().make_policy(Task.from_state(saved["task"]), settings).eval()
+        check([networks(settings, Sizes.of(task := Task.from_state(saved["task"])))], settings)
+        policies[name] = algorithm.learner_class().make_policy(task, settings).eval()
         load_policy(policies[name], saved["weights"])
     return policies
 
@@ -85,6 +97,7 @@ def load_agent(algorithm: Algorithm, settings: Settings, state: State) -> object
     """What `canter.load` returns, from a checkpoint alone: without an env, and on the CPU."""
     if isinstance(settings, GRPOSettings):
         return algorithm.learner_class().load_policy(state["model"], settings, state["weights"])
+    assert isinstance(settings, AgentSettings)
     policies = _policies(algorithm, settings, state)
     return GroupAgents(policies, state["group_map"]) if "groups" in state else Agent(policies[ALONE])
 
@@ -96,9 +109,13 @@ def evaluate_saved(
     if isinstance(settings, GRPOSettings):
         from canter.training.loop.language import evaluate_model
 
+        torch.set_num_threads(choose_threads(settings))
         return evaluate_model(algorithm.learner_class(), source, settings, state["weights"], episodes, seed)
     assert isinstance(settings, AgentSettings)
+    check([evaluation(episodes)], settings)
     policies = _policies(algorithm, settings, state)
+    agents = [(Sizes.of(policy.task), 1) for policy in policies.values()]
+    torch.set_num_threads(choose_threads(settings, work_of(settings, agents, vars(settings).get("num_envs", 1))))
     for policy in policies.values():  # As in training, whose evaluations these then repeat to the last bit.
         seal(policy)
     if isinstance(settings, GroupPPOSettings):

@@ -1,4 +1,4 @@
-"""Choosing the device and the thread count by the size of the work."""
+"""Choosing the device and the thread count by the size of the work, and seeing that it fits."""
 
 import math
 import os
@@ -7,22 +7,53 @@ import shutil
 import torch
 
 from canter.errors import InputError
+from canter.processes.process import usable_cores
+from canter.training.agents.sizes import Sizes, batch_rows
 from canter.training.settings.base import AgentSettings, Settings
+from canter.training.settings.multi_agent import UnitySettings
+from canter.training.sources.budget import Agents, check, player_needs, training_needs
+from canter.training.sources.env_watch import early_needs
+from canter.training.sources.envs import COMPILED, EnvSource
 
 # Multiply-adds in one pass over a batch. 64 x 64 at batch 256 is 2**20, and 256 x 256 is 2**24.
 _WORTH_A_GPU = 1 << 23
 _WORTH_A_THREAD = 1 << 26
+_CONVOLUTION = 4  # What one of its multiply-adds counts for, so that Atari's frames at batch 32 get 16 threads.
 
 
-def work_of(settings: Settings, env: object) -> float:
-    """Pixels count as huge."""
-    return math.inf if isinstance(env, str) and env.startswith("ALE/") else settings.work
+def work_of(settings: AgentSettings, agents: Agents, envs: int) -> float:
+    """Of one network's pass over a gradient step's batch, for the group that has the most."""
+    steps = envs * vars(settings).get("rollout_steps", 0)
+    return max(
+        (sizes.weights(settings.hidden) + _CONVOLUTION * sizes.convolution_work) * batch_rows(settings, steps * count)
+        for sizes, count in agents
+    )
 
 
-def choose_device(settings: Settings, env: object) -> torch.device:
+def check_first(settings: AgentSettings, source: EnvSource) -> None:
+    """Refuse what can be refused before there is an env. Compiled envs and Unity's players are made all at once."""
+    if settings.device != "auto":
+        choose_device(settings)
+    envs = max(vars(settings).get("num_envs", 1), settings.workers)
+    if isinstance(settings, UnitySettings):
+        agents = [(Sizes(), max(settings.max_agents, 1))]
+        check([*early_needs(settings, agents, envs), *player_needs(settings, envs)], settings)
+    elif isinstance(source, str) and source.startswith(COMPILED):
+        check(early_needs(settings, [(Sizes(), 1)], envs), settings)
+
+
+def prepare(settings: AgentSettings, agents: Agents, envs: int) -> torch.device:
+    """Set the threads for training on `envs` envs, and return its device, unless it cannot fit there."""
+    work = work_of(settings, agents, envs)
+    check(training_needs(settings, agents, envs, device := choose_device(settings, work)), settings)
+    torch.set_num_threads(choose_threads(settings, work))
+    return device
+
+
+def choose_device(settings: Settings, work: float = math.inf) -> torch.device:
     name = settings.device
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() and work_of(settings, env) >= _WORTH_A_GPU else "cpu"
+        name = "cuda" if torch.cuda.is_available() and work >= _WORTH_A_GPU else "cpu"
     try:
         probe = torch.zeros(1, device=name)
         probe.cpu()
@@ -31,13 +62,12 @@ def choose_device(settings: Settings, env: object) -> torch.device:
     return probe.device
 
 
-def choose_threads(settings: Settings, env: object) -> int:
-    """One thread, unless each further one gets enough arithmetic to outweigh waking it."""
+def choose_threads(settings: Settings, work: float = math.inf) -> int:
+    """One thread, unless each further one gets enough arithmetic to outweigh waking it. At most what torch has now."""
     if settings.threads:
         return settings.threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    free = min(torch.get_num_threads(), cores - (settings.workers if isinstance(settings, AgentSettings) else 0))
-    return int(max(1, min(free, work_of(settings, env) / _WORTH_A_THREAD)))
+    free = usable_cores() - (settings.workers if isinstance(settings, AgentSettings) else 0)
+    return int(max(1, min(torch.get_num_threads(), free, work / _WORTH_A_THREAD)))
 
 
 def has_cxx_compiler() -> bool:

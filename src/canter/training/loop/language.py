@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader
 from canter.data.files import State, publish
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
-from canter.llm.loading import quietly
+from canter.llm.loading import load_outline, quietly, save_model
 from canter.training.agents.weights import Weights
 from canter.training.algorithms.grpo import GRPO, precision
 from canter.training.algorithms.learner import has_stepped
 from canter.training.loop.base import Loop, Report, check_finite
 from canter.training.loop.hardware import choose_device
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.sources.budget import check, model_needs
 from canter.training.sources.prompts import Prompts
 
 
@@ -33,6 +34,8 @@ class LanguageLoop(Loop):
         # The files are read before the model, which takes far longer to fail on.
         prompts = Prompts(settings.prompts, settings)
         held_out = Prompts(settings.eval_prompts, settings) if settings.eval_prompts else None
+        if (outline := load_outline(self.source)) is not None:
+            check(model_needs(settings, outline, device), settings)
         self.policy = kind.load_policy(self.source, settings).to(device)
         self.prompts = prompts.bind(self.policy)
         self.eval_prompts = prompts if held_out is None else held_out.bind(self.policy)
@@ -95,7 +98,7 @@ class LanguageLoop(Loop):
         if self.settings.lora:
             _save_folder(run / "adapter", partial(policy.model.save_pretrained, save_embedding_layers=False))
             policy.model = policy.model.merge_and_unload()
-        _save_folder(run / "model", policy.model.save_pretrained, policy.tokenizer.save_pretrained)
+        _save_folder(run / "model", partial(save_model, policy.model), policy.tokenizer.save_pretrained)
 
 
 def _model_name(source: object) -> str:
@@ -123,7 +126,7 @@ def evaluate_model(
     prompts = Prompts(settings.eval_prompts or settings.prompts, settings)
     policy = kind.load_policy(_model_name(source), settings, weights)
     try:
-        policy.to(choose_device(settings, source))
+        policy.to(choose_device(settings))
     except InputError:
         policy.cpu()  # A run from a GPU can be evaluated on a machine without one.
     return _reply_greedily(prompts.bind(policy), episodes, seed)

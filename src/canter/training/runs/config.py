@@ -156,4 +156,6 @@ def read_config(path: Path) -> Config:
     if not (isinstance(version, int) and isinstance(algorithm, str) and isinstance(env, str)):
         raise InputError(f"{path} is damaged: it must give format, algorithm and env.")
     _check_version(path, version)
+    if isinstance(scale := entries.get("time_scale"), float):  # Runs could once ask for less, and Unity took it as 1.
+        entries["time_scale"] = max(scale, 1.0)
     return Config(algorithm, env, changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: "))

@@ -1,7 +1,6 @@
 """Declaring settings, and reading their values from flags, files and keywords."""
 
 import dataclasses
-import itertools
 import math
 import numbers
 import os
@@ -41,7 +40,7 @@ class Settings:
     steps: int = setting(1_000_000, "steps to train for", low=1)
     seed: int = setting(0, "seed of every random choice", high=2**32 - 1)
     device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps, or auto")
-    threads: int = setting(0, "torch's threads; 0 chooses by the size of the networks", high=4096)
+    threads: int = setting(0, "torch's threads; 0 chooses by the work of an update", high=4096)
     eval_every: int = setting(0, "steps between evaluations, whose best checkpoint is kept; 0 for none")
     eval_episodes: int = setting(100, "episodes of each evaluation; 0 skips them")
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
@@ -52,11 +51,6 @@ class Settings:
         """Raise an InputError if settings contradict each other."""
         if self.eval_every and not self.eval_episodes:
             raise InputError("eval_every asks for evaluations, which eval_episodes=0 skips. Change one of them.")
-
-    @property
-    def work(self) -> float:
-        """Roughly how many multiply-adds a gradient step's forward pass takes."""
-        return math.inf
 
 
 @dataclass(frozen=True)
@@ -78,10 +72,6 @@ class AgentSettings(Settings):
         super().check()
         if self.restarts and not (self.workers or self.ray):
             raise InputError("restarts replaces workers, and there are none. Set workers or ray too.")
-
-    @property
-    def work(self) -> float:
-        return sum(a * b for a, b in itertools.pairwise(self.hidden)) * vars(self).get("batch_size", 256)
 
 
 @dataclass(frozen=True)

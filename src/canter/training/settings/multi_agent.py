@@ -11,10 +11,10 @@ ZOO = "pettingzoo:"  # Starts the name of a run's env if that is PettingZoo's, e
 
 @dataclass(frozen=True)
 class UnitySettings(AgentSettings):
-    time_scale: float = setting(20.0, "how much faster than real time the scene runs", low=0.01, high=100)
+    time_scale: float = setting(20.0, "how much faster than real time the scene runs", low=1, high=100)
     no_graphics: bool = setting(False, "run the player without rendering, which cameras need")
     env_parameters: str = setting("", "the scene's environment parameters, as in gravity=9.8,mass=uniform:1:2")
-    num_areas: int = setting(1, "copies that the scene's TrainingAreaReplicator makes", low=1)
+    num_areas: int = setting(1, "copies that the scene's TrainingAreaReplicator makes", low=1, high=2**31 - 1)
     max_agents: int = setting(0, "slots for each behaviour, if more agents come than the probe sees")
     probe_steps: int = setting(32, "steps taken at the start to find the behaviours and count their agents")
     port: int = setting(0, "port to listen on; 0 takes 5004 for the Editor and free ones for players", high=65535)

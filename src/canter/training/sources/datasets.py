@@ -12,7 +12,7 @@ from torch import Tensor
 from canter.data import Bounded, Categorical, OneHot, Unbounded, load_buffer, read_minari
 from canter.data.datasets.unity.demo import Demo, read_demo, read_unity_demo
 from canter.data.files import load_entry
-from canter.data.keys import Leaves, leaves_of, nest
+from canter.data.keys import Leaves, key_of, leaves_of, nest, under
 from canter.data.specs import TensorSpec
 from canter.errors import InputError, suggest
 from canter.training.agents.task import STEPS, Task
@@ -96,9 +96,20 @@ def _read(name: str) -> TensorDictBase:
     return rows
 
 
+def _leaves_for(data: TensorDictBase, task: Task) -> Leaves:
+    """A recorder may have under "observation" what the env has at the root, or calls "pixels"."""
+    stored = leaves_of(data.reshape(-1))
+    for part in task.observations.parts:
+        recorded = key_of(("observation", *part.path))
+        for own, other in ((part.key, recorded), (under("next", part.key), under("next", recorded))):
+            if other in stored and (part.path or (part.key == "pixels" and own not in stored)):
+                stored[own] = stored[other]
+    return stored
+
+
 def checked(data: TensorDictBase, task: Task, name: str) -> Leaves:
     """The task's observations and actions, with the reward and flags. Anything that does not fit is refused."""
-    stored, flag = leaves_of(data.reshape(-1)), Categorical(2, (1,), dtype=torch.bool)
+    stored, flag = _leaves_for(data, task), Categorical(2, (1,), dtype=torch.bool)
     if ("next", "terminated") not in stored and ("next", "done") in stored:
         done, truncated = stored["next", "done"], stored.get(("next", "truncated"))
         stored["next", "terminated"] = done if truncated is None else done.bool() & ~truncated.bool()

@@ -17,7 +17,8 @@ from canter.errors import InputError, suggest
 
 AnyEnv = EnvBase | gymnasium.Env | VectorEnv
 EnvSource = str | os.PathLike[str] | AnyEnv | Callable[[], AnyEnv]  # A name, an env to copy, or what makes one.
-_COMPILED = "compiled:"
+Watch = Callable[[EnvBase], EnvBase]  # Is shown each env of a batch as it is made, and hands it back.
+COMPILED = "compiled:"
 
 
 class GroupsError(InputError):
@@ -57,8 +58,8 @@ def import_function(name: str) -> Callable[..., object]:
 
 
 def _from_name(name: str) -> object:
-    if name.startswith(_COMPILED):
-        return CompiledEnv.make(name.removeprefix(_COMPILED))
+    if name.startswith(COMPILED):
+        return CompiledEnv.make(name.removeprefix(COMPILED))
     if name.startswith(("unity:", "pettingzoo:")):
         raise InputError(f"{name} holds groups of agents, and this needs an env of one agent.")
     if name.startswith("dmc:"):
@@ -95,11 +96,14 @@ def make_env(source: EnvSource) -> EnvBase:
     return env
 
 
-def make_batch(source: EnvSource, count: int) -> EnvBase:
+def make_batch(source: EnvSource, count: int, *, watch: Watch = lambda env: env) -> EnvBase:
     """`count` envs side by side. An env that is a batch already keeps its own size."""
-    if isinstance(source, str) and source.startswith(_COMPILED):
-        return CompiledEnv.make(source.removeprefix(_COMPILED), count)
+    if isinstance(source, str) and source.startswith(COMPILED):
+        return CompiledEnv.make(source.removeprefix(COMPILED), count)
     made = [make_env(source)]
     if len(made[0].batch_size) > 1:
         raise InputError(f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}.")
-    return made[0] if made[0].batch_size else SerialEnv(count, lambda: made.pop() if made else make_env(source))
+    if made[0].batch_size:
+        return made[0]
+    watch(made[0])
+    return SerialEnv(count, lambda: made.pop() if made else watch(make_env(source)))

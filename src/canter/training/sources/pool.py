@@ -15,6 +15,7 @@ from canter.envs import EnvBase, SerialEnv
 from canter.envs.serial import member_states
 from canter.graphs.cpu import seal
 from canter.training.settings.base import AgentSettings
+from canter.training.sources.env_watch import EnvWatch
 
 
 class Pool:
@@ -26,10 +27,10 @@ class Pool:
 
     collector: BaseCollector
 
-    def __init__(self, make: Callable[[int], EnvBase], count: int, settings: AgentSettings) -> None:
+    def __init__(self, make: Callable[..., EnvBase], count: int, settings: AgentSettings) -> None:
         self._settings, self._workers = settings, max(settings.workers, 1) if settings.workers or settings.ray else 0
-        self._make = functools.partial(make, math.ceil(count / max(self._workers, 1)))
-        self.env = self._make()
+        self._make = functools.partial(make, share := math.ceil(count / max(self._workers, 1)))
+        self.env = self._make(watch=EnvWatch(settings, share))
         self.size = self.env.batch_size.numel() * max(self._workers, 1)
         self._remote: MultiCollector | None = None
         self._last_state: State = {}

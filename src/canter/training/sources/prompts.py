@@ -24,7 +24,8 @@ class Prompts(Dataset[Mapping[str, object]]):
         self.path, self.settings = path, settings
         self.rows = numbered_prompts(Path(path))
         self.reward = RowFunction(import_function(settings.reward), "reward")
-        self.reward.check(self.rows[0][1].keys() - {"prompt"})
+        self.fields = dict.fromkeys(name for _, item in self.rows for name in item if name != "prompt")
+        self.reward.check(self.fields.keys())
         self.digest = zlib.crc32(json.dumps([item for _, item in self.rows]).encode())
 
     def bind(self, policy: TransformersWrapper) -> "Prompts":
@@ -51,7 +52,7 @@ class Prompts(Dataset[Mapping[str, object]]):
 
     def _score(self, prompt: object, response: str, row: Mapping[str, object]) -> object:
         """The reward sees each prompt as its file has it, whatever the template and prefill make of it."""
-        return self.reward.call(row["prompt"], response, {name: row[name] for name in row if name != "prompt"})
+        return self.reward.call(row["prompt"], response, {name: row.get(name) for name in self.fields})
 
     def env(self, loader: Iterable[object], batch_size: int, repeats: int = 1) -> EnvBase:
         mode = self.policy.input_mode

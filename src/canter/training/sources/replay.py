@@ -10,7 +10,7 @@ from canter.data import FrameStackStorage, LazyTensorStorage, MultiStep, Priorit
 from canter.data.columns import Row
 from canter.data.keys import Key, Leaves, key_of
 from canter.data.replay.journal import Journal
-from canter.data.replay.room import check_memory
+from canter.data.room import check_memory
 from canter.training.agents.task import REWARD, STEPS, Task
 from canter.training.agents.vision import Image
 from canter.training.settings.off_policy import OffPolicySettings

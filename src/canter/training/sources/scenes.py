@@ -9,7 +9,7 @@ from canter.errors import InputError, require
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.multi_agent import ZOO, UnitySettings
-from canter.training.sources.envs import EnvSource, import_function
+from canter.training.sources.envs import EnvSource, Watch, import_function
 
 EDITOR = "unity:editor"
 
@@ -38,7 +38,7 @@ def _game_maker(source: object) -> Callable[[], object]:
     return source
 
 
-def _games(source: object, count: int, seed: int) -> EnvBase:
+def _games(source: object, count: int, seed: int, watch: Watch) -> EnvBase:
     make, made = _game_maker(source), set[int]()
 
     def member() -> EnvBase:
@@ -48,15 +48,18 @@ def _games(source: object, count: int, seed: int) -> EnvBase:
         made.add(id(env.unwrapped))
         return env
 
-    env = SerialEnv(count, member)
+    first = [watch(member())]
+    env = SerialEnv(count, lambda: first.pop() if first else watch(member()))
     env._set_seed(seed)
     return env
 
 
-def make_scenes(source: EnvSource, settings: AgentSettings, count: int, seed: int) -> EnvBase:
+def make_scenes(
+    source: EnvSource, settings: AgentSettings, count: int, seed: int, *, watch: Watch = lambda env: env
+) -> EnvBase:
     """`count` seeded envs along a batch dimension."""
     if not isinstance(settings, UnitySettings):
-        return _games(source, count, seed)
+        return _games(source, count, seed, watch)
     kind, _, place = str(source).partition(":")
     if kind != "unity" or not place:
         raise InputError(f"This run needs an env of the form unity:PATH or unity:editor, not {source!r}.")

@@ -262,7 +262,7 @@ def test_refusals_before_anything_starts(stand_in, tmp_path):
     with pytest.raises(InputError, match="no Unity player at"):
         UnityMLAgentsEnv(tmp_path / "absent")
     for options, message in [
-        ({"time_scale": 0}, "time_scale must be a positive"),
+        ({"time_scale": 0.5}, "time_scale must be a number of at least 1"),
         ({"num_workers": 0}, "Cannot run 0 workers"),
         ({"environment_parameters": {"é": 1}}, "must be ASCII"),
         ({"base_port": 70000}, "base_port must be from 1"),

@@ -11,6 +11,7 @@ from canter.data.columns import TRAJ_IDS, Row, to_tensordict
 from canter.data.datasets.unity.behavior import Behavior
 from canter.data.datasets.unity.wire import Message, parse
 from canter.data.keys import under
+from canter.data.room import check_fits
 from canter.errors import InputError, suggest
 
 ALIGNMENTS = ("auto", "before", "after")
@@ -89,6 +90,7 @@ class _Reader:
 
 def read_demo(path: str | os.PathLike[str]) -> Demo:
     try:
+        check_fits(2 * Path(path).stat().st_size, f"Reading {path}", "Record fewer steps.")
         reader = _Reader(Path(path).read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

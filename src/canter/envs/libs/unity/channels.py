@@ -30,8 +30,8 @@ def engine_frames(time_scale: float | None) -> bytes:
     """A time scale comes with no frame rate limit and a fixed time per frame, as under Unity's own trainer."""
     if time_scale is None:
         return b""
-    if not (_is_float32(time_scale) and time_scale > 0):
-        raise InputError(f"time_scale must be a positive number, not {time_scale!r}.")
+    if not (_is_float32(time_scale) and time_scale >= 1):
+        raise InputError(f"time_scale must be a number of at least 1, Unity's slowest, not {time_scale!r}.")
     settings = struct.pack("<if", 2, time_scale), struct.pack("<ii", 3, -1), struct.pack("<ii", 4, 60)
     return b"".join(_frame(_ENGINE, payload) for payload in settings)
 
