@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -112,6 +113,9 @@ def _plain_warnings() -> Iterator[None]:
         warnings.formatwarning = usual
 
 
+_NO_MEMORY = re.compile("DefaultCPUAllocator|(CUDA|MPS backend) out of memory")  # In the words of torch.
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
     try:
@@ -122,6 +126,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         told = " ".join([str(error), *getattr(error, "__notes__", ())])
         print(f"canter: {' '.join(told.split())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        advice = "Lower --hidden, --batch-size, --num-envs, --rollout-steps or the like."
+        told = " ".join(
+            [f"Memory ran out. {advice}", *getattr(error, "__notes__", ()), f"({error})" * bool(str(error))]
+        )
+        print(f"canter: {' '.join(told.split())}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 130

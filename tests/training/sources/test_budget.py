@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 import canter
+from canter.cli.main import main
 from canter.data import room
 from canter.envs import GymWrapper, SerialEnv
 from canter.errors import InputError
@@ -70,6 +71,15 @@ def test_what_cannot_fit_is_refused_by_name(tmp_path, algorithm, env, name, othe
             algorithm, env, out=tmp_path / "run", **others, **{name: [size, size] if name == "hidden" else size}
         )
     assert not (tmp_path / "run").exists()
+
+
+def greedy():
+    return torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_the_command_line_tells_of_a_failed_allocation_in_one_line(capsys):
+    assert main(["train", "ppo", "tests.training.sources.test_budget:greedy"]) == 1
+    assert capsys.readouterr().err.startswith("canter: Memory ran out. Lower --hidden")
 
 
 def test_a_space_too_large_for_any_network_is_named():

@@ -19,7 +19,14 @@ from canter.training.loop.base import ALONE, Loop
 from canter.training.loop.cast import Cast, play_cast
 from canter.training.loop.envs import Envs, play_anew
 from canter.training.loop.groups import Groups, play_scenes
-from canter.training.loop.hardware import check_first, choose_device, choose_threads, has_cxx_compiler, prepare, work_of
+from canter.training.loop.hardware import (
+    check_first,
+    choose_device,
+    choose_threads,
+    has_cxx_compiler,
+    prepare,
+    set_threads_as_trained,
+)
 from canter.training.loop.off_policy import OffPolicyLoop
 from canter.training.loop.offline import OfflineLoop
 from canter.training.loop.on_policy import OnPolicyLoop
@@ -109,13 +116,12 @@ def evaluate_saved(
     if isinstance(settings, GRPOSettings):
         from canter.training.loop.language import evaluate_model
 
-        torch.set_num_threads(choose_threads(settings))
+        set_threads_as_trained(settings)
         return evaluate_model(algorithm.learner_class(), source, settings, state["weights"], episodes, seed)
     assert isinstance(settings, AgentSettings)
     check([evaluation(episodes)], settings)
     policies = _policies(algorithm, settings, state)
-    agents = [(Sizes.of(policy.task), 1) for policy in policies.values()]
-    torch.set_num_threads(choose_threads(settings, work_of(settings, agents, vars(settings).get("num_envs", 1))))
+    set_threads_as_trained(settings, [policy.task for policy in policies.values()])
     for policy in policies.values():  # As in training, whose evaluations these then repeat to the last bit.
         seal(policy)
     if isinstance(settings, GroupPPOSettings):

@@ -3,12 +3,14 @@
 import math
 import os
 import shutil
+from collections.abc import Iterable
 
 import torch
 
 from canter.errors import InputError
 from canter.processes.process import usable_cores
 from canter.training.agents.sizes import Sizes, batch_rows
+from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings, Settings
 from canter.training.settings.multi_agent import UnitySettings
 from canter.training.sources.budget import Agents, check, player_needs, training_needs
@@ -48,6 +50,14 @@ def prepare(settings: AgentSettings, agents: Agents, envs: int) -> torch.device:
     check(training_needs(settings, agents, envs, device := choose_device(settings, work)), settings)
     torch.set_num_threads(choose_threads(settings, work))
     return device
+
+
+def set_threads_as_trained(settings: Settings, tasks: Iterable[Task] = ()) -> None:
+    """For a trained policy, which gives the same bits only with the same threads. A language model has no `tasks`."""
+    work = math.inf
+    if isinstance(settings, AgentSettings):
+        work = work_of(settings, [(Sizes.of(task), 1) for task in tasks], vars(settings).get("num_envs", 1))
+    torch.set_num_threads(choose_threads(settings, work))
 
 
 def choose_device(settings: Settings, work: float = math.inf) -> torch.device:

@@ -100,7 +100,7 @@ def _leaves_for(data: TensorDictBase, task: Task) -> Leaves:
     """A recorder may have under "observation" what the env has at the root, or calls "pixels"."""
     stored = leaves_of(data.reshape(-1))
     for part in task.observations.parts:
-        recorded = key_of(("observation", *part.path))
+        recorded = key_of(("observation", *map(str, part.path)))
         for own, other in ((part.key, recorded), (under("next", part.key), under("next", recorded))):
             if other in stored and (part.path or (part.key == "pixels" and own not in stored)):
                 stored[own] = stored[other]

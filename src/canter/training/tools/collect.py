@@ -20,6 +20,7 @@ from canter.training.api import Saved, as_set
 from canter.training.loop.base import check_finite
 from canter.training.loop.envs import playing
 from canter.training.loop.evaluation import EpisodeTracker
+from canter.training.loop.hardware import set_threads_as_trained
 from canter.training.runs.folder import check_unused
 from canter.training.sources.envs import EnvSource
 
@@ -54,10 +55,11 @@ def collect(
     check_unused(target)
     learnt = saved.state["trainer"].get("env", {})
     with (
-        as_set(saved.config.settings, source := saved.source(env)),
-        playing(source, 1, agent.task, learnt) as batch,
+        as_set(saved.config.settings),
+        playing(saved.source(env), 1, agent.task, learnt) as batch,
         torch.random.fork_rng(devices=[]),
     ):
+        set_threads_as_trained(saved.config.settings, [agent.task])
         torch.default_generator.manual_seed(seed)
         batch.eval()._set_seed(seed)
         envs = batch.batch_size.numel()
