@@ -28,6 +28,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_make_targets_exist(page):
+    rules = "\n".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("mk/*.mk")))
+    named = re.findall(r"(?:`|^)make ([a-z][\w-]*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    assert [target for target in named if not re.search(f"^{target}:", rules, re.MULTILINE)] == []
+
+
 def missing_paths(text):
     """A path is from the repository's root, the package's, or the folder that its table's heading names."""
     missing, folder = [], ""
