@@ -79,11 +79,8 @@ class _Forward(Graph):
         self.tensors = [tensor for _, tensor in self.tape.tensors]
         self.params = [tensor for tensor in self.tensors if tensor.requires_grad]
         self.live = {i: y for i, y in enumerate(self.results) if isinstance(y, Tensor) and y.requires_grad}
-        if (
-            self._changed
-            or not all(p.is_leaf for p in self.params)
-            or any(y.dtype not in FLOATS for y in self.live.values())
-        ):
+        plain = all(p.is_leaf for p in self.params) and all(y.dtype in FLOATS for y in self.live.values())
+        if self.changed or not plain:
             raise Disagrees("it changes its arguments, or has gradients that do not simply end at its parameters")
         self._memories: list[_Memory] = []
         self._backwards: dict[tuple[bool, ...], _Backward | None] = {}
@@ -94,11 +91,7 @@ class _Forward(Graph):
                 return memory
         if len(self._memories) == _MOST_PENDING:
             raise GaveWay
-        own = [
-            storage
-            for buffer, storage in self.tape.storages.items()
-            if buffer <= self.tape.inputs or buffer in self.tape.made
-        ]
+        own = [x for buffer, x in self.tape.storages.items() if buffer <= self.tape.inputs or buffer in self.tape.made]
         copies = {id(storage): storage.clone() for storage in own} if self._memories else {}
 
         def moved(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Getting the code for a tape: from this process's memory, from the cache, or by compiling it."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
+from timeit import timeit
 from typing import NamedTuple
 
 import torch
@@ -64,12 +64,6 @@ def _blas_wins(target: machine.Target, threads: int, m: int, k: int, n: int) -> 
             product = a @ b.T
         tape = recorder.finish()
         sides = code_for(tape, may_use_blas=False).bind(tape), partial(torch.mm, a, b.T, out=product)
-        own, blas = map(min, zip(*[[_seconds(side) for side in sides] for _ in range(6)], strict=True))
+        own, blas = map(min, zip(*[[timeit(side, number=1) for side in sides] for _ in range(6)], strict=True))
         disk.write(key, verdict := b"blas" if blas * _BLAS_MARGIN < own else b"own")
     return verdict == b"blas"
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

@@ -89,13 +89,10 @@ class Calls(TorchFunctionMode):
             dtype = torch.float32
 
         def cast(value: object) -> object:
+            if plain in ("clamp", "clip") and isinstance(value, int | float):  # Its limits must be of one kind.
+                return torch.tensor(value, dtype=dtype)
             return self._scalars[id(value)][0].to(dtype) if id(value) in self._scalars else value
 
-        if plain in ("clamp", "clip"):
-            args = [torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x for x in args]
-            kwargs = {
-                key: torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x for key, x in kwargs.items()
-            }
         if plain in ("full", "full_like", "new_full") and id(kwargs.get("fill_value", args[-1])) in self._scalars:
             value = self._scalars[id(kwargs.pop("fill_value") if "fill_value" in kwargs else args.pop())][0]
             return tensors_in(function(*args, 1.0, **kwargs))[0].fill_(value)

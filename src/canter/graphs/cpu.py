@@ -147,7 +147,7 @@ class Replayed(Generic[T]):
 
     def again(self) -> bool:
         """Replay the last call for its effects alone, on the inputs that it left in place. False if it cannot."""
-        if not self.sealed or self.latest is None or self.latest.changes_inputs:
+        if not self.sealed or self.latest is None or self.latest.changed:
             return False
         try:
             self.latest.run()

@@ -43,10 +43,6 @@ class _Graph:
     outputs: Any = None
 
 
-def _own(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
-
-
 def replayed(function: Callable[..., Any], device: torch.device, warmup: int) -> Callable[..., Any]:
     recorder = RECORDERS[device.type](device)
     graphs: dict[Any, _Graph] = {}
@@ -70,10 +66,10 @@ def replayed(function: Callable[..., Any], device: torch.device, warmup: int) ->
 
         graph.calls += 1
         if graph.calls <= warmup:
-            return pytree.tree_map(_own, recorder.warm(work))
+            return pytree.tree_map_only(Tensor, Tensor.clone, recorder.warm(work))
         if graph.replay is None:
             graph.replay, graph.outputs = recorder.record(work)
         graph.replay()
-        return pytree.tree_map(_own, graph.outputs)
+        return pytree.tree_map_only(Tensor, Tensor.clone, graph.outputs)
 
     return captured

@@ -1,7 +1,7 @@
 """Arithmetic on one element of each of several tensors, as a tree. Shapes broadcast as they do in torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 import torch
@@ -13,11 +13,12 @@ DTYPES = frozenset((*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, 
 Number = bool | int | float
 
 
-class Expr:
-    """`operation` is one that `codegen.values` knows. Both sides of an operator have one dtype.
+def _operator(operation: str, dtype: torch.dtype | None = None) -> Callable[["Expr", "Operand"], "Expr"]:
+    return lambda a, b: Expr(operation, dtype or a.dtype, a, a.like(b))
 
-    A "load" reads `view`. A "take" reads it too, further along by as many elements as its argument says.
-    """
+
+class Expr:
+    """`operation` is one that `codegen.values` knows. Both sides of an operator have one dtype."""
 
     __slots__ = ("args", "dtype", "number", "operation", "shape", "view")
     shape: Shape
@@ -35,7 +36,7 @@ class Expr:
         return len(self.shape)
 
     def like(self, other: "Operand") -> "Expr":
-        return other.to(self.dtype) if isinstance(other, Expr) else constant(other, self.dtype)
+        return of_dtype(other, self.dtype)
 
     def to(self, dtype: torch.dtype) -> "Expr":
         return self if dtype is self.dtype else Expr("cast", dtype, self)
@@ -43,23 +44,16 @@ class Expr:
     def apply(self, operation: str, *others: "Operand") -> "Expr":
         return Expr(operation, self.dtype, self, *map(self.like, others))
 
-    def _compare(self, operation: str, other: "Operand") -> "Expr":
-        return Expr(operation, torch.bool, self, self.like(other))
-
-    def __add__(self, other: "Operand") -> "Expr":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "Operand") -> "Expr":
-        return self.apply("sub", other)
+    __add__, __sub__, __truediv__ = _operator("add"), _operator("sub"), _operator("div")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __le__, __gt__, __ge__, eq, ne = (_operator(x, torch.bool) for x in ("lt", "le", "gt", "ge", "eq", "ne"))
 
     def __rsub__(self, other: Number) -> "Expr":
         return self.like(other) - self
 
     def __mul__(self, other: "Operand") -> "Expr":
         return self if not isinstance(other, Expr) and other == 1 else self.apply("mul", other)
-
-    def __truediv__(self, other: "Operand") -> "Expr":
-        return self.apply("div", other)
 
     def __rtruediv__(self, other: Number) -> "Expr":
         return self.like(other) / self
@@ -70,41 +64,8 @@ class Expr:
     def __abs__(self) -> "Expr":
         return self.apply("fabs") if self.dtype in FLOATS else where(self < 0, -self, self)
 
-    def __and__(self, other: "Operand") -> "Expr":
-        return self.apply("and", other)
-
-    def __or__(self, other: "Operand") -> "Expr":
-        return self.apply("or", other)
-
-    def __xor__(self, other: "Operand") -> "Expr":
-        return self.apply("xor", other)
-
     def __invert__(self) -> "Expr":
         return self ^ -1
-
-    def __lshift__(self, bits: "Operand") -> "Expr":
-        return self.apply("shl", bits)
-
-    def __rshift__(self, bits: "Operand") -> "Expr":
-        return self.apply("shr", bits)
-
-    def __lt__(self, other: "Operand") -> "Expr":
-        return self._compare("lt", other)
-
-    def __le__(self, other: "Operand") -> "Expr":
-        return self._compare("le", other)
-
-    def __gt__(self, other: "Operand") -> "Expr":
-        return self._compare("gt", other)
-
-    def __ge__(self, other: "Operand") -> "Expr":
-        return self._compare("ge", other)
-
-    def eq(self, other: "Operand") -> "Expr":
-        return self._compare("eq", other)
-
-    def ne(self, other: "Operand") -> "Expr":
-        return self._compare("ne", other)
 
     def __bool__(self) -> bool:
         raise TypeError("An expression has no value until its graph runs.")
@@ -115,20 +76,18 @@ class Expr:
 Operand = Expr | Number
 
 
-def constant(number: Number, dtype: torch.dtype) -> Expr:
+def of_dtype(value: Operand, dtype: torch.dtype) -> Expr:
+    if isinstance(value, Expr):
+        return value.to(dtype)
     made = Expr("constant", dtype)
-    made.number = number
+    made.number = value
     return made
 
 
-def load(view: View) -> Expr:
-    made = Expr("load", view.dtype, shape=view.shape)
-    made.view = view
-    return made
-
-
-def take(view: View, offset: Expr) -> Expr:
-    made = Expr("take", view.dtype, offset, shape=view.shape)
+def load(view: View, offset: Expr | None = None) -> Expr:
+    """Each element of `view`, or the one that lies `offset` elements further along, which is a "take"."""
+    operation, args = ("load", []) if offset is None else ("take", [offset])
+    made = Expr(operation, view.dtype, *args, shape=view.shape)
     made.view = view
     return made
 
@@ -157,10 +116,6 @@ def bits_as(value: Expr, dtype: torch.dtype) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     return x.ne(x)
-
-
-def is_finite(x: Expr) -> Expr:
-    return abs(x) < math.inf if x.dtype in FLOATS else x.eq(x)
 
 
 def maximum(a: Expr, b: Operand) -> Expr:
@@ -206,7 +161,7 @@ def substituted(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     def rebuilt(node: Expr) -> Expr:
         if node not in done and node.args:
             args = [rebuilt(arg) for arg in node.args]
-            done[node] = take(node.view, *args) if node.operation == "take" else Expr(node.operation, node.dtype, *args)
+            done[node] = load(node.view, *args) if node.operation == "take" else Expr(node.operation, node.dtype, *args)
         return done.get(node, node)
 
     return rebuilt(root)

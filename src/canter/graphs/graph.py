@@ -43,7 +43,7 @@ class Graph:
         self.structure, self.results, self.replays = recording.structure, recording.results, 0
         self.leaves = recording.leaves
         self.inputs = [(i, own) for i, own in enumerate(recording.inputs) if own is not None]
-        self._changed = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in tape.before]
+        self.changed = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in tape.before]
         used = {view.buffer for view in views_in((*tape.ops, *recording.layout))}
         self._read = [pair for buffer, pair in enumerate(self.inputs, 1) if buffer in used]
         self.written = [tensor for buffer, tensor in tape.tensors if buffer in tape.before]
@@ -55,10 +55,6 @@ class Graph:
         ]
         used_tensors = [tensor for _, tensor in tape.tensors]
         self.watch = None if sealed else Watch(used_tensors, [*recording.modules, *modules], recording.reach)
-
-    @property
-    def changes_inputs(self) -> bool:
-        return bool(self._changed)
 
     def holds(self) -> bool:
         """Whether the function would still do what it did."""
@@ -77,11 +73,11 @@ class Graph:
             param.grad = new
 
     def __call__(self, leaves: Sequence[object]) -> object:
-        if self._changed and shares_memory(leaves):
+        if self.changed and shares_memory(leaves):
             raise GaveWay
         copy_in(self._read, leaves)
         self.run()
-        for i, own in self._changed:
+        for i, own in self.changed:
             if isinstance(leaf := leaves[i], Tensor):
                 leaf.detach().copy_(own)
         return unflatten(self.structure, map(own_copy, self.results))

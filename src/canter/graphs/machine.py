@@ -26,13 +26,11 @@ class Target:
     features: str
     threads: int = 1
 
-    def _has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
     @property
     def lanes(self) -> int:
         """How many float32 a vector register holds."""
-        return 16 if self._has("avx512bw") else 8 if self._has("avx") else 4
+        features = self.features.split(",")
+        return 16 if "+avx512bw" in features else 8 if "+avx" in features else 4
 
     @property
     def registers(self) -> int:

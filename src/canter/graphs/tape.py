@@ -13,7 +13,6 @@ from torch import Tensor, UntypedStorage, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from canter.graphs.tracing import count_recorders
 from canter.graphs.views import GENERATOR, View, views_in
 
 aten = torch.ops.aten
@@ -114,20 +113,13 @@ def _is_composite(function: OpOverload) -> bool:
 
 
 @cache
-def _has_no_fixed_shape(function: OpOverload) -> bool:
-    return torch.Tag.dynamic_output_shape in function.tags
-
-
-@cache
 def _reads_values(function: OpOverload) -> bool:
     """Whether a number that it returns may depend on more than its arguments' shapes and dtypes."""
     return function.namespace != "aten" or torch.Tag.data_dependent_output in function.tags
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    return [part for part in results_of(value) if isinstance(part, Tensor)]
 
 
 def results_of(value: object) -> list[object]:
@@ -156,14 +148,6 @@ class Recorder(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or torch would import its compiler here, which takes seconds.
-
-    def __enter__(self) -> "Recorder":
-        count_recorders(1)
-        return super().__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        count_recorders(-1)
-        super().__exit__(*exception)
 
     def refuse(self, reason: str) -> None:
         self.tape.refusal = self.tape.refusal or reason
@@ -211,9 +195,7 @@ class Recorder(TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if torch.is_inference_mode_enabled() and _is_composite(
-            function
-        ):  # Autograd takes these apart, except in inference mode.
+        if torch.is_inference_mode_enabled() and _is_composite(function):  # In other modes, autograd takes these apart.
             with self:
                 return function._op_dk(_COMPOSITE, *args, **kwargs)
         if function is aten.lift_fresh.default:
@@ -275,12 +257,11 @@ class Recorder(TorchDispatchMode):
         if branches and (not tape.before or (result and views_in(args)[0].buffer in self._validations)):
             tape.ops.append(Op(function, (*args, result), (), (), ()))
             return
+        name = function.__name__.removesuffix(".default")
         if _reads_values(function) and any(isinstance(part, bool | int | float | complex) for part in parts):
-            self.refuse(
-                f"{function.__name__.removesuffix('.default')} reads a tensor's value in Python, as .item() does"
-            )
-        elif _has_no_fixed_shape(function) and _shape_follows_values(function, args, kwargs):
-            self.refuse(f"{function.__name__.removesuffix('.default')} gives a shape that depends on a tensor's values")
+            self.refuse(f"{name} reads a tensor's value in Python, as .item() does")
+        elif _shape_follows_values(function, args, kwargs):
+            self.refuse(f"{name} gives a shape that depends on a tensor's values")
         new = [isinstance(part, Tensor) and self._buffer_of(part.untyped_storage()) is None for part in parts]
         results = [self.view(p, True) if n and isinstance(p, Tensor) else None for p, n in zip(parts, new, strict=True)]
         writes = tuple([self.view(tensor) for tensor in changed])
@@ -329,4 +310,4 @@ def _shape_follows_values(function: OpOverload, args: tuple[object, ...], kwargs
     if function is aten.index.Tensor:
         assert isinstance(args[1], tuple)
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return kwargs.get("output_size") is None
+    return torch.Tag.dynamic_output_shape in function.tags and kwargs.get("output_size") is None

@@ -1,26 +1,19 @@
 """Whether something is watching a call, so that a short cut around it would be missed."""
 
-import threading
-
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _transforming, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _tracing, _casting = torch._C._is_tracing, torch._C._is_any_autocast_enabled
 
 
-_thread = threading.local()
-
-
 def is_recording() -> bool:
     """Whether this thread's operations are going onto a tape, so that work done outside torch would be missed."""
-    return getattr(_thread, "recorders", 0) > 0
-
-
-def count_recorders(change: int) -> None:
-    _thread.recorders = getattr(_thread, "recorders", 0) + change
+    watched = not is_dynamo_compiling() and _dispatch_modes() > 0
+    return watched and any(hasattr(mode, "tape") for mode in _get_current_dispatch_mode_stack())
 
 
 def runs_eagerly() -> bool:

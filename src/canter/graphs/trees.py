@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 
 from tensordict import TensorDict
 from torch import Tensor
@@ -25,22 +26,17 @@ def flatten(value: object, leaves: list[object]) -> Structure:
         if kind in pytree.SUPPORTED_NODES:
             items, spec = pytree.tree_flatten(value)
             leaves += items
-            return pytree.TreeSpec, _Spec(spec), (None,) * len(items)
+            return pytree.TreeSpec, _Spec(repr(spec), spec), (None,) * len(items)
     leaves.append(value)
     return None
 
 
+@dataclass(frozen=True)
 class _Spec:
     """A pytree's structure, which may hold what cannot be hashed."""
 
-    def __init__(self, spec: pytree.TreeSpec) -> None:
-        self.spec, self._text = spec, repr(spec)
-
-    def __hash__(self) -> int:
-        return hash(self._text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Spec) and self._text == other._text
+    text: str
+    spec: pytree.TreeSpec = field(compare=False)
 
 
 def unflatten(structure: Structure, leaves: Iterator[object]) -> object:

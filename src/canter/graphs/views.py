@@ -49,11 +49,14 @@ class View(NamedTuple):
     def laid_out(self, shape: Iterable[int], strides: Iterable[int], shift: int = 0) -> "View":
         return View(self.buffer, self.offset + shift, tuple(shape), tuple(strides), self.dtype)
 
+    def broadcasting(self) -> "View":
+        """With a stride of 0 along each dimension of 1."""
+        return self.laid_out(self.shape, [step * (n != 1) for n, step in zip(self.shape, self.strides, strict=True)])
+
     def expand(self, shape: Shape) -> "View":
         if shape == self.shape:
             return self
-        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.laid_out(shape, [0] * (len(shape) - len(own)) + own)
+        return self.laid_out(shape, (0,) * (len(shape) - len(self.shape)) + self.broadcasting().strides)
 
     def permute(self, dims: Sequence[int]) -> "View":
         return self.laid_out([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])

@@ -33,15 +33,11 @@ def views_of(loop: Loop) -> list[View]:
 def loop_function(module: Module, loop: Loop) -> tuple[str, list[View]]:
     writer, loop = Writer(module), loop.simplified()
     views = views_of(loop)
-    write_loop(writer, loop, {view: writer.pointer(number) for number, view in enumerate(views)})
+    Nest(writer, loop, {view: writer.pointer(number) for number, view in enumerate(views)}).write()
     return writer.finish(), views
 
 
-def write_loop(writer: Writer, loop: Loop, pointers: dict[View, Value]) -> None:
-    _Nest(writer, loop, pointers).write()
-
-
-class _Nest:
+class Nest:
     """Folded dimensions go innermost, so that totals stay in registers."""
 
     def __init__(self, writer: Writer, loop: Loop, pointers: dict[View, Value]) -> None:
@@ -95,7 +91,7 @@ class _Nest:
                 low, high = (writer.shuffle(total, range(start, start + half)) for start in (0, half))
                 total = values.combined(writer, str(statement.combine), dtype, low, high)
             if self.across:
-                total = writer.pure(f"extractelement {total}, i32 0", total.element, 0, total)
+                total = writer.lane(total, 0)
             if dtype is not statement.value.dtype:
                 total = values.cast(writer, total, dtype, statement.value.dtype)
             self._store(statement.target, self._address(statement.target, at), total, not self.across)

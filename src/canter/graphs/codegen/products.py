@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from canter.graphs.codegen import values
-from canter.graphs.codegen.loops import views_of, write_loop
+from canter.graphs.codegen.loops import Nest, views_of
 from canter.graphs.codegen.writer import TYPES, Module, Value, Writer, integer
 from canter.graphs.nodes import Product
 from canter.graphs.views import View
@@ -41,7 +41,7 @@ def product_function(module: Module, product: Product) -> tuple[str, list[View]]
         writer.here(f"call i64 @{name}({a}, {b}, {tile})", "i64")
         corners = {part(v): corner(p, v, row, column) for v, p in zip(views, pointers[2:], strict=True)}
         corners[part(product.tile)] = tile._replace(depth=writer.depth)
-        write_loop(writer, after.viewed((1, rows, columns), after.folded, part), corners)
+        Nest(writer, after.viewed((1, rows, columns), after.folded, part), corners).write()
 
     def down(body: Callable[[Value, int], None]) -> None:
         writer.loop(first, last, height, lambda row, _: body(row, height))
@@ -49,17 +49,11 @@ def product_function(module: Module, product: Product) -> tuple[str, list[View]]
             with writer.only_if(is_last):
                 writer.loop(m - m % height, m, height, lambda row, _: body(row, m % height))
 
-    def across(body: Callable[[Value, int], None]) -> None:
-        if n >= width:
-            writer.loop(0, n - n % width, width, lambda column, _: body(column, width))
-        if n % width:
-            writer.loop(n - n % width, n, width, lambda column, _: body(column, n % width))
-
     def matrix(entry: Value, _: list[Value]) -> None:
         if m > 2 * k and k * n * left.dtype.itemsize <= _STAYS_IN_CACHE:  # The tall matrices then go by only once.
-            down(lambda row, rows: across(partial(one, entry, row, rows)))
+            down(lambda row, rows: writer.tiles(n, width, partial(one, entry, row, rows)))
         else:
-            across(lambda column, columns: down(lambda row, rows: one(entry, row, rows, column, columns)))
+            writer.tiles(n, width, lambda at, columns: down(lambda row, rows: one(entry, row, rows, at, columns)))
 
     writer.loop(0, batch, 1, matrix)
     name = writer.finish()

@@ -51,9 +51,9 @@ def _transpose(writer: Writer, source: Value, target: Value, given: View, wanted
     size = min(writer.module.lanes * 4 // dtype.itemsize, 8)
     picks = [[lane // 2 + size * (lane % 2) + half for lane in range(size)] for half in (0, size // 2)]
 
-    def block(indices: list[Value], height: int, width: int) -> None:
-        start = writer.address(source, list(zip(indices, given.strides, strict=True)), element)
-        end = writer.address(target, list(zip(indices, wanted.strides, strict=True)), element)
+    def block(entry: Value, row: Value, height: int, column: Value, width: int) -> None:
+        start = writer.address(source, list(zip((entry, row, column), given.strides, strict=True)), element)
+        end = writer.address(target, list(zip((entry, row, column), wanted.strides, strict=True)), element)
         vectors = [Value("poison", element, size)] * size
         for i in range(width):
             at = writer.offset(start, integer(i * given.strides[2]), element)
@@ -64,18 +64,10 @@ def _transpose(writer: Writer, source: Value, target: Value, given: View, wanted
             at = writer.offset(end, integer(i * wanted.strides[1]), element)
             values.write(writer, at, vectors[i], dtype, 1, size, size)
 
-    def sweep(indices: list[Value], extents: list[int], lengths: list[int]) -> None:
-        if not lengths:
-            return block(indices, *extents)
-        whole = lengths[0] - lengths[0] % size
-        for start, end in ((0, whole), (whole, lengths[0])):
-            if extent := min(size, end - start):
-                writer.loop(start, end, size, partial(onward, indices, [*extents, extent], lengths[1:]))
+    def matrix(entry: Value, _: list[Value]) -> None:
+        writer.tiles(rows, size, lambda row, height: writer.tiles(columns, size, partial(block, entry, row, height)))
 
-    def onward(indices: list[Value], extents: list[int], lengths: list[int], index: Value, _: list[Value]) -> None:
-        sweep([*indices, index], extents, lengths)
-
-    writer.loop(0, batch, 1, lambda entry, _: sweep([entry], [], [rows, columns]))
+    writer.loop(0, batch, 1, matrix)
 
 
 def _field(writer: Writer, state: Value, offset: int) -> Value:

@@ -54,13 +54,9 @@ def operate(writer: Writer, operation: str, dtype: torch.dtype, args: list[Value
         return writer.pure(writer.declared(name, element, *args), element, 0, *args)
     result = Value("poison", element, lanes)
     for lane in range(lanes):
-        found = operate(writer, operation, dtype, [_lane(writer, arg, lane) for arg in args])
+        found = operate(writer, operation, dtype, [writer.lane(arg, lane) for arg in args])
         result = writer.pure(f"insertelement {result}, {found}, i32 {lane}", element, lanes, result, found)
     return result
-
-
-def _lane(writer: Writer, vector: Value, lane: int) -> Value:
-    return writer.pure(f"extractelement {vector}, i32 {lane}", vector.element, 0, vector)
 
 
 def cast(writer: Writer, value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
@@ -93,10 +89,10 @@ def combined(writer: Writer, combine: str, dtype: torch.dtype, total: Value, val
 def neutral(combine: str, dtype: torch.dtype) -> Value:
     if combine in ("add", "mul"):
         return literal(combine == "mul", dtype)
-    if dtype in FLOATS or dtype is torch.bool:
-        return literal(
-            (combine == "min") if dtype is torch.bool else float("inf" if combine == "min" else "-inf"), dtype
-        )
+    if dtype is torch.bool:
+        return literal(combine == "min", dtype)
+    if dtype in FLOATS:
+        return literal(torch.inf if combine == "min" else -torch.inf, dtype)
     return literal(torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min, dtype)
 
 

@@ -31,14 +31,10 @@ class Value(NamedTuple):
 
     @property
     def type(self) -> str:
-        return type_of(self.element, self.lanes)
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
-
-
-def type_of(element: str, lanes: int) -> str:
-    return f"<{lanes} x {element}>" if lanes else element
 
 
 def integer(number: int, element: str = "i64") -> Value:
@@ -57,11 +53,6 @@ class Module:
     registers: int
     threads: int
     definitions: dict[str, str] = field(default_factory=dict)
-
-    def define(self, arguments: str, body: str, result: str = "i64") -> str:
-        name = "k" + hashlib.blake2b(f"{arguments}{body}".encode(), digest_size=10).hexdigest()
-        self.definitions[name] = f"define {result} @{name}({arguments}) nounwind #0 {{\n{body}\n}}"
-        return name
 
     def text(self) -> str:
         # Without these, LLVM splits 512-bit vectors in two on some processors.
@@ -107,7 +98,8 @@ class Writer:
         return self.pure(f"{instruction} {a}, {b.name}", element or a.element, a.lanes, a, b)
 
     def convert(self, instruction: str, value: Value, element: str) -> Value:
-        return self.pure(f"{instruction} {value} to {type_of(element, value.lanes)}", element, value.lanes, value)
+        kind = value._replace(element=element).type
+        return self.pure(f"{instruction} {value} to {kind}", element, value.lanes, value)
 
     def select(self, condition: Value, chosen: Value, other: Value) -> Value:
         lanes = max(condition.lanes, chosen.lanes, other.lanes)
@@ -122,6 +114,9 @@ class Writer:
             return Value(f"splat ({value})", value.element, lanes)
         one = self.pure(f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1, value)
         return self.shuffle(one, [0] * lanes)
+
+    def lane(self, vector: Value, number: int) -> Value:
+        return self.pure(f"extractelement {vector}, i32 {number}", vector.element, 0, vector)
 
     def shuffle(self, first: Value, picks: Sequence[int | str], second: Value | None = None) -> Value:
         second = second or Value("poison", first.element, first.lanes)
@@ -194,6 +189,16 @@ class Writer:
         self._scopes[-1].lines += lines
         return [value._replace(depth=self.depth) for value in following]
 
+    def tiles(self, size: int, step: int, body: Callable[[Value, int], None]) -> None:
+        """Cover `size` in whole steps and then what is left. `body` is given each piece's start and length."""
+        if whole := size - size % step:
+            self.loop(0, whole, step, lambda index, _: body(index, step))
+        if whole < size:
+            self.loop(whole, size, step, lambda index, _: body(index, size - whole))
+
     def finish(self, arguments: str = "ptr %table") -> str:
         """Add the function to the module, and return its name."""
-        return self.module.define(arguments, "\n".join([*self._scopes[0].lines, "ret i64 0\nfailed:\nret i64 1"]))
+        body = "\n".join([*self._scopes[0].lines, "ret i64 0\nfailed:\nret i64 1"])
+        name = "k" + hashlib.blake2b(f"{arguments}{body}".encode(), digest_size=10).hexdigest()
+        self.module.definitions[name] = f"define i64 @{name}({arguments}) nounwind #0 {{\n{body}\n}}"
+        return name

@@ -2,5 +2,3 @@
 
 from canter.graphs.lowering import adam, indexing, norms, pointwise, products, random, reductions
 from canter.graphs.lowering.builder import Builder
-
-__all__ = ["Builder", "adam", "indexing", "norms", "pointwise", "products", "random", "reductions"]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from canter.graphs.elementary import expm1, sqrt
-from canter.graphs.expressions import Expr, constant, where
+from canter.graphs.expressions import Expr, where
 from canter.graphs.lowering.builder import RULES, Builder, Unsupported
 
 
@@ -44,8 +44,7 @@ def _adam(
     for param, grad, mean, square, count in zip(params, grads, means, squares, steps, strict=True):
         if not param.view.strides == grad.view.strides == mean.view.strides and not grad.view.is_contiguous:
             raise Unsupported
-        step = count.to(param.dtype)
-        rate = lr.to(param.dtype) if isinstance(lr, Expr) else constant(lr, param.dtype)
+        step, rate = param.like(count), param.like(lr)
         size, unbias = builder.keep(rate / _unbiased(beta1, step)), builder.keep(1 / sqrt(_unbiased(beta2, step)))
         grad = -grad if maximize else grad
         grad = grad + param * weight_decay if weight_decay and not decoupled else grad

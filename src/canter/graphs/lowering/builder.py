@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from canter.graphs.expressions import DTYPES, Expr, Operand, constant, load, nodes_of, substituted
+from canter.graphs.expressions import DTYPES, Expr, Operand, load, nodes_of, of_dtype, substituted
 from canter.graphs.nodes import Loop, Node, Routine, Statement
 from canter.graphs.tape import Op
 from canter.graphs.views import COUNTING, GENERATOR, Shape, View, broadcast, overlap, views_in
@@ -116,7 +116,7 @@ class Builder:
     def store(self, target: View, given: Operand) -> None:
         if not target.size:
             return
-        value = given.to(target.dtype) if isinstance(given, Expr) else constant(given, target.dtype)
+        value = of_dtype(given, target.dtype)
         statement = self._statement(target, value, target.shape)
         for access in statement.accesses():
             shifted = access.view is None or _essence(access.view) != _essence(target)
@@ -126,9 +126,9 @@ class Builder:
         if not statement.reads and target.size * target.dtype.itemsize == self.sizes[target.buffer]:
             self._fills[target.buffer] = statement.value
 
-    def reduce(self, combine: str, value: Expr, dims: Iterable[int], shape: Shape | None = None) -> Expr:
+    def reduce(self, combine: str, value: Expr, dims: Iterable[int]) -> Expr:
         """Fold by "add", "mul", "max" or "min" along `dims`, which are left with a size of 1."""
-        shape = value.shape if shape is None else shape
+        shape = value.shape
         dims = [dim for dim in dims if shape[dim] > 1]
         result = self.temporary([1 if dim in dims else size for dim, size in enumerate(shape)], value.dtype)
         if dims:

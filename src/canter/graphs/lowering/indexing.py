@@ -4,7 +4,7 @@ from functools import partial, reduce
 
 import torch
 
-from canter.graphs.expressions import Expr, Operand, checked, load, positions, take, where
+from canter.graphs.expressions import Expr, Operand, checked, load, positions, where
 from canter.graphs.lowering.builder import RULES, Builder, Unsupported, axis, rule
 from canter.graphs.views import View, broadcast, put
 
@@ -117,22 +117,22 @@ def _advanced(view: View, indices: list[Expr | None]) -> tuple[View, Expr]:
 
 @rule("gather")
 def _gather(builder: Builder, x: Expr, dim: int, index: Expr, sparse_grad: bool = False) -> Expr:
-    return take(*_along(x.view, axis(dim, index.ndim and x.ndim), index))
+    return load(*_along(x.view, axis(dim, index.ndim and x.ndim), index))
 
 
 @rule("index_select")
 def _index_select(builder: Builder, x: Expr, dim: int, index: Expr) -> Expr:
-    return take(*_rows(x.view, axis(dim, x.ndim), index))
+    return load(*_rows(x.view, axis(dim, x.ndim), index))
 
 
 @rule("index.Tensor")
 def _index(builder: Builder, x: Expr, indices: list[Expr | None]) -> Expr:
-    return take(*_advanced(x.view, indices))
+    return load(*_advanced(x.view, indices))
 
 
 @rule("embedding")
 def _embedding(builder: Builder, weight: Expr, index: Expr, *options: object) -> Expr:
-    return take(weight.view.select(0, 0), _offset(weight.view, 0, load(index.view.unsqueeze(index.ndim))))
+    return load(weight.view.select(0, 0), _offset(weight.view, 0, load(index.view.unsqueeze(index.ndim))))
 
 
 @rule("embedding_dense_backward")
@@ -188,7 +188,7 @@ def _nll_loss(
     if weight is not None or x.ndim != 2:
         raise Unsupported
     counts = target.to(torch.int64).ne(ignored)
-    losses = where(counts, -take(x.view.select(1, 0), _offset(x.view, 1, where(counts, target, 0))), 0)
+    losses = where(counts, -load(x.view.select(1, 0), _offset(x.view, 1, where(counts, target, 0))), 0)
     if not reduction:
         return [losses, 0]
     total, count = builder.sum(losses, [0]), builder.sum(counts.to(x.dtype), [0])

@@ -32,15 +32,7 @@ def _layer_norm(
 
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(
-    builder: Builder,
-    grad: Expr,
-    x: Expr,
-    shape: list[int],
-    mean: Expr,
-    scale: Expr,
-    weight: Expr | None,
-    bias: Expr | None,
-    wanted: list[bool],
+    builder: Builder, grad: Expr, x: Expr, shape: list[int], mean: Expr, scale: Expr, weight: Expr | None, *_: object
 ) -> list[Expr]:
     batch, standard = range(x.ndim - len(shape)), (x - mean) * scale
     own = [load(builder.sum(value, batch).view.reshape(shape)) for value in (grad * standard, grad)]

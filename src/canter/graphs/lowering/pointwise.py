@@ -14,10 +14,10 @@ from canter.graphs.expressions import (
     Operand,
     checked,
     clamp,
-    constant,
     is_nan,
     maximum,
     minimum,
+    of_dtype,
     positions,
     where,
 )
@@ -42,10 +42,6 @@ def common_dtype(*operands: Operand | None) -> torch.dtype:
     return reduce(lambda first, later: later if kind(later) > kind(first) else first, found)
 
 
-def _as(dtype: torch.dtype, x: Operand) -> Expr:
-    return x.to(dtype) if isinstance(x, Expr) else constant(x, dtype)
-
-
 def _register(table: dict[str, Callable[..., Expr]], operands: int, real: bool = False) -> None:
     """The first `operands` arguments are brought to one dtype, which with `real` is a floating one."""
 
@@ -54,7 +50,7 @@ def _register(table: dict[str, Callable[..., Expr]], operands: int, real: bool =
         if real and dtype not in FLOATS:
             dtype = builder.out.dtype if builder.out.dtype in FLOATS else torch.get_default_dtype()
         working = torch.uint8 if dtype is torch.bool else dtype
-        value = function(*[_as(dtype, x).to(working) for x in args[:operands]], *args[operands:], **options)
+        value = function(*[of_dtype(x, dtype).to(working) for x in args[:operands]], *args[operands:], **options)
         return value if value.dtype is torch.bool else value.to(dtype)
 
     for names, function in table.items():
@@ -111,10 +107,6 @@ def _elu_backward(grad: Expr, alpha: float, scale: float, input_scale: float, is
 def _mish_backward(grad: Expr, x: Expr) -> Expr:
     y = tanh(log1p(exp(x)))
     return grad * (y + x * sigmoid(x) * (1 - y * y))
-
-
-def _log_sigmoid(x: Expr) -> Expr:
-    return minimum(x, 0) - log1p(exp(-abs(x)))
 
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:
@@ -201,10 +193,8 @@ _register(
         "sub": lambda a, b, alpha=1: a - b * alpha,
         "rsub": lambda a, b, alpha=1: b - a * alpha,
         "mul": lambda a, b: a * b,
-        "maximum": maximum,
-        "minimum": minimum,
-        "clamp_min": maximum,
-        "clamp_max": minimum,
+        "maximum clamp_min": maximum,
+        "minimum clamp_max": minimum,
         "remainder": _remainder,
         "fmod": partial(_remainder, truncate=True),
         "floor_divide div.Tensor_mode div.Scalar_mode": _whole_quotient,
@@ -227,6 +217,7 @@ _register(
         "atan2": lambda a, b: a.apply("atan2", b),
         "copysign": lambda a, b: a.apply("copysign", b),
         "prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+        "log_sigmoid_backward": lambda grad, x, _: grad * sigmoid(-x),
         "tanh_backward": lambda grad, y: grad * (1 - y * y),
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
         "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
@@ -253,12 +244,12 @@ RULES["bitwise_not"] = lambda _, x: ~x
 @rule("clamp")
 def _clamp(builder: Builder, x: Expr, low: Operand | None = None, high: Operand | None = None) -> Expr:
     dtype = common_dtype(x, low, high)
-    return clamp(x.to(dtype), *[None if limit is None else _as(dtype, limit) for limit in (low, high)])
+    return clamp(x.to(dtype), *[None if limit is None else of_dtype(limit, dtype) for limit in (low, high)])
 
 
 @rule("pow")
 def _pow(builder: Builder, base: Operand, exponent: Operand) -> Expr:
-    x = _as(common_dtype(base, exponent), base)
+    x = of_dtype(base, common_dtype(base, exponent))
     if not isinstance(exponent, Expr) and x.dtype is not torch.bool:
         if exponent in (0, 1, 2, 3, 4):
             return reduce(Expr.__mul__, [x] * int(exponent)) if exponent else x.like(1)
@@ -281,12 +272,7 @@ def _masked_fill(builder: Builder, x: Expr, mask: Expr, value: Operand) -> Expr:
 
 @rule("log_sigmoid_forward")
 def _log_sigmoid_forward(builder: Builder, x: Expr) -> tuple[Expr, Expr]:
-    return _log_sigmoid(x), exp(-abs(x))
-
-
-@rule("log_sigmoid_backward")
-def _log_sigmoid_backward(builder: Builder, grad: Expr, x: Expr, _: Expr) -> Expr:
-    return grad * sigmoid(-x)
+    return minimum(x, 0) - log1p(small := exp(-abs(x))), small
 
 
 @rule("prelu_kernel_backward")
@@ -304,10 +290,9 @@ def _fill(builder: Builder, _: object, value: Operand, *flags: bool, **options: 
     return value
 
 
-RULES.update(dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], lambda *_, **__: 0))
-RULES.update(dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *_, **__: 1))
-RULES.update(dict.fromkeys(["empty", "empty_like", "empty_strided", "new_empty"], lambda *_, **__: None))
-RULES["new_empty_strided"] = RULES["empty"]
+rule("zero", "zeros", "zeros_like", "new_zeros")(lambda *_, **__: 0)
+rule("ones", "ones_like", "new_ones")(lambda *_, **__: 1)
+rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")(lambda *_, **__: None)
 RULES["scalar_tensor"] = lambda _, value, **__: value
 RULES["new_full"] = lambda _, like, size, value, **__: value
 
@@ -355,19 +340,15 @@ _distance("huber_loss", _huber, lambda error, delta: clamp(error, -delta, delta)
 _distance("smooth_l1_loss", _smooth_l1, lambda error, beta: clamp(error / beta, -1, 1))
 
 
-def _each(name: str) -> None:
-    @rule(f"foreach_{name}")
-    def lowered(builder: Builder, *args: object, **options: object) -> None:
-        """The operation on each tensor of a list, with the same or their own further arguments."""
-        for i, target in enumerate(list(builder.outputs)):
-            own = [arg[i] if isinstance(arg, list) else arg for arg in args]
-            builder.outputs = [target]
-            value = RULES["div.Tensor" if name == "div" else name](builder, *own, **options)
-            assert isinstance(value, Expr | int)
-            builder.store(target, value)
+def _each(name: str, builder: Builder, *args: object, **options: object) -> None:
+    """The operation on each tensor of a list, with the same or their own further arguments."""
+    for i, target in enumerate(list(builder.outputs)):
+        own = [arg[i] if isinstance(arg, list) else arg for arg in args]
+        builder.outputs = [target]
+        value = RULES["div.Tensor" if name == "div" else name](builder, *own, **options)
+        assert isinstance(value, Expr | int)
+        builder.store(target, value)
 
 
-for _name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "lerp", "pow", "reciprocal", "copy", "zero"):
-    _each(_name)
-for _name in ("maximum", "minimum", "clamp_min", "clamp_max"):
-    _each(_name)
+_FOREACH = "add sub mul div neg abs sqrt lerp pow reciprocal copy zero maximum minimum clamp_min clamp_max"
+RULES.update({f"foreach_{name}": partial(_each, name) for name in _FOREACH.split()})

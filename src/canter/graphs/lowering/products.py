@@ -34,21 +34,15 @@ def _with_rows(builder: Builder, view: View) -> View:
     return builder.transposes[view.buffer][view]
 
 
-def _canonical(view: View) -> View:
-    """As the loops that may follow a product see it."""
-    return view.laid_out(
-        view.shape, [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
-    )
-
-
 def _tiled(builder: Builder, left: View, right: View, result: View) -> None:
-    tile = builder.temporary(result.shape, result.dtype)
-    tile, result = (_canonical(view) for view in (tile, result))
+    # As the loops that may follow a product see them.
+    tile, result = (view.broadcasting() for view in (builder.temporary(result.shape, result.dtype), result))
     loaded = load(tile)
     after = Loop(result.shape, (False,) * 3, [Statement(result, loaded, {loaded: tile}, 0)])
     builder.add(Product(left, _with_rows(builder, right), tile, after))
 
 
+@rule("mm.", "bmm.", "mm.out", "bmm.out")
 def _product(builder: Builder, a: Expr, b: Expr) -> Expr:
     """Of matrices, or of batches of them."""
     left, right = (x.view if x.ndim == 3 else x.view.unsqueeze(0) for x in (a, b))
@@ -78,11 +72,6 @@ def _product(builder: Builder, a: Expr, b: Expr) -> Expr:
 
 def _unbatched(model: Expr, view: View) -> View:
     return view if model.ndim == 3 else view.select(0, 0)
-
-
-@rule("mm.", "bmm.", "mm.out", "bmm.out")
-def _mm(builder: Builder, a: Expr, b: Expr) -> Expr:
-    return _product(builder, a, b)
 
 
 @rule("addmm.", "baddbmm.", "addmm.out", "baddbmm.out")

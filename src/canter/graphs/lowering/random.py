@@ -6,7 +6,7 @@ A replay so draws what the function would have, and seeding, saving and restorin
 import torch
 
 from canter.graphs.elementary import cos_and_sin, log, log1p, sqrt
-from canter.graphs.expressions import FLOATS, Expr, checked, is_finite, load, where
+from canter.graphs.expressions import FLOATS, Expr, checked, load, where
 from canter.graphs.lowering.builder import Builder, Unsupported, rule
 from canter.graphs.lowering.reductions import extreme
 from canter.graphs.nodes import Routine
@@ -92,12 +92,12 @@ def _normal_around(builder: Builder, mean: Expr, deviation: Expr, *, generator: 
 
 @rule("exponential")
 def _exponential(builder: Builder, x: Expr, rate: float = 1, *, generator: object = None) -> Expr:
-    unit = _unit(builder, _shape(builder, generator), torch.float64)
-    return _waiting_time(unit, x.dtype) * (1 / rate)
+    return _waiting_time(builder, _shape(builder, generator), x.dtype) * (1 / rate)
 
 
-def _waiting_time(unit: Expr, dtype: torch.dtype) -> Expr:
+def _waiting_time(builder: Builder, shape: Shape, dtype: torch.dtype) -> Expr:
     """-log(1 - u). Whichever of u and 1 - u is the smaller keeps its precision in `dtype`."""
+    unit = _unit(builder, shape, torch.float64)
     return -where(unit < 0.5, log1p(-unit.to(dtype)), log((1 - unit).to(dtype)))
 
 
@@ -105,9 +105,9 @@ def _waiting_time(unit: Expr, dtype: torch.dtype) -> Expr:
 def _multinomial(builder: Builder, p: Expr, count: int, replace: bool = False, *, generator: object = None) -> Expr:
     if count != 1 or generator is not None or not p.view.is_contiguous:
         raise Unsupported
-    total = builder.sum(checked(p, is_finite(p) & (p >= 0)), [p.ndim - 1])
+    total = builder.sum(checked(p, (p >= 0) & (p < torch.inf)), [p.ndim - 1])
     builder.keep(checked(total, total > 0))
-    race = builder.keep(p / _waiting_time(_unit(builder, p.shape, torch.float64), p.dtype))
+    race = builder.keep(p / _waiting_time(builder, p.shape, p.dtype))
     return extreme(builder, "max", race, p.ndim - 1)[1]
 
 

@@ -3,24 +3,3 @@
 from canter.modules.program.flattening import borrowed_from, flatten, log_prob_key, shared_steps, wiring_of
 from canter.modules.program.rows import RowPolicy, device_of, policy_steps, random_row_policy, row_policy
 from canter.modules.program.steps import BatchShape, Call, Draw, Opaque, Step, inputs_of, networks_of, run
-
-__all__ = [
-    "BatchShape",
-    "Call",
-    "Draw",
-    "Opaque",
-    "RowPolicy",
-    "Step",
-    "borrowed_from",
-    "device_of",
-    "flatten",
-    "inputs_of",
-    "log_prob_key",
-    "networks_of",
-    "policy_steps",
-    "random_row_policy",
-    "row_policy",
-    "run",
-    "shared_steps",
-    "wiring_of",
-]
