@@ -129,10 +129,10 @@ def test_a_shared_prompt_is_read_once_and_rows_stay_short():
 @given(st.lists(st.integers(1, 400), min_size=1, max_size=40), st.floats(0, 0.5))
 def test_passes_hold_every_token_and_little_else(lengths, slack):
     blocks = packing.separate_blocks([(1,) * length for length in lengths], [(2,)] * len(lengths))
-    plans = list(packing.passes(packing.bin_pack(blocks, 300), slack))
-    assert sum(np.count_nonzero(plan.segment) for plan in plans) == sum(lengths)
-    assert all((plan.segment == 0).mean() <= slack + 1e-9 for plan in plans)
-    assert max(plan.tokens.shape[1] for plan in plans) <= max(*lengths, 300)
+    segments = [plan.arrays[2] for plan in packing.passes(packing.bin_pack(blocks, 300), slack)]
+    assert sum(map(np.count_nonzero, segments)) == sum(lengths)
+    assert all((segment == 0).mean() <= slack + 1e-9 for segment in segments)
+    assert max(segment.shape[1] for segment in segments) <= max(*lengths, 300)
 
 
 def test_logits_exist_a_chunk_at_a_time(monkeypatch):

@@ -2,17 +2,17 @@
 
 import contextlib
 import copy
-import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
 
-from canter.collectors.collector import BaseCollector, EnvSource, Postproc, placed_on
+from canter.collectors.collector import BaseCollector, EnvSource, Postproc, make_env, placed_on
 from canter.collectors.lane import Lane
 from canter.collectors.runner import Order, Runner
 from canter.collectors.weights import Weights, check_weights, packed, weights_of
@@ -84,11 +84,9 @@ class MultiCollector(BaseCollector):
         self._start_method, self._use_buffers = mp_start_method, use_buffers is not False
         # Workers on other machines may lack the device that the policy is on here.
         acting = pickled(policy if device is None else placed_on(policy, "cpu"))
-        runner = functools.partial(Runner, graphs=are_enabled())
-        self._makers = [
-            pickled(functools.partial(runner, *member, acting, device, max_frames_per_traj, exploration_type))
-            for member in _members(create_env_fn, create_env_kwargs, num_workers)
-        ]
+        members = _members(create_env_fn, create_env_kwargs, num_workers)
+        envs = [partial(make_env, *member, max_frames_per_traj) for member in members]
+        self._makers = [pickled(partial(Runner, env, acting, device, exploration_type, are_enabled())) for env in envs]
         self.num_workers = len(self._makers)
         self._update: tuple[dict[str, object] | bytes | None, Row | None] = None, None  # For `Order.policy`.
         self._seed: int | None = None

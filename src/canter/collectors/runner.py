@@ -3,12 +3,12 @@
 import pickle
 from dataclasses import dataclass
 
-from canter.collectors.collector import EnvSource, make_env, placed_on
+from canter.collectors.collector import placed_on
 from canter.collectors.weights import load_weights, unpacked
 from canter.data.columns import Row
 from canter.data.specs import Device
 from canter.envs import ExplorationType, set_exploration_type
-from canter.envs.base import Keywords
+from canter.envs.base import EnvMaker
 from canter.envs.rollout import Rollout
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import Layout
@@ -31,19 +31,9 @@ class Order:
 
 
 class Runner:
-    def __init__(
-        self,
-        source: EnvSource,
-        options: Keywords,
-        policy: bytes,
-        device: Device,
-        max_frames_per_traj: int | None,
-        exploration_type: ExplorationType,
-        graphs: bool,
-    ) -> None:
-        self._graphs = graphs
-        self.env = make_env(source, options, max_frames_per_traj)
-        self.close, self.exploration_type = self.env.close, exploration_type
+    def __init__(self, make: EnvMaker, policy: bytes, device: Device, mode: ExplorationType, graphs: bool) -> None:
+        self.env, self._graphs = make(), graphs
+        self.close, self.exploration_type = self.env.close, mode
         try:
             self.loop = Rollout(self.env, placed_on(pickle.loads(policy), device))
         except BaseException:

@@ -61,15 +61,15 @@ def generate(model: CausalLM, prompts: Sequence[Tokens], sampling: Sampling, sto
     check_vocabulary(model, prompts)
     if reason := refusal(model, "padded", 0):
         raise InputError(f"{type(model).__name__} does not behave as a causal language model: {reason}.")
-    replies = [Reply([], []) for _ in prompts]
+    replies: dict[int, Reply] = {}
     reading = _reading_for(model)
     batches: dict[int, list[int]] = {}
     for number, prompt in enumerate(prompts):
         batches.setdefault(0 if reading.pads else len(prompt), []).append(number)
     with architecture.evaluating(model):
         for numbers in batches.values():
-            _decode(model, [prompts[n] for n in numbers], [replies[n] for n in numbers], sampling, stops, reading)
-    return replies
+            replies.update(zip(numbers, _decode(model, [prompts[n] for n in numbers], sampling, stops), strict=True))
+    return [replies[number] for number in sorted(replies)]
 
 
 @dataclass(frozen=True)
@@ -114,16 +114,10 @@ def _is_faithful(model: CausalLM, reading: _Reading) -> bool:
     return disagreement(model, found.float().log_softmax(-1), own.float().log_softmax(-1)) is None
 
 
-def _decode(
-    model: CausalLM,
-    prompts: list[Tokens],
-    replies: list[Reply],
-    sampling: Sampling,
-    stops: Collection[int],
-    way: _Reading,
-) -> None:
+def _decode(model: CausalLM, prompts: list[Tokens], sampling: Sampling, stops: Collection[int]) -> list[Reply]:
+    replies = everything = [Reply([], []) for _ in prompts]
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    reader = _Reader(model, list(distinct), way)
+    reader = _Reader(model, list(distinct), _reading_for(model))
     rows = [distinct[prompt] for prompt in prompts]
     logits = reader.next_logits()[rows]
     for step in range(sampling.max_new_tokens):
@@ -137,10 +131,11 @@ def _decode(
             reply.log_probs.append(log_prob)
         going = [i for i, reply in enumerate(replies) if reply.tokens[-1] not in stops]
         if not going or step + 1 == sampling.max_new_tokens:
-            return
+            break
         reader.extend([rows[i] for i in going], tokens[going])
         replies, rows = [replies[i] for i in going], list(range(len(going)))
         logits = reader.next_logits()
+    return everything
 
 
 class _Reader:

@@ -31,16 +31,13 @@ Row = list[Block]
 
 @dataclass(frozen=True)
 class Pass:
-    """The inputs of one forward pass, each [rows, width].
+    """The inputs of one forward pass: `arrays` holds the tokens, positions, segments and parents, each [rows, width].
 
-    A token sees the earlier ones of its own `segment` and of its `parent`. Padding is segment 0.
+    A token sees the earlier ones of its own segment and of its parent. Padding is segment 0.
     `sources` maps each completion's number to the flat positions whose logits score it.
     """
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    segment: np.ndarray
-    parent: np.ndarray
+    arrays: np.ndarray
     sources: dict[int, np.ndarray]
 
 
@@ -115,5 +112,4 @@ def _lay_out(rows: list[Row]) -> Pass:
             for completion, numbers in block.completions.items():
                 start, end = end, write(end, completion[:-1], len(block.prompt), head)
                 sources.update(dict.fromkeys(numbers, np.append(last, np.arange(start, end))))
-    tokens, positions, segment, parent = arrays.reshape(4, len(rows), width)
-    return Pass(tokens, positions, segment, parent, sources)
+    return Pass(arrays.reshape(4, len(rows), width), sources)

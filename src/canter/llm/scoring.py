@@ -5,7 +5,6 @@ import math
 import operator
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,9 @@ ROW_TOKENS = 2048
 _CPU_SLACK, _GPU_SLACK = 0.03, 0.3
 # What models raise for inputs of a form that they do not take.
 REJECTIONS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
+# What trying each model out has shown.
+_HEADS = weakref.WeakKeyDictionary[CausalLM, Head]()
+_REFUSALS = weakref.WeakKeyDictionary[CausalLM, dict[tuple[str, int, str], str | None]]()
 
 
 def token_log_probs(
@@ -68,7 +70,7 @@ def check_sequence(model: CausalLM, prompt: Tokens, more: int, name: str) -> Non
 
 def _vocabulary(model: CausalLM) -> int:
     """How many tokens the model both reads and predicts."""
-    predicted = _known(model).head.vocabulary
+    predicted = _head(model).vocabulary
     return min(predicted, getattr(model.get_input_embeddings(), "num_embeddings", predicted))
 
 
@@ -110,41 +112,34 @@ def score(
         reason = f"it encodes all positions anew beyond {switch} tokens, so score longer and shorter sequences apart"
     if reason:
         raise InputError(f"The {layout} layout cannot be used with {type(model).__name__}: {reason}.")
-    return _score(model, prompts, completions, layout, temperatures, entropy, row_tokens)
+    features, labels = _features(model, prompts, completions, layout, row_tokens)
+    temperature = None
+    if any(value != 1 for value in temperatures):
+        each = np.repeat(np.array(temperatures, np.float32), [len(completion) for completion in completions])
+        temperature = torch.as_tensor(each, device=features.device)
+    return _head(model).score(model, features, labels, temperature, entropy)
 
 
-def _score(
-    model: CausalLM,
-    prompts: Sequence[Tokens],
-    completions: Sequence[Tokens],
-    layout: str,
-    temperatures: Sequence[float],
-    entropy: bool = False,
-    row_tokens: int = ROW_TOKENS,
-) -> Tensor:
-    head, device = _known(model).head, model.device
+def _features(
+    model: CausalLM, prompts: Sequence[Tokens], completions: Sequence[Tokens], layout: str, row_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """What the head predicts each token of the completions from, and those tokens."""
     features, sources, offset = [], {}, 0
     for plan in _plan(model, prompts, completions, layout, row_tokens):
-        tokens, positions, segment, parent = torch.as_tensor(
-            np.stack([plan.tokens, plan.positions, plan.segment, plan.parent]), device=device
-        )
+        tokens, positions, segment, parent = torch.as_tensor(plan.arrays, device=model.device)
         inputs = {"input_ids": tokens, "use_cache": False}
         if layout == "padded":
             inputs["attention_mask"] = (segment > 0).long()
         else:
-            mask = architecture.packed_mask(model, positions, segment, parent, int(plan.positions.max()) + 1)
+            mask = architecture.packed_mask(model, positions, segment, parent, int(plan.arrays[1].max()) + 1)
             inputs.update(attention_mask=mask, position_ids=positions)
-        features.append(head.features(model, inputs).flatten(0, 1))
+        features.append(_head(model).features(model, inputs).flatten(0, 1))
         sources.update({number: flat + offset for number, flat in plan.sources.items()})
-        offset += plan.tokens.size
+        offset += tokens.numel()
     index = torch.as_tensor(np.concatenate([sources[number] for number in sorted(sources)]))
     labels = torch.as_tensor(np.fromiter(itertools.chain.from_iterable(completions), np.int64))
     scored = features[0] if len(features) == 1 else torch.cat(features)
-    temperature = None
-    if any(value != 1 for value in temperatures):
-        each = np.repeat(np.array(temperatures, np.float32), [len(completion) for completion in completions])
-        temperature = torch.as_tensor(each, device=scored.device)
-    return head.score(model, scored[index.to(scored.device)], labels.to(scored.device), temperature, entropy)
+    return scored[index.to(scored.device)], labels.to(scored.device)
 
 
 def _plan(
@@ -164,22 +159,11 @@ def _plan(
     return list(packing.passes(rows, _CPU_SLACK if model.device.type == "cpu" else _GPU_SLACK))
 
 
-@dataclass
-class _Findings:
-    """What trying a model out has shown."""
-
-    head: Head
-    refusals: dict[tuple[str, int, str], str | None] = field(default_factory=dict)
-
-
-_FINDINGS = weakref.WeakKeyDictionary[CausalLM, _Findings]()
-
-
-def _known(model: CausalLM) -> _Findings:
-    if model not in _FINDINGS:
+def _head(model: CausalLM) -> Head:
+    if model not in _HEADS:
         with architecture.evaluating(model):
-            _FINDINGS[model] = _Findings(find_head(model, torch.tensor([[3, 4]], device=model.device)))
-    return _FINDINGS[model]
+            _HEADS[model] = find_head(model, torch.tensor([[3, 4]], device=model.device))
+    return _HEADS[model]
 
 
 def refusal(model: CausalLM, layout: str, longest: int) -> str | None:
@@ -189,7 +173,7 @@ def refusal(model: CausalLM, layout: str, longest: int) -> str | None:
     window = architecture.narrowest_window(model)
     # Windows come into play only beyond their width, so they have a trial of their own.
     length = int(window) + 2 if layout != "padded" and longest > window else 0
-    refusals, key = _known(model).refusals, (layout, length, architecture.attention_of(model))
+    refusals, key = _REFUSALS.setdefault(model, {}), (layout, length, architecture.attention_of(model))
     if key not in refusals:
         # Without autocast, the model's dtype tells how closely the two should agree.
         with architecture.evaluating(model), torch.autocast(model.device.type, enabled=False):
@@ -210,7 +194,7 @@ def _trial(model: CausalLM, layout: str, length: int) -> str | None:
         own.append(logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None].to(logits.device))[:, 0])
     expected = torch.cat(own)
     try:
-        found = _score(model, prompts, completions, layout, [1.0])[0]
+        found = _head(model).score(model, *_features(model, prompts, completions, layout, ROW_TOKENS), None, False)[0]
     except torch.OutOfMemoryError:
         raise
     except REJECTIONS as error:

@@ -3,12 +3,13 @@
 import enum
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import l1_loss, mse_loss, smooth_l1_loss
 
 from canter.data.keys import Key, Leaves, groups_of, leaves_of
 from canter.errors import suggest
@@ -20,11 +21,7 @@ from canter.objectives.keyed import KeyedModule, aligned
 Terms = dict[str, Tensor]
 GroupItem = tuple[tuple[str, ...], tuple[int, ...]]
 
-_DISTANCES: dict[str, Callable[..., Tensor]] = {
-    "l1": partial(functional.l1_loss, reduction="none"),
-    "l2": partial(functional.mse_loss, reduction="none"),
-    "smooth_l1": partial(functional.smooth_l1_loss, reduction="none"),
-}
+_DISTANCES: dict[str, Callable[..., Tensor]] = {"l1": l1_loss, "l2": mse_loss, "smooth_l1": smooth_l1_loss}
 
 
 class ValueEstimators(enum.Enum):
@@ -40,17 +37,14 @@ def distance_of(name: str) -> Callable[..., Tensor]:
     """The element-wise loss called "l1", "l2" or "smooth_l1"."""
     if name not in _DISTANCES:
         raise ValueError(f"Unknown loss function {name!r}. {suggest(name, _DISTANCES)}")
-    return _DISTANCES[name]
+    return partial(_DISTANCES[name], reduction="none")
 
 
-class _Objects(dict[Key, object]):
+@dataclass(frozen=True)
+class _Objects:
     """A batch's entries that are not tensors. No module that a graph stands in for reads them, so all are alike."""
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return 0
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Objects)
+    leaves: Leaves = field(compare=False)
 
 
 class LossModule(KeyedModule):
@@ -86,7 +80,7 @@ class LossModule(KeyedModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         leaves, groups = leaves_of(tensordict), tuple(groups_of(tensordict).items())
-        objects = _Objects((key, leaves.pop(key)) for key in list(leaves) if not isinstance(leaves[key], Tensor))
+        objects = _Objects({key: leaves.pop(key) for key in list(leaves) if not isinstance(leaves[key], Tensor)})
         evaluate = self._replayed if may_replay() else self._evaluate
         terms, written = evaluate(leaves, objects, tuple(tensordict.batch_size), groups)
         for key, value in written.items():
@@ -94,10 +88,10 @@ class LossModule(KeyedModule):
         return TensorDict(terms, [])
 
     def _evaluate(
-        self, tensors: Leaves, objects: "_Objects", size: tuple[int, ...], groups: Iterable[GroupItem]
+        self, tensors: Leaves, objects: _Objects, size: tuple[int, ...], groups: Iterable[GroupItem]
     ) -> tuple[Terms, Leaves]:
         self._follow()  # A graph notices any such change by itself, and gives way to this.
-        values = {**tensors, **objects}
+        values = {**tensors, **objects.leaves}
         terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
         return terms, {key: values[key] for name, key in vars(self.tensor_keys).items() if name in self._written}
 
@@ -109,9 +103,9 @@ class LossModule(KeyedModule):
         """A copy records graphs of its own."""
         return {name: value for name, value in super().__getstate__().items() if name != "_replayed"}
 
-    def _reduce(self, losses: Tensor, values: Leaves, reduction: str | None = None) -> Tensor:
+    def _reduce(self, losses: Tensor, values: Leaves) -> Tensor:
         """sum(w l) / n over the n samples that are not masked out, for the mean."""
-        keys, reduction = self.tensor_keys, reduction or self.reduction
+        keys, reduction = self.tensor_keys, self.reduction
         if (weight := values.get(keys.priority_weight)) is not None:
             losses = losses * _over(weight, losses, keys.priority_weight)
         if (mask := self._mask(values, losses)) is not None:
