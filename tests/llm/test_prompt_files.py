@@ -90,6 +90,12 @@ def test_memory_follows_the_file_when_each_row_has_a_field_of_its_own(tmp_path):
         found[5]["g"]
 
 
+def test_the_usual_roles_are_known_in_any_case_and_others_stay(tmp_path):
+    chat = [{"Role": role, "content": "a"} for role in ("SYSTEM", " User ", "Narrator")]
+    found = read(tmp_path, "jsonl", json.dumps({"messages": chat}))[0]["prompt"]
+    assert [message["role"] for message in found] == ["system", "user", "Narrator"]
+
+
 def test_a_file_that_cannot_fit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(room, "free_memory", lambda: 2**27)
     with (tmp_path / "p.jsonl").open("wb") as file:
@@ -110,6 +116,8 @@ def test_a_file_that_cannot_fit_is_refused(tmp_path, monkeypatch):
         ("jsonl", '{"prompt": [{"role": "user", "content": ""}]}', "Line 1 .* empty prompt"),
         ("jsonl", '{"prompt": "\\ud83d"}', "Line 1 .* surrogate"),
         ("json", '[\n{"prompt": "a"},\n{"prompt": 3}\n]', "Line 3 .* bad prompt"),
+        ("json", '[\n{"prompt": "a"},\n]', "not valid JSON: .*comma before"),
+        ("jsonl", '// Ours\n{"prompt": "a"}', "Line 1 .* no comments"),
         ("json", '[\n{"prompt": "a"},\n{"prompt" 3}\n]', "Line 3 .* not valid JSON"),
         ("json", "[]", "holds no prompts"),
         ("csv", 'prompt,answer\n"a\nb",1\nSmaller, 4 or 8?,4', "Line 4 .* 3 cells, but the header has 2"),

@@ -13,10 +13,12 @@ from torch import nn
 
 from canter.collectors.weights import Weights, check_weights, load_weights, weights_of
 from canter.data.columns import TRAJ_IDS, Row, to_row
+from canter.data.room import check_fits
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.base import EnvMaker, Keywords
 from canter.envs.rollout import Policy, Rollout
+from canter.envs.spec_set import Layout
 from canter.modules.guarded import Guarded
 from canter.modules.program import device_of
 
@@ -99,7 +101,13 @@ class BaseCollector(Guarded):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _split_over(self, envs: int) -> None:
+    def _split_over(self, envs: int, layout: Layout) -> None:
+        """`layout` is that of one process's envs."""
+        forms = [*layout.forms("observation", "action").values(), *layout.forms("observation").values()]
+        frame = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms) // layout.specs["done"].shape.numel()
+        check_fits(
+            frame * self.frames_per_batch, f"A batch of {self.frames_per_batch:,} frames", "Lower frames_per_batch."
+        )
         self._steps = math.ceil(self.frames_per_batch / envs)
         asked, self.frames_per_batch = self.frames_per_batch, self._steps * envs
         self._fixed += "frames_per_batch", "env"
@@ -188,7 +196,7 @@ class Collector(BaseCollector):
             frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc, split_trajs
         )
         self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
-        self._split_over(self.env.batch_size.numel())
+        self._split_over(self.env.batch_size.numel(), self.env.row_layout)
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
         self._loop, self._graphed, self._device = Rollout(self.env), cudagraph_policy, policy_device or device
         self.policy = policy

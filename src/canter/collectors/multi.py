@@ -114,7 +114,9 @@ class MultiCollector(BaseCollector):
         self._layout, self.storing_device = layouts[0], self.storing_device or devices[0]
         holds_back = self.restarts > 0 and not self.reset_at_each_iter
         self._lanes = [Lane(worker, self._layout, holds_back) for worker in self._workers]
-        self._split_over(self._layout.specs["done"].shape.numel() * (self.num_workers if self._sync else 1))
+        self._split_over(
+            self._layout.specs["done"].shape.numel() * (self.num_workers if self._sync else 1), self._layout
+        )
 
     def _start(self, index: int) -> Remote:
         name = f"Worker {index}"

@@ -20,6 +20,7 @@ _NO_DELIMITER = "\x1f"
 _COPIES = 3  # Of a file's text, that are held at once while it is read.
 _ROW_BYTES = 256  # The least that Python takes for a row.
 _ROWS_BETWEEN_CHECKS = 1 << 16
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ADVICE = "Split the file."
 
 
@@ -90,6 +91,14 @@ def _name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().lower())
 
 
+def _message(written: dict[str, object]) -> dict[str, object]:
+    """Chat templates compare roles exactly, and many skip a message whose role they do not know."""
+    message = {_name(key): value for key, value in written.items()}
+    if isinstance(role := message.get("role"), str) and _name(role) in _ROLES:
+        message["role"] = _name(role)
+    return message
+
+
 def _item(line: int, row: object) -> dict[str, object]:
     row = row if isinstance(row, dict) else {"prompt": row}
     fields = {_name(name): value for name, value in row.items()}
@@ -100,7 +109,7 @@ def _item(line: int, row: object) -> dict[str, object]:
         raise _BadLine(line, f"has no prompt: its fields are {list(row)}, and one must be {_NAMES}.")
     prompt = fields.pop(source)
     if isinstance(prompt, list):
-        prompt = [{_name(key): value for key, value in m.items()} if isinstance(m, dict) else m for m in prompt]
+        prompt = [_message(each) if isinstance(each, dict) else each for each in prompt]
     if is_empty(prompt):
         raise _BadLine(line, "has an empty prompt.")
     try:
@@ -146,6 +155,15 @@ def _json(text: str) -> Rows:
     return ((line, value) for line, _, value in values)
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
+    if rest.startswith(("#", "//", "/*", "```")):
+        return "JSON has no comments or Markdown fences"
+    if before.endswith(",") and rest.startswith(("]", "}")):
+        return f"remove the comma before {rest[0]}"
+    return error.msg.removesuffix(" at")
+
+
 def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, int, object]]:
     """Each value's line, offset and content, up to `closing` or the end. An object's names count as values."""
     decoder, line, counted = json.JSONDecoder(object_pairs_hook=_unique), 1, 0
@@ -160,7 +178,7 @@ def _json_values(text: str, position: int, closing: str) -> Iterator[tuple[int, 
             # A row that is cut short fails only where the next one starts.
             last = text.count("\n", 0, len(text[: error.pos].rstrip())) + 1
             where = last if text[start] == "{" and last == line else error.lineno
-            raise _BadLine(where, f"is not valid JSON: {error.msg.removesuffix(' at')}.") from None
+            raise _BadLine(where, f"is not valid JSON: {_cause(error)}.") from None
         except (ValueError, RecursionError) as error:
             raise _BadLine(line, f"cannot be read: {error}.") from None
         yield line, start, value

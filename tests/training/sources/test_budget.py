@@ -8,9 +8,11 @@ from gymnasium import spaces
 
 import canter
 from canter.cli.main import main
+from canter.collectors import Collector
 from canter.data import room
 from canter.envs import GymWrapper, SerialEnv
 from canter.errors import InputError
+from canter.graphs.cpu import are_enabled
 from canter.training import api
 from canter.training.agents.sizes import Sizes
 from canter.training.agents.task import Task
@@ -73,6 +75,16 @@ def test_what_cannot_fit_is_refused_by_name(tmp_path, algorithm, env, name, othe
     assert not (tmp_path / "run").exists()
 
 
+def test_a_run_that_fits_only_without_graphs_goes_without(tmp_path, monkeypatch, capsys):
+    for module in (budget, hardware):
+        monkeypatch.setattr(module, "ALWAYS_FITS", 0)
+        monkeypatch.setattr(module, "free_memory", lambda *device: 2**19)  # Three times what the networks take.
+    enabled, settings = [], BRIEF | {"graphs": True}
+    canter.train("a2c", toy_envs.discrete, out=tmp_path, callback=lambda row: enabled.append(are_enabled()), **settings)
+    assert (enabled, are_enabled()) == ([False], True)
+    assert "graphs would not fit" in capsys.readouterr().err
+
+
 def greedy():
     return torch.empty(2**60, dtype=torch.uint8)
 
@@ -100,6 +112,8 @@ def test_resuming_evaluating_and_batching_are_checked_too(tmp_path):
         api.resume(run, env=toy_envs.discrete, eval_episodes=HUGE)
     with pytest.raises(InputError, match="A batch of 10,000,000,000,000 envs needs at least"):
         SerialEnv(HUGE, lambda: GymWrapper(toy_envs.discrete()))
+    with pytest.raises(InputError, match=r"needs at least 145\.5 TiB .* Lower frames_per_batch"):
+        Collector(GymWrapper(toy_envs.discrete(), True), None, frames_per_batch=HUGE)  # 4 + 4 + 8 bytes a frame.
 
 
 @pytest.mark.parametrize("costs, fits", [([100] * 64, False), ([900] + [1] * 63, True), ([0, 0, 900] + [0] * 61, True)])

@@ -63,13 +63,13 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
 
     if isinstance(settings, GroupPPOSettings):
         groups = Groups(source, settings, stack)
-        device = prepare(settings, agents_in(groups.pool.env, settings), groups.pool.size)
+        device = prepare(settings, agents_in(groups.pool.env, settings), groups.pool.size, stack)
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
     if isinstance(settings, OnPolicySettings | OffPolicySettings):
         envs = Envs(source, settings, settings.num_envs, stack)
-        device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size)
+        device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size, stack)
         learner = kind(policy_for(envs.task), settings)
         if isinstance(settings, OffPolicySettings):
             return OffPolicyLoop(envs, learner, settings)
@@ -81,7 +81,7 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
             stage = Cast(source, settings, demo, stack)
         else:
             stage = Envs(source, settings, 1, stack)
-        device = prepare(settings, [(Sizes.of(stage.task), 1)], 1)
+        device = prepare(settings, [(Sizes.of(stage.task), 1)], 1, stack)
         learner = kind(policy_for(stage.task), settings)
         return OfflineLoop(stage, learner, load_dataset(settings, stage.task, demo), settings)
     assert isinstance(settings, GRPOSettings)

@@ -1,25 +1,30 @@
 """Choosing the device and the thread count by the size of the work, and seeing that it fits."""
 
+import contextlib
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterable
 
 import torch
 
+from canter.data.room import ALWAYS_FITS, free_memory
 from canter.errors import InputError
+from canter.graphs.cpu import cpu_graphs
 from canter.processes.process import usable_cores
 from canter.training.agents.sizes import Sizes, batch_rows
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings, Settings
 from canter.training.settings.multi_agent import UnitySettings
-from canter.training.sources.budget import Agents, check, player_needs, training_needs
+from canter.training.sources.budget import CPU, Agents, check, networks, player_needs, training_needs
 from canter.training.sources.env_watch import early_needs
 from canter.training.sources.envs import COMPILED, EnvSource
 
 # Multiply-adds in one pass over a batch. 64 x 64 at batch 256 is 2**20, and 256 x 256 is 2**24.
 _WORTH_A_GPU = 1 << 23
 _WORTH_A_THREAD = 1 << 26
+_GRAPH_COPIES = 5  # Of the weights and Adam's state, that recording and checking a graph may hold at once.
 _CONVOLUTION = 4  # What one of its multiply-adds counts for, so that Atari's frames at batch 32 get 16 threads.
 
 
@@ -44,11 +49,17 @@ def check_first(settings: AgentSettings, source: EnvSource) -> None:
         check(early_needs(settings, [(Sizes(), 1)], envs), settings)
 
 
-def prepare(settings: AgentSettings, agents: Agents, envs: int) -> torch.device:
+def prepare(settings: AgentSettings, agents: Agents, envs: int, stack: contextlib.ExitStack) -> torch.device:
     """Set the threads for training on `envs` envs, and return its device, unless it cannot fit there."""
     work = work_of(settings, agents, envs)
-    check(training_needs(settings, agents, envs, device := choose_device(settings, work)), settings)
+    device = choose_device(settings, work)
+    check(needs := training_needs(settings, agents, envs, device), settings)
     torch.set_num_threads(choose_threads(settings, work))
+    if settings.graphs and device == CPU:
+        held = sum(networks(settings, sizes, training=True).size for sizes, _ in agents)
+        if held > ALWAYS_FITS and sum(need.size for need in needs) + _GRAPH_COPIES * held > free_memory():
+            print("canter: recording graphs would not fit in memory, so the update runs without.", file=sys.stderr)
+            stack.enter_context(cpu_graphs(False))
     return device
 
 
