@@ -93,6 +93,14 @@ def _export(args: argparse.Namespace) -> None:
     print(f"Wrote {args.file}, from a batch of {', '.join(inputs)} to {', '.join(outputs)}")
 
 
+def _check(args: argparse.Namespace) -> None:
+    import_trainers(freeze=True)
+    from canter.training.tools.check import check
+
+    findings = check(args.env, args.steps, args.seed)
+    print(*findings.lines, *(f"Note: {doubt}" for doubt in findings.doubts), f"{args.env} can be trained on.", sep="\n")
+
+
 def _plot(args: argparse.Namespace) -> None:
     from canter.training.tools.plot import plot
 
@@ -100,7 +108,7 @@ def _plot(args: argparse.Namespace) -> None:
     print(f"Wrote {args.out}")
 
 
-_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "collect": _collect, "export": _export, "plot": _plot}
+_COMMANDS = {run.__name__[1:]: run for run in (_train, _check, _resume, _eval, _collect, _export, _plot)}
 
 
 @contextlib.contextmanager

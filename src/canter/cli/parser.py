@@ -123,6 +123,12 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _add_train(commands, algorithm, env)
 
+    text = "take random steps in an env, under the checks that training makes"
+    check = commands.add_parser("check", help="try an env before training on it", description=f"{text.capitalize()}.")
+    check.add_argument("env", metavar="ENV", help="as for canter train")
+    check.add_argument("--steps", type=count, default=400, metavar="N", help="steps to take (400)")
+    check.add_argument("--seed", type=count, default=0, metavar="N", help="seed of the episodes (0)")
+
     resume = _add_run_command(commands, "resume", "carry on a run, or a folder of seeds, from the latest checkpoint")
     for name, metavar, text in _RESUME_FLAGS:
         resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)

@@ -16,7 +16,8 @@ Row = dict[Key, np.ndarray]
 _Column = tuple[np.ndarray, tuple[int, ...], np.dtype]  # A view with time in front, and one step's shape and dtype.
 
 TRAJ_IDS = ("collector", "traj_ids")
-_TAKEN = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector"}
+SCORE = ("collector", "score")  # An episode's return so far in the game's own units, where its rewards are scaled.
+_TAKEN = {"action", "reward", "done", "terminated", "truncated", "next", "observation", "collector", "_reset"}
 
 
 def root_of(name: str, entries: Iterable[str], taken: Iterable[str] = ()) -> tuple[str, ...]:

@@ -9,10 +9,12 @@ from tensordict import TensorDict, TensorDictBase
 from canter.data.columns import Columns, Row, blank, to_trajectories, where
 from canter.data.composite import fitted
 from canter.data.keys import Key, Leaves, key_of, missing_key, under
+from canter.data.specs import first_element
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
 from canter.graphs.cpu import is_sealed
+from canter.modules.masks import ActionMasks, choice_counts
 from canter.modules.program import BatchShape, RowPolicy, policy_steps, random_row_policy, row_policy, wiring_of
-from canter.modules.random_policy import RandomPolicy
+from canter.modules.random_policy import MaskedRandomPolicy, RandomPolicy
 
 # From a TensorDict to one with actions, or from observations to actions.
 Policy = Callable[..., TensorDictBase | torch.Tensor | tuple[torch.Tensor, ...]]
@@ -60,18 +62,35 @@ class Rollout:
 
     def use(self, policy: Policy | None, graphed: bool = False) -> None:
         """Act with this policy from now on, or at random."""
-        actions = self._layout.specs["action"]
-        random = policy if type(policy) is RandomPolicy else RandomPolicy(fitted(actions))
+        random = policy if type(policy) is RandomPolicy else None
         act: RowPolicy | None = None
         if policy is not None and policy is not random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
             act = row_policy(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
-        self.random_policy, self._act = random, act
+        self._random, self._act = random, act
         self.policy, self.graphed, self._wiring = policy, graphed, wiring_of(policy)
+
+    @property
+    def random_policy(self) -> RandomPolicy:
+        """It obeys the env's masks, whatever their form. Those of groups lie flat beside their actions."""
+        layout, dims = self._layout, len(self.env.batch_size)
+        policy = self._random = self._random or RandomPolicy(fitted(layout.specs["action"]))
+        if type(policy) is RandomPolicy and layout.masks and policy.specs == layout.leaves("action"):
+            masks, actions = (
+                {key: first_element(spec, dims) for key, spec in specs.items()}
+                for specs in (layout.masks, policy.specs)
+            )
+            if any(map(choice_counts, actions.values())):
+                self._random = MaskedRandomPolicy(fitted(layout.specs["action"]), ActionMasks(masks, actions))
+        return self._random
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
         self.finished = np.ones(self.batch_size, bool) if rows is None else rows
+
+    def start(self) -> None:
+        """Reset every row now, rather than at the next step."""
+        self._reset(np.ones(self.batch_size, bool))
 
     def carry_on(self) -> None:
         """Take the given entries as the state of episodes under way, and skip the first reset."""

@@ -1,9 +1,33 @@
-"""Seeds for several envs from one."""
+"""Seeds for several envs from one, and the global generators that envs may draw from."""
 
+import contextlib
 import operator
+import pickle
+import random
+from collections.abc import Callable, Iterator
 from typing import SupportsIndex
 
 import numpy as np
+import torch
+
+# Many envs seed the global generators and draw from them as if they were alone.
+# How to read a generator's state, set it, and turn it into something comparable.
+GENERATORS: list[tuple[Callable[[], object], Callable[..., object], Callable[..., object]]] = [
+    (torch.default_generator.get_state, torch.default_generator.set_state, lambda state: state.numpy().tobytes()),
+    (np.random.get_state, np.random.set_state, pickle.dumps),
+    (random.getstate, random.setstate, lambda state: state),
+]
+
+
+@contextlib.contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Whatever a block draws or seeds, the global generators go on as if it had not run."""
+    before = [read() for read, _, _ in GENERATORS]
+    try:
+        yield
+    finally:
+        for (_, write, _), state in zip(GENERATORS, before, strict=True):
+            write(state)
 
 
 def as_seed(seed: SupportsIndex) -> int:
@@ -13,7 +37,7 @@ def as_seed(seed: SupportsIndex) -> int:
     return operator.index(seed)
 
 
-def derive_seeds(seed: int, count: int, *context: int) -> list[int]:
+def derive_seeds(seed: int | None, count: int, *context: int) -> list[int]:
     """`count` seeds for unrelated streams. Unlike `seed + i`, neighbouring runs share none of them.
 
     A different `context` gives a different set, and a larger `count` extends the same list.

@@ -1,12 +1,11 @@
 """Several envs as one, in this process."""
 
-import pickle
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from gymnasium.vector import SyncVectorEnv
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
@@ -14,8 +13,9 @@ from canter.data.non_tensor import NonTensor
 from canter.data.room import check_fits
 from canter.data.specs import Bounded, Device, Unbounded
 from canter.envs.base import ArrayEnv, EnvBase, EnvMaker, Keywords, write_member
-from canter.envs.seeding import derive_seeds
+from canter.envs.seeding import GENERATORS, derive_seeds
 from canter.envs.spec_set import KINDS, Layout, blank_row
+from canter.errors import InputError
 
 StateT = TypeVar("StateT")
 MEMBER_BYTES = 4096  # The least that an env's specs and rows take.
@@ -44,6 +44,24 @@ def member_seeds(seed: int | None, count: int) -> Sequence[int | None]:
 
 def member_states(state_dict: Mapping[str, StateT], count: int) -> list[StateT]:
     return [state_dict[f"worker{index}"] for index in range(count)]
+
+
+def simulators_of(env: object) -> list[object]:
+    """The objects that hold the episodes' state, beneath any transforms, batches and wrappers."""
+    inner = getattr(env, "unwrapped", env) if (base := vars(env).get("base_env")) is None else base
+    if isinstance(env, SerialEnv | SyncVectorEnv):
+        return [simulator for member in env.envs for simulator in simulators_of(member)]
+    return [env] if inner is env else simulators_of(inner)
+
+
+def check_distinct(envs: Sequence[object]) -> None:
+    """Refuse envs that would step and reset each other's episodes."""
+    simulators = [simulator for env in envs for simulator in simulators_of(env)]
+    if len(set(map(id, simulators))) < len(simulators):
+        raise InputError(
+            f"The function returned the same env twice: one {type(simulators[-1]).__name__} lies behind several envs. "
+            "Each call must make a new one. To train on copies, pass the env itself."
+        )
 
 
 def check_alike(layouts: Sequence[Layout]) -> None:
@@ -108,9 +126,8 @@ class SerialEnv(ArrayEnv):
                 env = make(**options)
                 if not isinstance(env, EnvBase):
                     raise TypeError(f"create_env_fn must return a Canter env, not {type(env).__name__}.")
-                if any(env is other for other in self.envs):
-                    raise ValueError("create_env_fn returned the same env twice. Each call must make a new one.")
                 self.envs.append(env)
+            check_distinct(self.envs)
             layouts, first = [env.row_layout for env in self.envs], self.envs[0]
             super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
             self._set_specs(stacked_specs(layouts))
@@ -159,15 +176,6 @@ class SerialEnv(ArrayEnv):
             env.load_state_dict(state)
 
 
-# Many envs seed the global generators and draw from them as if they were alone.
-# How to read a generator's state, set it, and turn it into something comparable.
-_GENERATORS: list[tuple[Callable[[], object], Callable[..., object], Callable[..., object]]] = [
-    (torch.default_generator.get_state, torch.default_generator.set_state, lambda state: state.numpy().tobytes()),
-    (np.random.get_state, np.random.set_state, pickle.dumps),
-    (random.getstate, random.setstate, lambda state: state),
-]
-
-
 def seeded_apart(env: EnvBase, seed: int | None) -> "EnvBase | OwnStreams":
     """Seed a member of a batch, and return what to step in its place.
 
@@ -177,12 +185,12 @@ def seeded_apart(env: EnvBase, seed: int | None) -> "EnvBase | OwnStreams":
     if seed is None:
         env._set_seed(None)
         return env
-    outer = [read() for read, _, _ in _GENERATORS]
+    outer = [read() for read, _, _ in GENERATORS]
     streams = {}
     try:
         env._set_seed(seed)
     finally:
-        for index, ((read, write, comparable), before) in enumerate(zip(_GENERATORS, outer, strict=True)):
+        for index, ((read, write, comparable), before) in enumerate(zip(GENERATORS, outer, strict=True)):
             if comparable(own := read()) != comparable(before):
                 streams[index] = own
                 write(before)
@@ -197,7 +205,7 @@ class OwnStreams:
 
     def _swap(self) -> None:
         for index, other in self._streams.items():
-            read, write, _ = _GENERATORS[index]
+            read, write, _ = GENERATORS[index]
             self._streams[index] = read()
             write(other)
 

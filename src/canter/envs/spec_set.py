@@ -13,6 +13,7 @@ from canter.data.composite import Composite, unbatched
 from canter.data.keys import Key, Leaves, beside, path_of
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbounded
+from canter.modules.masks import is_mask
 
 KINDS = ("observation", "action", "reward", "done", "state")
 FLAGS = ("done", "terminated", "truncated")
@@ -95,6 +96,11 @@ class Layout:
     def choices(self) -> list[Key]:
         """The actions that are indices."""
         return [key for key, spec in self.leaves("action").items() if isinstance(spec, Categorical | MultiCategorical)]
+
+    @cached_property
+    def masks(self) -> dict[Key, TensorSpec]:
+        """The observations that are action masks, in an env without groups."""
+        return {key: spec for key, spec in self.leaves("observation").items() if is_mask(key) and not self.groups}
 
     @cached_property
     def groups(self) -> dict[tuple[str, ...], tuple[int, ...]]:

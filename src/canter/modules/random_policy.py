@@ -12,6 +12,7 @@ from canter.data.keys import Key, Leaves, as_key, beside, leaves_of
 from canter.data.specs import Categorical, MultiCategorical, OneHot, TensorSpec
 from canter.modules import distributions
 from canter.modules.guarded import Guarded
+from canter.modules.masks import ActionMasks
 
 
 def mask_key(action_key: Key, spec: TensorSpec) -> Key | None:
@@ -30,16 +31,6 @@ def masked_rand(spec: TensorSpec, mask: Tensor) -> Tensor:
         return distributions.MultiCategorical(logits, nvec, mask).sample().to(spec.dtype)
     choice = distributions.MaskedCategorical(logits, mask=mask).sample().to(spec.dtype)
     return choice.unsqueeze(-1) if spec.shape[-1:] == (1,) and choice.shape != spec.shape else choice
-
-
-def random_actions(specs: Mapping[Key, TensorSpec], values: Mapping[Key, object], shape: tuple[int, ...]) -> Leaves:
-    """A draw from each spec: within its mask if `values` has one, and else with `shape` in front of its own."""
-    return {
-        key: masked_rand(spec, torch.as_tensor(values[mask]))
-        if (mask := mask_key(key, spec)) is not None and mask in values
-        else spec.rand(shape)
-        for key, spec in specs.items()
-    }
 
 
 def lacking_dims(specs: Mapping[Key, TensorSpec], batch_size: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,4 +53,31 @@ class RandomPolicy(Guarded):
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         shape = lacking_dims(self.specs, tensordict.batch_size)
-        return tensordict.update(random_actions(self.specs, leaves_of(tensordict), shape))
+        return tensordict.update(random_actions(self, leaves_of(tensordict), shape))
+
+
+class MaskedRandomPolicy(RandomPolicy):
+    """For an env whose specs have said what form its `masks` take."""
+
+    def __init__(self, action_spec: Composite, masks: ActionMasks) -> None:
+        super().__init__(action_spec)
+        self.masks = masks
+
+
+def mask_keys(policy: RandomPolicy) -> set[Key]:
+    if isinstance(policy, MaskedRandomPolicy):
+        return set(policy.masks.masks)
+    return {mask for key, spec in policy.specs.items() if (mask := mask_key(key, spec)) is not None}
+
+
+def random_actions(policy: RandomPolicy, values: Mapping[Key, object], shape: tuple[int, ...]) -> Leaves:
+    """A draw from each spec: within its mask if `values` has one, and else with `shape` in front of its own."""
+    if isinstance(policy, MaskedRandomPolicy) and mask_keys(policy) <= values.keys():
+        drawn = policy.masks.sample(*[torch.as_tensor(values[key]) for key in policy.masks.masks])
+        return {key: drawn[key] if key in drawn else spec.rand(shape) for key, spec in policy.specs.items()}
+    return {
+        key: masked_rand(spec, torch.as_tensor(values[mask]))
+        if (mask := mask_key(key, spec)) is not None and mask in values
+        else spec.rand(shape)
+        for key, spec in policy.specs.items()
+    }

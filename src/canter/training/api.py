@@ -152,7 +152,7 @@ def resume(
             raise InputError(f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that.")
         if saved is not None:
             check_resumable(config, saved[1], saved[0])
-        with started(config, _source(env, config, folder)) as loop:
+        with started(config, _source(env, config, folder), saved and saved[1]["trainer"]) as loop:
             driver = Driver(loop, folder, watch)
             if saved is not None:
                 driver.restore(*saved)
@@ -225,11 +225,11 @@ def as_set(settings: Settings) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def started(config: Config, env: EnvSource) -> Iterator[Loop]:
+def started(config: Config, env: EnvSource, saved: State | None = None) -> Iterator[Loop]:
     """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
     with as_set(config.settings):
         seed_everything(config.settings.seed)
-        with open_loop(config.entry, env, config.settings) as loop:
+        with open_loop(config.entry, env, config.settings, saved) as loop:
             yield loop

@@ -1,20 +1,29 @@
 """Gymnasium envs."""
 
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from canter.data.columns import Row
+from canter.data.columns import SCORE, Row
+from canter.data.files import State
 from canter.data.keys import path_of
-from canter.data.specs import Device
+from canter.data.specs import Binary, Device
 from canter.envs.base import ArrayEnv, forwarded
+from canter.envs.libs import interface
 from canter.envs.libs.atari import is_atari
+from canter.envs.libs.masks import MASK, MaskReader, mask_in, mask_method
+from canter.envs.libs.normalizers import Normalizers, Tally, keep_scores, warn_of_unreachable
 from canter.envs.libs.spaces import Codec, Index
 from canter.envs.libs.vector import VectorStepper
 from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, MissingExtraError, suggest
+from canter.modules.masks import is_mask
+
+_NUMBERS, _BOOLS = (float, int, np.floating, np.integer), (bool, np.bool_)
 
 
 class GymWrapper(ArrayEnv):
@@ -22,7 +31,8 @@ class GymWrapper(ArrayEnv):
 
     Discrete spaces are one-hot, or indices with `categorical_action_encoding`. An observation that is an RGB image
     is called "pixels". For other envs `from_pixels` renders one, and `pixels_only` then leaves out the rest.
-    Each step repeats the action `frame_skip` times and adds up the rewards.
+    Each step repeats the action `frame_skip` times and adds up the rewards. With `action_mask`, the mask that the env
+    gives in its info or from `action_masks()` is recorded as "action_mask", with the options end to end.
     """
 
     def __init__(
@@ -33,6 +43,7 @@ class GymWrapper(ArrayEnv):
         from_pixels: bool = False,
         pixels_only: bool = True,
         frame_skip: int = 1,
+        action_mask: bool = False,
         device: Device = None,
     ) -> None:
         if isinstance(env, VectorEnv):
@@ -40,8 +51,9 @@ class GymWrapper(ArrayEnv):
                 raise ValueError("A vector env takes neither from_pixels nor frame_skip. Use GymEnv's num_envs.")
             size, seen, acted = [env.num_envs], env.single_observation_space, env.single_action_space
         elif isinstance(env, gymnasium.Env):
+            acted, _ = (interface.space_of(env, name) for name in ("action_space", "observation_space"))
             env = _wrapped(env, from_pixels, pixels_only, frame_skip)
-            size, seen, acted = [], env.observation_space, env.action_space
+            size, seen = [], env.observation_space
         else:
             raise TypeError(f"GymWrapper needs a gymnasium.Env or VectorEnv, not {type(env).__name__}.")
         super().__init__(device=device, batch_size=size)
@@ -54,11 +66,61 @@ class GymWrapper(ArrayEnv):
         self.observation_spec = self.observation_codec.spec.expand(size)
         self.action_spec = self.action_codec.spec.expand(size)
         self.done_spec = flags_spec(size)
+        self._masks = MaskReader({part.key: part.spec for part in self.action_codec.parts})
+        self._mask_is_apart = bool(self._masks.width) and not any(map(is_mask, self.observation_keys))
+        self.records_mask, self._watching = False, self._mask_is_apart
         self._use(env)
+        if action_mask:
+            self.record_mask()
 
     def _use(self, env: Any) -> None:
-        self._env, forms = env, self.row_layout.forms("observation")
+        forms = {part.key: self.row_layout.after_reset[part.key] for part in self.observation_codec.parts}
+        self._env, self._normalizers = env, Normalizers(env)
+        self._tallies: list[Tally] = []
+        self._method = mask_method(env) if self._mask_is_apart else None
         self._vector = VectorStepper(env, self.observation_codec, self.action_codec, forms) if self.batch_size else None
+
+    def offers_mask(self) -> bool:
+        """Whether there is an action mask beside the observation. Finding one in the info takes a reset."""
+        if not self._mask_is_apart or self.records_mask or self._method is not None:
+            return self._mask_is_apart
+        info = self._env.reset(seed=0)[1] if self.batch_size else interface.reset(self._env, {"seed": 0})[1]
+        return mask_in(info, 0 if self.batch_size else None) is not None
+
+    def record_mask(self) -> None:
+        """Do as `action_mask=True` does. A mask in the observation is recorded anyway."""
+        if not self._masks.width:
+            raise InputError("An action mask needs a discrete action, and the env has none.")
+        if self._mask_is_apart:
+            self.observation_spec[MASK] = Binary(shape=(*self.batch_size, self._masks.width), dtype=torch.bool)
+            self.records_mask, self._watching = True, False
+
+    def record_scores(self) -> None:
+        """Where NormalizeReward scales the rewards, add ("collector", "score"): the unscaled return so far."""
+        warn_of_unreachable(self._env)
+        self._tallies = keep_scores(self._env)
+
+    def _note_mask(self, info: object, out: Row, index: Index) -> None:
+        if self.records_mask:
+            out[MASK][index] = self._masks(self._method() if self._method else mask_in(info))
+        elif self._method or mask_in(info) is not None:
+            self._watching = False
+            warnings.warn(
+                "The env gives an action mask, which is not being used. Trainers use one that reset gives too. "
+                "A GymWrapper or GymEnv inside another env needs action_mask=True.",
+                stacklevel=2,
+            )
+
+    def _note_masks(self, out: Row, rows: np.ndarray, stepped: bool) -> None:
+        """For these rows of a vector env."""
+        assert self._vector is not None
+        if not self.records_mask:
+            return self._note_mask(self._vector.info_of(0, stepped), out, ...)
+        masks: Any = self._method() if self._method else None
+        for index in np.flatnonzero(rows).tolist():
+            gone = stepped and self._vector.restarted[index]  # The method speaks of the next episode by now.
+            given = mask_in(self._vector.info_of(index, stepped)) if masks is None or gone else masks[index]
+            out[MASK][index] = self._masks(given)
 
     def __getattr__(self, name: str) -> Any:
         # Reaches the simulator's own attributes, such as `render` and `unwrapped`.
@@ -70,18 +132,26 @@ class GymWrapper(ArrayEnv):
             mask = mask | (not self._vector.started)  # Every row needs an episode before any can step.
             seed, self._seed = (self._seed, None) if mask.all() else (None, self._seed)
             self._vector.reset(mask, seed, out)
+            if self.records_mask or self._watching:
+                self._note_masks(out, mask, False)
         elif mask:
-            observation, _ = self._env.reset(**{"seed": self._seed, **self._reset_keywords})
+            observation, info = interface.reset(self._env, {"seed": self._seed, **self._reset_keywords})
             self._seed = None
             self.observation_codec.write(observation, out, ...)
-        return out
+            if self.records_mask or self._watching:
+                self._note_mask(info, out, ...)
+        return {**out, SCORE: np.zeros(out["done"].shape)} if self._tallies else out
 
     def _step_arrays(self, row: Row) -> Row:
         out = blank_row(self.row_layout.after_step)
         if self._vector is None:
             self._simulate(row, out, ...)
-        else:
-            self._vector.step(row, out)
+            return out
+        self._vector.step(row, out)
+        if self.records_mask or self._watching:
+            self._note_masks(out, np.ones(self.batch_size, bool), True)
+        if self._tallies:
+            out[SCORE] = np.reshape([tally.score for tally in self._tallies], out["done"].shape)
         return out
 
     def step_row_into(self, row: Row, out: Row, index: int) -> None:
@@ -91,11 +161,32 @@ class GymWrapper(ArrayEnv):
             super().step_row_into(row, out, index)
 
     def _simulate(self, row: Row, out: Row, index: Index) -> None:
-        observation, reward, terminated, truncated, _ = self._env.step(self.action_codec.read(row, index))
-        self.observation_codec.write(observation, out, index)
+        action = self.action_codec.read(row, index)
+        try:
+            observation, reward, terminated, truncated, info = self._env.step(action)
+        except (TypeError, ValueError) as error:
+            interface.explain(error, "step")
+            raise
+        if not (isinstance(reward, _NUMBERS) and type(terminated) in _BOOLS and type(truncated) in _BOOLS):
+            interface.check_outcome(reward, terminated, truncated, info)
+        self.observation_codec.write(observation, out, index, terminated)
         out["reward"][index] = reward
         if terminated or truncated:  # The flags start out False.
             out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated
+        if self.records_mask or (info and self._watching):
+            self._note_mask(info, out, index)
+        if self._tallies:
+            out.setdefault(SCORE, np.zeros(out["done"].shape))[index] = self._tallies[0].score
+
+    def train(self, mode: bool = True) -> "GymWrapper":
+        self._normalizers.train(mode)
+        return self
+
+    def state_dict(self) -> State:
+        return self._normalizers.state_dict()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        self._normalizers.load_state_dict(state_dict)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
@@ -119,6 +210,7 @@ class GymEnv(GymWrapper):
         pixels_only: bool = True,
         frame_skip: int | None = None,
         num_envs: int | None = None,
+        action_mask: bool = False,
         device: Device = None,
         **kwargs: Any,
     ) -> None:
@@ -134,7 +226,7 @@ class GymEnv(GymWrapper):
             return _wrapped(env, from_pixels, pixels_only, 1 if frame_skip is None else frame_skip)
 
         env = make() if num_envs is None else SyncVectorEnv([make] * num_envs, copy=False)
-        super().__init__(env, categorical_action_encoding, device=device)
+        super().__init__(env, categorical_action_encoding, action_mask=action_mask, device=device)
         self.env_name = env_name
 
 

@@ -16,7 +16,7 @@ from canter.graphs.arrays import on_arrays
 from canter.graphs.cpu import Replayed, is_sealed
 from canter.modules.program.flattening import flatten
 from canter.modules.program.steps import BatchShape, Call, Step, inputs_of, run
-from canter.modules.random_policy import RandomPolicy, lacking_dims, mask_key, random_actions
+from canter.modules.random_policy import RandomPolicy, lacking_dims, mask_keys, random_actions
 
 # Given a row, it returns what the policy wrote.
 RowPolicy = Callable[[Row], Row]
@@ -89,15 +89,13 @@ def row_policy(
 def random_row_policy(policy: RandomPolicy, batch_size: tuple[int, ...], steps: int) -> RowPolicy:
     """A policy for the next `steps` steps that draws many actions at a time, unless they are masked."""
     lacking = lacking_dims(policy.specs, batch_size)
-    masks = {mask_key(key, spec) for key, spec in policy.specs.items()} - {None}
+    masks = mask_keys(policy)
     size = sum(spec.shape.numel() for spec in policy.specs.values()) * int(np.prod(lacking))
     block = max(1, min(steps, _RANDOM_BLOCK // max(size, 1)))
 
     def draws() -> Iterator[Row]:
         while True:
-            columns = {
-                key: to_array(value) for key, value in random_actions(policy.specs, {}, (block, *lacking)).items()
-            }
+            columns = {key: to_array(value) for key, value in random_actions(policy, {}, (block, *lacking)).items()}
             for i in range(block):
                 yield {key: column[i, ...] for key, column in columns.items()}
 
@@ -106,6 +104,6 @@ def random_row_policy(policy: RandomPolicy, batch_size: tuple[int, ...], steps: 
     def act(row: Row) -> Row:
         if masks.isdisjoint(row):
             return next(unmasked)
-        return {key: to_array(value) for key, value in random_actions(policy.specs, row, lacking).items()}
+        return {key: to_array(value) for key, value in random_actions(policy, row, lacking).items()}
 
     return act

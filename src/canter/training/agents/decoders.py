@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from canter.data.keys import Key, Leaves
 from canter.data.specs import Bounded
 from canter.errors import InputError
-from canter.training.agents.heads import ToBounds, ToSpec, choice_counts, head_for
+from canter.modules.masks import choice_counts
+from canter.training.agents.heads import ToBounds, ToSpec, head_for
 from canter.training.agents.task import Task
 
 ACTION, MASK = "_action", "_mask"
@@ -22,6 +23,15 @@ class Decoder(nn.Module):
 
     draws: list[Key] = [ACTION]
     width: int  # Of the network's output.
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self._keys, self._masks, self._places = list(task.action_specs), task.action_masks(), task.mask_places
+
+    def allowed(self, observations: Sequence[Tensor]) -> dict[int, Tensor]:
+        """For each masked part of the action, by its place, what is nonzero for the options that it may take."""
+        found = self._masks(*[observations[place] for place in self._places])
+        return {self._keys.index(key): options for key, options in found.items()}
 
     def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
         """The way back."""
@@ -36,10 +46,8 @@ class SeparateActions(Decoder):
     """A distribution for each part of the action."""
 
     def __init__(self, task: Task) -> None:
-        super().__init__()
-        self._masks = task.mask_places()
-        pairs = zip(task.action_specs.values(), self._masks, strict=True)
-        self.heads = [head_for(spec, place is not None) for spec, place in pairs]
+        super().__init__(task)
+        self.heads = [head_for(spec, key in self._masks.covered) for key, spec in task.action_specs.items()]
         self.parts = nn.ModuleList(head.part for head in self.heads)
         self.draws, self.width = [f"_draw_{i}" for i in range(len(self.heads))], sum(x.width for x in self.heads)
 
@@ -50,14 +58,14 @@ class SeparateActions(Decoder):
         return [head.part.encode(action) for head, action in zip(self.heads, actions, strict=True)]
 
     def masks(self, observations: Sequence[Tensor]) -> Leaves:
-        return {f"{MASK}_{i}": observations[place] for i, place in enumerate(self._masks) if place is not None}
+        return {f"{MASK}_{i}": options for i, options in self.allowed(observations).items()}
 
 
 class ContinuousAction(Decoder):
     """All parts as one vector in [-1, 1]."""
 
     def __init__(self, task: Task) -> None:
-        super().__init__()
+        super().__init__(task)
         for key, spec in task.action_specs.items():
             if choice_counts(spec) is not None:
                 raise InputError(f"This algorithm needs continuous actions, but {key!r} is {spec}. Try dqn or ppo.")
@@ -81,15 +89,13 @@ class DiscreteAction(Decoder):
     strides: Tensor
 
     def __init__(self, task: Task) -> None:
-        super().__init__()
+        super().__init__(task)
         self.counts: list[int] = []
-        self.masked: dict[int, slice] = {}  # For each mask's place among the observations, the choices that it covers.
-        self.widths = []
-        for (key, spec), place in zip(task.action_specs.items(), task.mask_places(), strict=True):
+        self.masked, self.widths, self._choices = bool(task.masks), [], []
+        for key, spec in task.action_specs.items():
             if (counts := choice_counts(spec)) is None:
                 raise InputError(f"DQN needs discrete actions, but {key!r} is {spec}. Try sac, td3 or ppo.")
-            if place is not None:
-                self.masked.setdefault(place, slice(len(self.counts), len(self.counts) + len(counts)))
+            self._choices.append(slice(len(self.counts), len(self.counts) + len(counts)))
             self.counts += counts
             self.widths.append(len(counts))
         self.width = math.prod(self.counts)
@@ -110,9 +116,10 @@ class DiscreteAction(Decoder):
         return [(torch.cat(choices, -1) * self.strides).sum(-1)]
 
     def masks(self, observations: Sequence[Tensor]) -> Leaves:
-        """Which combinations are allowed. Each mask holds its choices' options end to end."""
+        """Which combinations are allowed. A choice that has no option left does not matter, and rules none out."""
         verdicts = []
-        for place, choices in self.masked.items():
-            options = observations[place].bool().split(self.counts[choices], -1)
-            verdicts += [one[..., column] for one, column in zip(options, self.table.T[choices], strict=True)]
+        for part, options in self.allowed(observations).items():
+            choices = self._choices[part]
+            for one, column in zip(options.bool().split(self.counts[choices], -1), self.table.T[choices], strict=True):
+                verdicts.append(one[..., column] | ~one.any(-1, keepdim=True))
         return {MASK: torch.stack(verdicts).all(0)} if verdicts else {}

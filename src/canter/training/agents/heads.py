@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec
+from canter.data.specs import Bounded, Categorical, OneHot, TensorSpec
 from canter.modules import distributions
+from canter.modules.masks import choice_counts
 
 
 class ToBounds(nn.Module):
@@ -107,17 +108,6 @@ class Head:
     @property
     def continuous(self) -> bool:
         return self.family is distributions.IndependentNormal
-
-
-def choice_counts(spec: TensorSpec) -> list[int] | None:
-    """How many options each choice of a discrete spec has. None for a continuous spec."""
-    if isinstance(spec, MultiCategorical):
-        return spec.nvec.flatten().tolist()
-    if isinstance(spec, OneHot):
-        return [spec.n] * spec.shape[:-1].numel()
-    if isinstance(spec, Categorical | Binary):
-        return [spec.n if isinstance(spec, Categorical) else 2] * spec.shape.numel()
-    return None
 
 
 def head_for(spec: TensorSpec, masked: bool) -> Head:

@@ -51,7 +51,8 @@ def make_network(
 
 
 def _encoder(task: Task, settings: AgentSettings) -> Encoder:
-    return Encoder(list(task.observation_specs.values()), settings.normalize_observations)
+    specs = {part.key: part.spec for part in task.seen.parts}
+    return Encoder(specs, task.images, settings.normalize_observations, task.scale_bytes)
 
 
 class _Split(nn.Module):

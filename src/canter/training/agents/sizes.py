@@ -30,8 +30,8 @@ class Sizes:
     @classmethod
     def of(cls, task: Task) -> "Sizes":
         seen, acted = task.observation_specs.values(), task.action_specs.values()
-        images = [image for spec in seen if (image := Image.of(spec)) is not None]
-        features = sum(_width(spec) for spec in seen if Image.of(spec) is None)
+        images = [image for key in task.images if (image := Image.of(task.observation_specs[key]))]
+        features = sum(_width(spec) for key, spec in task.observation_specs.items() if key not in task.images)
         layers = [_convolutions(image) for image in images]
         return cls(
             observation_bytes=sum(spec.shape.numel() * spec.dtype.itemsize for spec in seen),

@@ -1,7 +1,7 @@
 """What a policy has to know of its env, in a form that is saved with it."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -9,10 +9,13 @@ import torch
 from canter.data import specs
 from canter.data.files import State
 from canter.data.keys import Key, beside, path_of, under
-from canter.envs import EnvBase, GymWrapper, SerialEnv
+from canter.data.non_tensor import NonTensor
+from canter.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+from canter.envs.libs.masks import MASK, MaskReader
 from canter.envs.libs.spaces import Codec, Part
 from canter.errors import InputError
-from canter.training.agents.heads import choice_counts
+from canter.modules.masks import ActionMasks, choice_counts, is_mask
+from canter.training.agents.vision import Image, white_of
 
 REWARD, DONE, TERMINATED = ("next", "reward"), ("next", "done"), ("next", "terminated")
 STEPS = "steps_to_next_obs"
@@ -33,19 +36,55 @@ _BOOKKEEPING = ("step_count", "episode_reward", "is_init")
 
 @dataclass(frozen=True)
 class Task:
-    """One env's observations and actions: their specs, and their places in the simulator's own values."""
+    """One env's observations and actions: their specs, and their places in the simulator's own values.
+
+    `images` has the value of white for each observation that is one, and `masks` are those that limit the actions.
+    The last observation is the mask `apart`, if the env gives one beside them. `scale_bytes` takes bytes for pixels.
+    """
 
     observations: Codec
     actions: Codec
+    images: dict[Key, float]
+    masks: list[Key]
+    apart: Key | None = None
+    scale_bytes: bool = False
 
     @classmethod
     def of(cls, env: EnvBase) -> "Task":
         member = env.envs[0] if isinstance(env, SerialEnv) else env
         if isinstance(member, GymWrapper):
-            return cls(member.observation_codec, member.action_codec)
-        seen = {key: spec for key, spec in env.row_layout.leaves("observation").items() if key not in _BOOKKEEPING}
+            task = cls.of_codecs(member.observation_codec, member.action_codec)
+            return task.with_mask_apart() if member.records_mask else task
+        own = _own_observations(env)
+        seen = {
+            key: spec
+            for key, spec in env.row_layout.leaves("observation").items()
+            if key not in _BOOKKEEPING or key in own
+        }
         dims = len(env.batch_size)
-        return cls(_codec(seen, dims, "observation"), _codec(env.row_layout.leaves("action"), dims, "action"))
+        return cls.of_codecs(_codec(seen, dims, "observation"), _codec(env.row_layout.leaves("action"), dims, "action"))
+
+    @classmethod
+    def of_codecs(cls, observations: Codec, actions: Codec) -> "Task":
+        """As far as specs can tell. Text is left out."""
+        if not (parts := [part for part in observations.parts if not isinstance(part.spec, NonTensor)]):
+            raise InputError("The observation is only text, and training needs numbers. Encode it in a wrapper.")
+        masks = [part.key for part in parts if is_mask(part.key)]
+        images = {part.key: white for part in parts if part.key not in masks and (white := white_of(part.spec))}
+        return cls(Codec(parts), actions, images, masks)
+
+    def with_mask_apart(self) -> "Task":
+        """With a mask beside the observation, over all discrete options end to end, in place of any within it."""
+        if self.masks:
+            raise InputError(f"This agent has its action mask in the observation, as {self.masks[0]!r}. Put it there.")
+        key: Key = MASK if self.free_name(MASK) == MASK else (self.free_name("info"), MASK)
+        part = Part(key, (), specs.Binary(MaskReader(self.action_specs).width, dtype=torch.bool), None, "bool")
+        return replace(self, observations=Codec([*self.observations.parts, part]), masks=[key], apart=key)
+
+    @cached_property
+    def seen(self) -> Codec:
+        """What the env calls its observation."""
+        return Codec([part for part in self.observations.parts if part.key != self.apart])
 
     @property
     def observation_specs(self) -> dict[Key, specs.TensorSpec]:
@@ -81,20 +120,20 @@ class Task:
         taken = {path_of(key)[0] for key in (*self.observation_specs, *self.action_specs)}
         return next(free for count in itertools.count() if (free := "_" * count + name) not in taken)
 
-    def mask_places(self) -> list[int | None]:
-        """For each part of the action, the place among the observations of an "action_mask" that covers its options."""
-        seen, places = self.observation_specs, []
-        for action, spec in self.action_specs.items():
-            counts, names = choice_counts(spec), [beside(action, "action_mask"), "action_mask"]
-            fitting = [key for key in names if counts is not None and key in seen and seen[key].shape == (sum(counts),)]
-            places.append(list(seen).index(fitting[0]) if fitting else None)
-        return places
+    @property
+    def mask_places(self) -> list[int]:
+        """Among the observations."""
+        return [list(self.observation_specs).index(key) for key in self.masks]
+
+    def action_masks(self) -> ActionMasks:
+        """Refuses masks that do not fit."""
+        return ActionMasks({key: self.observation_specs[key] for key in self.masks}, self.action_specs)
 
     def check_same(self, other: "Task") -> None:
         """Refuse an env that this task's policy does not fit."""
         mine, theirs = ({**task.observation_specs, **task.action_specs} for task in (self, other))
         for key in {**mine, **theirs}:
-            if mine.get(key) != theirs.get(key):
+            if mine.get(key) != theirs.get(key) and (key in mine or key not in (*_BOOKKEEPING, other.apart)):
                 raise InputError(
                     f"The env does not fit the run: {key!r} was {mine.get(key, 'absent')} "
                     f"and is now {theirs.get(key, 'absent')}."
@@ -102,11 +141,34 @@ class Task:
 
     def state(self) -> State:
         codecs = {"observations": self.observations, "actions": self.actions}
-        return {name: [_part_state(part) for part in codec.parts] for name, codec in codecs.items()}
+        parts = {name: [_part_state(part) for part in codec.parts] for name, codec in codecs.items()}
+        told = {"masks": self.masks, "apart": self.apart, "scale_bytes": self.scale_bytes}
+        return {**parts, **told, "images": list(self.images.items())}
 
     @classmethod
     def from_state(cls, state: State) -> "Task":
-        return cls(**{name: Codec([_part(part) for part in parts]) for name, parts in state.items()})
+        observations, actions = (Codec([_part(part) for part in state[name]]) for name in ("observations", "actions"))
+        if "images" in state:
+            return cls(
+                observations, actions, dict(state["images"]), state["masks"], state["apart"], state["scale_bytes"]
+            )
+        # A checkpoint that does not say was trained with every byte scaled, and with only flat masks obeyed.
+        seen = {part.key: part.spec for part in observations.parts}
+        images = {key: 255.0 if spec.dtype is torch.uint8 else 1.0 for key, spec in seen.items() if Image.of(spec)}
+        masks = [
+            key
+            for part in actions.parts
+            for key in (beside(part.key, MASK), MASK)
+            if (counts := choice_counts(part.spec)) and key in seen and seen[key].shape == (sum(counts),)
+        ]
+        return cls(observations, actions, images, list(dict.fromkeys(masks)), None, True)
+
+
+def _own_observations(env: EnvBase) -> list[Key]:
+    """Those of the simulator, beneath any transforms. Where that is out of reach, none."""
+    if isinstance(env, SerialEnv | TransformedEnv):
+        return _own_observations(env.envs[0] if isinstance(env, SerialEnv) else env.base_env)
+    return [] if isinstance(env, ParallelEnv) else env.observation_keys
 
 
 def _codec(leaves: dict[Key, specs.TensorSpec], batch_dims: int, kind: str) -> Codec:
@@ -115,6 +177,9 @@ def _codec(leaves: dict[Key, specs.TensorSpec], batch_dims: int, kind: str) -> C
         raise InputError(f"The env has no {kind} spec.")
     parts = []
     for key, spec in leaves.items():
+        if isinstance(spec, NonTensor) and kind == "observation":
+            parts.append(Part(key, path_of(key), spec))
+            continue
         if type(spec).__name__ not in _SPECS:
             raise InputError(f"Cannot train on {key!r}, whose spec is a {type(spec).__name__}.")
         fields: State = specs.fields_of(spec)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from canter.data.specs import Bounded, TensorSpec, Unbounded
 from canter.modules.convnet import ConvNet
 
-_SMALLEST_SIDE = 8
+_SMALLEST_SIDE, _LARGE_SIDE = 8, 36
+BRIGHT = 32  # Bytes that never reach this are codes, not shades.
 # Channels, kernels and strides: those of Mnih et al. (2015), which need a side of 36, and a pair for smaller images.
 _LARGE = [32, 64, 64], [8, 4, 3], [4, 2, 1]
 _SMALL = [16, 32], [4, 3], [2, 1]
@@ -26,7 +27,7 @@ class Image:
 
     @classmethod
     def of(cls, spec: TensorSpec) -> "Image | None":
-        """Bytes with two or more dimensions are an image, and so are floats in [0, 1] with three or more."""
+        """Bytes with two or more dimensions have an image's form, and so have floats in [0, 1] with three or more."""
         shape = tuple(spec.shape)
         if spec.dtype is torch.uint8:
             fits = isinstance(spec, Bounded | Unbounded) and len(shape) >= 2
@@ -45,13 +46,28 @@ class Image:
 
     @property
     def convolutions(self) -> tuple[list[int], list[int], list[int]]:
-        return _LARGE if min(self.height, self.width) >= 36 else _SMALL
+        return _LARGE if min(self.height, self.width) >= _LARGE_SIDE else _SMALL
 
     def planes(self, flat: Tensor) -> Tensor:
         """[*batch, size] as [*batch, channels, height, width]."""
         image = flat.unflatten(-1, self.shape)
         image = image.movedim(-1, -3) if self.channels_last else image
         return image.unsqueeze(-3) if len(self.shape) == 2 else image.flatten(-len(self.shape), -3)
+
+
+def white_of(spec: TensorSpec, peak: float | None = None) -> float | None:
+    """The value that stands for full brightness, or None for what is no image. `peak` is the largest one seen.
+
+    A board of small codes is no image, unless it is too large for anything but convolutions.
+    """
+    if (image := Image.of(spec)) is None:
+        return None
+    if spec.dtype is not torch.uint8:
+        return 1.0
+    top = min(float(spec.high.max()) if isinstance(spec, Bounded) else 255.0, peak or 255.0)
+    if top >= BRIGHT:
+        return 255.0
+    return max(top, 1.0) if min(image.height, image.width) >= _LARGE_SIDE else None
 
 
 class Vision(nn.Module):

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from canter.data.files import State
 from canter.data.keys import Leaves
 from canter.errors import InputError
+from canter.modules.masks import choice_counts
 from canter.modules.program import BatchShape, flatten
 from canter.objectives.scoring import choices, total
-from canter.training.agents.heads import WithScale, choice_counts
+from canter.training.agents.heads import WithScale
 from canter.training.agents.networks import stochastic_policy
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
@@ -116,12 +117,13 @@ def _negative_log_likelihood(policy: Policy, batch: Leaves) -> Tensor:
 
 
 def _check_allowed(task: Task, seen: Leaves, draws: Leaves, name: str) -> None:
-    observations = list(seen.values())
-    for spec, drawn, place in zip(task.action_specs.values(), draws.values(), task.mask_places(), strict=True):
-        if place is not None:
+    allowed = task.action_masks()(*[seen[task.observation_keys[at]] for at in task.mask_places])
+    for (key, spec), drawn in zip(task.action_specs.items(), draws.values(), strict=True):
+        if key in allowed:
             counts = torch.tensor(choice_counts(spec))
             chosen = drawn.reshape(-1, len(counts)) + counts.cumsum(0) - counts
-            if len(rows := (~observations[place].bool().gather(1, chosen).all(1)).nonzero()):
+            matters = torch.stack([options.any(1) for options in allowed[key].bool().split(counts.tolist(), 1)], 1)
+            if len(rows := (matters & ~allowed[key].bool().gather(1, chosen)).any(1).nonzero()):
                 hint = " Try another --alignment." if name.lower().endswith(".demo") else ""
                 raise InputError(f"Row {int(rows[0])} of {name} takes an action that its mask forbids.{hint}")
 

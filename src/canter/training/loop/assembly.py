@@ -11,6 +11,7 @@ from canter.data.files import State
 from canter.graphs.cpu import seal
 from canter.training.agents.agent import Agent
 from canter.training.agents.groups import GroupAgents
+from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
 from canter.training.agents.sizes import Sizes
 from canter.training.agents.task import Task
@@ -44,16 +45,28 @@ from canter.training.sources.scenes import make_scenes
 
 
 @contextlib.contextmanager
-def open_loop(algorithm: Algorithm, source: EnvSource, settings: Settings) -> Iterator[Loop]:
-    """The settings' class says which loop. Whatever has been started is closed, even if building fails."""
+def open_loop(
+    algorithm: Algorithm, source: EnvSource, settings: Settings, saved: State | None = None
+) -> Iterator[Loop]:
+    """The settings' class says which loop. Whatever has been started is closed, even if building fails.
+
+    A loop that is to load a `saved` state sees its envs as that one did.
+    """
     if isinstance(settings, AgentSettings) and settings.compile and not has_cxx_compiler():
         print("canter: no C++ compiler was found, so the update runs without compiling.", file=sys.stderr)
         settings = dataclasses.replace(settings, compile=False)
     with contextlib.ExitStack() as stack:
-        yield _loop(algorithm, source, settings, stack)
+        yield _loop(algorithm, source, settings, stack, _tasks(saved or {}))
 
 
-def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: contextlib.ExitStack) -> Loop:
+def _tasks(state: State) -> dict[str, Task]:
+    groups = state.get("groups", {ALONE: state})
+    return {name: Task.from_state(group["task"]) for name, group in groups.items() if "task" in group}
+
+
+def _loop(
+    algorithm: Algorithm, source: EnvSource, settings: Settings, stack: contextlib.ExitStack, tasks: dict[str, Task]
+) -> Loop:
     kind = algorithm.learner_class()
     if isinstance(settings, AgentSettings):
         check_first(settings, source)
@@ -62,13 +75,13 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
         return kind.make_policy(task, settings).to(device)
 
     if isinstance(settings, GroupPPOSettings):
-        groups = Groups(source, settings, stack)
+        groups = Groups(source, settings, stack, tasks)
         device = prepare(settings, agents_in(groups.pool.env, settings), groups.pool.size, stack)
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
     if isinstance(settings, OnPolicySettings | OffPolicySettings):
-        envs = Envs(source, settings, settings.num_envs, stack)
+        envs = Envs(source, settings, settings.num_envs, stack, tasks.get(ALONE))
         device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size, stack)
         learner = kind(policy_for(envs.task), settings)
         if isinstance(settings, OffPolicySettings):
@@ -78,9 +91,9 @@ def _loop(algorithm: Algorithm, source: EnvSource, settings: Settings, stack: co
         demo = demo_in(settings)
         stage: Cast | Envs
         if isinstance(settings, GroupBCSettings):
-            stage = Cast(source, settings, demo, stack)
+            stage = Cast(source, settings, demo, stack, tasks.get(ALONE))
         else:
-            stage = Envs(source, settings, 1, stack)
+            stage = Envs(source, settings, 1, stack, tasks.get(ALONE))
         device = prepare(settings, [(Sizes.of(stage.task), 1)], 1, stack)
         learner = kind(policy_for(stage.task), settings)
         return OfflineLoop(stage, learner, load_dataset(settings, stage.task, demo), settings)
@@ -106,7 +119,10 @@ def load_agent(algorithm: Algorithm, settings: Settings, state: State) -> object
         return algorithm.learner_class().load_policy(state["model"], settings, state["weights"])
     assert isinstance(settings, AgentSettings)
     policies = _policies(algorithm, settings, state)
-    return GroupAgents(policies, state["group_map"]) if "groups" in state else Agent(policies[ALONE])
+    if "groups" in state:
+        return GroupAgents(policies, state["group_map"])
+    make = algorithm.learner_class().make_policy
+    return Agent(policies[ALONE], Normalizer.of(state.get("env", {})), lambda task: make(task, settings))
 
 
 def evaluate_saved(

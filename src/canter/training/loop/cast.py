@@ -17,27 +17,39 @@ from canter.training.agents.task import Task
 from canter.training.loop.base import ALONE
 from canter.training.loop.evaluation import play_groups
 from canter.training.settings.cloning import GroupBCSettings
+from canter.training.settings.multi_agent import UnitySettings
 from canter.training.sources.envs import EnvSource
 from canter.training.sources.scenes import EDITOR, make_scenes, tasks_in
+from canter.training.sources.survey import with_images
 
 
 class Cast:
     """A recording describes its own task, so with one and no evaluation the scene is never started."""
 
     def __init__(
-        self, source: EnvSource, settings: GroupBCSettings, demo: Demo | None, stack: contextlib.ExitStack
+        self,
+        source: EnvSource,
+        settings: GroupBCSettings,
+        demo: Demo | None,
+        stack: contextlib.ExitStack,
+        saved: Task | None,
     ) -> None:
         self.source, self.settings, tasks = source, settings, {}
         if demo is None or settings.eval_episodes:
             self._env = stack.enter_context(contextlib.closing(make_scenes(source, settings, 1, settings.seed)))
             tasks = tasks_in(self._env)
         if demo is not None:
-            self.name, self.task = demo.behavior.name, Task(*codecs_of(demo.behavior))
+            self.name, self.task = demo.behavior.name, Task.of_codecs(*codecs_of(demo.behavior))
         else:
             self.name = settings.group or (next(iter(tasks)) if len(tasks) == 1 else "")
             if self.name not in tasks:
                 raise InputError(f"Say with --group which of {list(tasks)} the dataset is for.")
+            if saved is None and not isinstance(settings, UnitySettings):
+                tasks = with_images(tasks, self._env, None)
             self.task = tasks[self.name]
+        if saved is not None:
+            saved.check_same(self.task)
+            self.task = saved
         if tasks:  # Before training, not after it.
             _cast(tasks, self.task, self.name, settings.group)
 

@@ -1,25 +1,31 @@
 """A run's envs, when each has one agent: collecting from them, evaluating in copies, and their saved state."""
 
 import contextlib
+import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
-from canter.data.columns import Row
+from canter.data.columns import SCORE, Row
 from canter.data.files import State
 from canter.data.keys import Leaves, under
-from canter.envs import EnvBase
+from canter.envs import EnvBase, SerialEnv
 from canter.envs.seeding import derive_seeds
 from canter.errors import InputError
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD, Task
-from canter.training.loop.base import ALONE, check_finite
+from canter.training.loop.base import ALONE
+from canter.training.loop.checks import StepCheck, check_one_reward
 from canter.training.loop.evaluation import EpisodeTracker, play
 from canter.training.settings.base import AgentSettings
-from canter.training.sources.envs import EnvSource, make_batch
+from canter.training.settings.off_policy import OffPolicySettings
+from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.sources.envs import EnvSource, gives_one_env, make_batch, repeatable
 from canter.training.sources.pool import Pool
+from canter.training.sources.survey import say_text_is_left_out, with_images
 
 _EVAL_ENVS = 20
 
@@ -39,16 +45,51 @@ def on_device(batch: Row, device: torch.device) -> Leaves:
 
 
 class Envs:
-    def __init__(self, source: EnvSource, settings: AgentSettings, count: int, stack: contextlib.ExitStack) -> None:
-        self.source, self.settings = source, settings
-        self.pool = stack.enter_context(contextlib.closing(Pool(partial(make_batch, source), count, settings)))
-        env = self.pool.env
-        if len(env.reward_keys) != 1 or env.reward_spec.shape.numel() != env.batch_size.numel():
-            raise InputError(f"Training needs one reward a step, but the env has {env.full_reward_spec}.")
-        self.task, self.reward_key = Task.of(env), env.reward_key
-        self.tasks, self._keys = {ALONE: self.task}, self.task.transition_keys(self.reward_key)
-        observed = [key for name in self.task.observation_specs for key in (under("next", name), name)]
-        self._checked = [self._keys[REWARD], *observed]
+    """A resumed run has its `task` already."""
+
+    def __init__(
+        self, source: EnvSource, settings: AgentSettings, count: int, stack: contextlib.ExitStack, task: Task | None
+    ) -> None:
+        self.source, self.settings = repeatable(source), settings
+        make = partial(make_batch, self.source, mask_apart=None if task is None else task.apart is not None)
+        self.pool = stack.enter_context(contextlib.closing(Pool(make, count, settings)))
+        env, remote = self.pool.env, bool(settings.workers or settings.ray)
+        check_one_reward(env)
+        self._check_own_envs()
+        if task is None:
+            self._check_count(count)
+            say_text_is_left_out(env)
+            (found := Task.of(env)).action_masks()
+            task = with_images({ALONE: found}, env, partial(make, 1) if remote else None)[ALONE]
+        task.check_same(Task.of(env))
+        self.task, self.reward_key = task, env.reward_key
+        self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)
+        self._check = StepCheck(task, self.reward_key)
+
+    def _check_count(self, count: int) -> None:
+        settings, size, each = self.settings, self.pool.size, self.pool.env.batch_size.numel()
+        if size == count or not isinstance(settings, OnPolicySettings | OffPolicySettings):
+            return
+        if isinstance(self.pool.env, SerialEnv) and each == math.ceil(count / max(settings.workers, 1)):
+            cause = "Workers have equally many envs"
+        elif count in (each, type(settings).num_envs):
+            cause = f"The env is a batch of {each}"
+        else:
+            raise InputError(
+                f"num_envs is {count}, but the env is a batch of {each} already. "
+                "Leave num_envs out, or pass a function that makes a single env."
+            )
+        warnings.warn(f"{cause}, so num_envs is {size}, not {count}.", stacklevel=2)
+
+    def _check_own_envs(self) -> None:
+        """One env may serve a final evaluation too, if it is a batch or plays one episode. Anything else needs more."""
+        settings, lone = self.settings, self.pool.size == 1
+        needs_more = settings.workers > 1 or settings.eval_every or (lone and settings.eval_episodes > 1)
+        if needs_more and gives_one_env(self.source, self.pool.env):
+            raise InputError(
+                "The function returns the same env each time, and workers and evaluation need their own. "
+                "Each call must make a new one. To train on copies, pass the env itself."
+            )
 
     def start(self, policies: Mapping[str, Policy], steps: int, random_frames: int = 0) -> None:
         """Get ready to collect `steps` steps of each env at a time."""
@@ -68,7 +109,9 @@ class Envs:
         return {key: columns[at] for key, at in (self._keys | self._policy.stored).items()}, returns
 
     def account_for(self, columns: Row, steps: int) -> list[float]:
-        check_finite({key: columns[key] for key in self._checked}, steps)
+        self._check(columns, steps)
+        if (scores := columns.get(under("next", SCORE))) is not None:
+            return scores[columns[DONE]].tolist()
         return self._episodes.finished(columns[self._keys[REWARD]], columns[DONE])
 
     def collect(self, steps: int) -> Experience:
@@ -82,7 +125,6 @@ class Envs:
         return {"task": self.task.state(), "env": self.pool.state_dict()}
 
     def load_state_dict(self, state: State, steps: int) -> None:
-        Task.from_state(state["task"]).check_same(self.task)
         try:
             self.pool.load_state_dict(state["env"])
         except (KeyError, RuntimeError, ValueError) as error:
@@ -95,7 +137,7 @@ class Envs:
 @contextlib.contextmanager
 def playing(source: EnvSource, count: int, task: Task, learnt: State) -> Iterator[EnvBase]:
     """New envs for a trained policy, checked against its task. `learnt` is the training envs' state dict."""
-    with contextlib.closing(make_batch(source, count)) as env:
+    with contextlib.closing(make_batch(source, count, task.apart is not None)) as env:
         task.check_same(Task.of(env))
         if any(learnt.values()):
             env.load_state_dict(learnt)

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
-from canter.data.columns import Row, to_leaf
+from canter.data.columns import SCORE, Row, to_leaf
 from canter.data.keys import Leaves
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
@@ -47,6 +47,8 @@ def play(env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int) 
 
     def tally(row: Row, following: Row) -> bool:
         totals[:] += following[reward_key].reshape(rows, -1).mean(1)
+        if SCORE in following:
+            totals[:] = following[SCORE].reshape(rows)
         lengths[:] += 1
         ended = following["done"].reshape(rows) | (lengths >= max_steps)
         if np.count_nonzero(ended):

@@ -23,9 +23,10 @@ from canter.training.loop.envs import Experience, on_device
 from canter.training.loop.evaluation import episodes_in, play_groups, reward_of
 from canter.training.settings.base import changed
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
-from canter.training.sources.envs import EnvSource
+from canter.training.sources.envs import EnvSource, repeatable
 from canter.training.sources.pool import Pool
 from canter.training.sources.scenes import EDITOR, make_scenes, member_of, tasks_in
+from canter.training.sources.survey import say_text_is_left_out, with_images
 
 
 def team_view(own_team: Tensor, team: Tensor, present: Tensor, features: Tensor, most: int) -> Tensor:
@@ -43,17 +44,26 @@ def team_view(own_team: Tensor, team: Tensor, present: Tensor, features: Tensor,
 
 
 class Groups:
-    """Its steps are decisions, and its returns those of single agents."""
+    """Its steps are decisions, and its returns those of single agents. A resumed run has its `tasks` already."""
 
-    def __init__(self, source: EnvSource, settings: GroupPPOSettings, stack: contextlib.ExitStack) -> None:
-        self.source, self.settings = source, settings
+    def __init__(
+        self, source: EnvSource, settings: GroupPPOSettings, stack: contextlib.ExitStack, tasks: dict[str, Task]
+    ) -> None:
+        self.source, self.settings = repeatable(source), settings
         if (settings.workers or settings.ray) and (
             source == EDITOR or (isinstance(settings, UnitySettings) and settings.port)
         ):
             raise InputError("Each worker starts Unity players of its own, so it takes neither the Editor nor a port.")
-        make = partial(make_scenes, source, settings, seed=settings.seed)
+        make = partial(make_scenes, self.source, settings, seed=settings.seed)
         self.pool = stack.enter_context(contextlib.closing(Pool(make, settings.num_envs, settings)))
-        self.tasks = tasks_in(self.pool.env)
+        self.tasks = tasks or tasks_in(self.pool.env)
+        _check_fit(self.tasks, self.pool.env)
+        if not tasks and not isinstance(settings, UnitySettings):  # Unity's bytes are a camera's.
+            say_text_is_left_out(self.pool.env)
+            remote = settings.workers or settings.ray
+            self.tasks = with_images(self.tasks, self.pool.env, partial(make, 1) if remote else None)
+            if not remote:
+                self.pool.env._set_seed(settings.seed)
         # A Unity behaviour may have other numbers of slots in a resumed run, and the critic must still fit.
         self._seats = {
             name: settings.critic_agents
@@ -155,7 +165,6 @@ class Groups:
         return {"groups": groups, "group_map": getattr(member_of(self.pool.env), "group_map", {})}
 
     def load_state_dict(self, state: State, steps: int) -> None:
-        _check_fit({name: Task.from_state(saved["task"]) for name, saved in state["groups"].items()}, self.pool.env)
         if self.source != EDITOR:  # Its seed is fixed once it has connected.
             self.pool.seed(derive_seeds(self.settings.seed, 1, steps)[0])
 

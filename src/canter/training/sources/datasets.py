@@ -114,6 +114,9 @@ def checked(data: TensorDictBase, task: Task, name: str) -> Leaves:
         done, truncated = stored["next", "done"], stored.get(("next", "truncated"))
         stored["next", "terminated"] = done if truncated is None else done.bool() & ~truncated.bool()
     keys, seen = task.transition_keys(), task.observation_specs.values()
+    if task.apart is not None:  # Recorders seldom keep a mask that lies beside the observation.
+        free = torch.ones(data.numel(), *task.observation_specs[task.apart].shape, dtype=torch.bool)
+        stored = {task.apart: free, under("next", task.apart): free, **stored}
     specs = [*seen, *task.action_specs.values(), *seen, Unbounded((1,)), flag, flag]
     if (steps := task.free_name(STEPS)) in stored:
         keys[STEPS] = steps

@@ -1,6 +1,5 @@
 """From what the user names or passes to envs."""
 
-import copy
 import importlib
 import os
 import sys
@@ -9,10 +8,14 @@ from collections.abc import Callable
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from canter.envs import CompiledEnv, DMControlEnv, EnvBase, GymWrapper, SerialEnv
+from canter.envs import CompiledEnv, DMControlEnv, EnvBase, GymWrapper, SerialEnv, TransformedEnv
+from canter.envs.copying import Copies, with_own_generators
 from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
+from canter.envs.libs.interface import not_an_env
 from canter.envs.libs.pettingzoo import is_pettingzoo
+from canter.envs.seeding import keeping_generators
+from canter.envs.serial import simulators_of
 from canter.errors import InputError, suggest
 
 AnyEnv = EnvBase | gymnasium.Env | VectorEnv
@@ -57,6 +60,11 @@ def import_function(name: str) -> Callable[..., object]:
     return function
 
 
+def _names_function(name: str) -> bool:
+    # Gymnasium's own `module:Env-v0` has a version where a function has an identifier.
+    return name.partition(":")[2].isidentifier()
+
+
 def _from_name(name: str) -> object:
     if name.startswith(COMPILED):
         return CompiledEnv.make(name.removeprefix(COMPILED))
@@ -67,8 +75,7 @@ def _from_name(name: str) -> object:
         if not dash:
             raise InputError(f"{name!r} must have the form dmc:DOMAIN-TASK, as dmc:cheetah-run does.")
         return DMControlEnv(domain, task)
-    # Gymnasium's own `module:Env-v0` has a version where a function has an identifier.
-    if ":" in name and name.partition(":")[2].isidentifier():
+    if _names_function(name):
         return import_function(name)()
     search_working_folder()
     if is_atari(name) and "-ram" not in name:
@@ -76,34 +83,69 @@ def _from_name(name: str) -> object:
     return make_gymnasium(name)
 
 
+def repeatable(source: EnvSource) -> EnvSource:
+    """An env as what makes true copies of it, which survives being sent to a worker. Other sources stay as they are."""
+    return Copies[AnyEnv](source) if isinstance(source, AnyEnv) or is_pettingzoo(source) else source
+
+
 def make_env(source: EnvSource) -> EnvBase:
     """A new env from a name, a function, or an env to copy."""
-    if isinstance(source, str):
+    if isinstance(source := repeatable(source), str):
         env = _from_name(source)
-    elif isinstance(source, AnyEnv):
-        try:
-            env = copy.deepcopy(source)
-        except Exception as error:
-            raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
     else:
-        env = source() if callable(source) and not is_pettingzoo(source) else source
+        env = source() if callable(source) else source
     if isinstance(env, gymnasium.Env | VectorEnv):
-        return GymWrapper(env, categorical_action_encoding=True)
+        env = GymWrapper(env, categorical_action_encoding=True)
     if is_pettingzoo(env):
         raise GroupsError("The env is PettingZoo's, with groups of agents, and this needs an env of one agent.")
     if not isinstance(env, EnvBase):
-        raise InputError(f"Expected a Gymnasium or Canter env from {source!r}, but got a {type(env).__name__}.")
-    return env
+        raise not_an_env(env)
+    for adapter in _adapters(env):
+        adapter.record_scores()
+    return with_own_generators(env) if isinstance(source, Copies) else env
 
 
-def make_batch(source: EnvSource, count: int, *, watch: Watch = lambda env: env) -> EnvBase:
-    """`count` envs side by side. An env that is a batch already keeps its own size."""
+def _adapters(env: EnvBase) -> list[GymWrapper]:
+    if isinstance(env, SerialEnv | TransformedEnv):
+        return [x for inner in (env.envs if isinstance(env, SerialEnv) else [env.base_env]) for x in _adapters(inner)]
+    return [env] if isinstance(env, GymWrapper) else []
+
+
+def make_batch(
+    source: EnvSource, count: int, mask_apart: bool | None = None, *, watch: Watch = lambda env: env
+) -> EnvBase:
+    """`count` envs side by side. An env that is a batch already keeps its own size.
+
+    `mask_apart` says whether they give an action mask beside the observation. Without it, the first is asked.
+    """
     if isinstance(source, str) and source.startswith(COMPILED):
         return CompiledEnv.make(source.removeprefix(COMPILED), count)
-    made = [make_env(source)]
+    made = [make_env(source := repeatable(source))]
     if len(made[0].batch_size) > 1:
         raise InputError(f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}.")
+    if mask_apart is None and isinstance(made[0], GymWrapper):
+        with keeping_generators():
+            mask_apart = made[0].offers_mask()
+
+    def member() -> EnvBase:
+        env = made.pop() if made else make_env(source)
+        if mask_apart and isinstance(env, GymWrapper):
+            env.record_mask()
+        return env
+
     if made[0].batch_size:
-        return made[0]
-    watch(made[0])
-    return SerialEnv(count, lambda: made.pop() if made else watch(make_env(source)))
+        return member()
+    first = [watch(member())]
+    return SerialEnv(count, lambda: first.pop() if first else watch(member()))
+
+
+def gives_one_env(source: EnvSource, made: EnvBase) -> bool:
+    """Whether a function returns what lies behind `made` again, when it is asked for another."""
+    function = not isinstance(source, Copies) and (not isinstance(source, str) or _names_function(source))
+    if not function or (isinstance(made, SerialEnv) and made.num_workers > 1):
+        return False
+    with keeping_generators():
+        other = make_env(source)
+    if not (same := simulators_of(other)[0] is simulators_of(made)[0]):
+        other.close()
+    return same

@@ -112,7 +112,7 @@ class OnlineReplay(Replay):
 def _storage(task: Task, rows: int, device: torch.device) -> LazyTensorStorage:
     """Images whose planes come first may be stacks of frames, which are held once each, on the host."""
     seen = task.observation_specs
-    images = {key: image for key, spec in seen.items() if (image := Image.of(spec)) is not None}
+    images = {key: image for key in task.images if (image := Image.of(seen[key])) is not None}
     stacks = [key for key, image in images.items() if len(image.shape) > 2 and not image.channels_last]
     sizes = {key: spec.shape.numel() * spec.dtype.itemsize for key, spec in {**seen, **task.action_specs}.items()}
     row = sum(

@@ -1,9 +1,9 @@
 """From `unity:PATH`, `unity:editor` and PettingZoo's envs, named or passed, to envs of groups of agents."""
 
-import copy
 from collections.abc import Callable
 
 from canter.envs import EnvBase, PettingZooWrapper, SerialEnv, UnityMLAgentsEnv
+from canter.envs.copying import Copies, with_own_generators
 from canter.envs.libs.pettingzoo import is_pettingzoo
 from canter.errors import InputError, require
 from canter.training.agents.task import Task
@@ -20,17 +20,10 @@ def function_name(name: str) -> str:
     return rest if ":" in rest else f"{rest}:parallel_env"
 
 
-def _copy(env: object) -> object:
-    try:
-        return copy.deepcopy(env)
-    except Exception as error:
-        raise InputError(f"The env cannot be copied ({error}). Pass a function that makes one.") from error
-
-
 def _game_maker(source: object) -> Callable[[], object]:
     require("pettingzoo", "pettingzoo")
     if is_pettingzoo(source):
-        return lambda: _copy(source)
+        return Copies(source)
     if isinstance(source, str) and ":" in source and source != ZOO and not source.startswith("unity:"):
         return import_function(function_name(source))
     if not callable(source):
@@ -39,14 +32,11 @@ def _game_maker(source: object) -> Callable[[], object]:
 
 
 def _games(source: object, count: int, seed: int, watch: Watch) -> EnvBase:
-    make, made = _game_maker(source), set[int]()
+    make = _game_maker(source)
 
     def member() -> EnvBase:
         env = PettingZooWrapper(make(), seed=seed)
-        if id(env.unwrapped) in made:
-            raise InputError("The function returned the same env twice. Each call must make a new env.")
-        made.add(id(env.unwrapped))
-        return env
+        return with_own_generators(env) if isinstance(make, Copies) else env
 
     first = [watch(member())]
     env = SerialEnv(count, lambda: first.pop() if first else watch(member()))
@@ -85,4 +75,6 @@ def member_of(env: EnvBase) -> PettingZooWrapper | UnityMLAgentsEnv:
 
 
 def tasks_in(env: EnvBase) -> dict[str, Task]:
-    return {name: Task(group.observations, group.actions) for name, group in member_of(env).group_layouts.items()}
+    return {
+        name: Task.of_codecs(group.observations, group.actions) for name, group in member_of(env).group_layouts.items()
+    }

@@ -27,6 +27,7 @@ class _Deterministic(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.policy, self.task = copy.deepcopy(agent.policy), agent.task
+        self.normalizer = None if agent.normalizer is None or agent.normalizer.obstacle else agent.normalizer
         # The normaliser of a policy that sees only images is empty, and torch cannot save empty tensors.
         for module in self.policy.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
@@ -34,6 +35,8 @@ class _Deterministic(nn.Module):
                     setattr(module, name, None)
 
     def forward(self, *leaves: Tensor) -> Tensor | tuple[Tensor, ...]:
+        if self.normalizer is not None:
+            leaves = (self.normalizer(leaves[0]), *leaves[1:])
         values = {
             part.key: _entering(leaf, part) for leaf, part in zip(leaves, self.task.observations.parts, strict=True)
         }
@@ -88,6 +91,12 @@ def export(agent: object, path: Path, group: str | None = None) -> tuple[list[st
     onnx = path.suffix.lower() == ".onnx"
     if onnx:
         require("onnxscript", "onnx")
+    if agent.normalizer is not None and agent.normalizer.obstacle:
+        warnings.warn(
+            f"{agent.normalizer.obstacle} lies above NormalizeObservation, so the file does not normalise: "
+            "it takes what those wrappers give.",
+            stacklevel=2,
+        )
     parts = agent.task.observations.parts
     inputs, outputs = _names(parts), _names(agent.task.actions.parts)
     examples = tuple(_leaving(part.spec.zero((2,)), part) for part in parts)

@@ -1,0 +1,41 @@
+"""What training refuses to learn from."""
+
+import numpy as np
+import torch
+
+from canter.data.columns import Row
+from canter.data.keys import Key, under
+from canter.data.specs import Categorical, MultiCategorical
+from canter.envs import EnvBase
+from canter.errors import InputError
+from canter.training.agents.task import TERMINATED, Task
+from canter.training.loop.base import check_finite
+
+
+def check_one_reward(env: EnvBase) -> None:
+    if len(env.reward_keys) != 1 or env.reward_spec.shape.numel() != env.batch_size.numel():
+        raise InputError(f"Training needs one reward a step, but the env has {env.full_reward_spec}.")
+
+
+class StepCheck:
+    """Called with a batch's columns and the steps so far."""
+
+    def __init__(self, task: Task, reward_key: Key) -> None:
+        seen = task.observation_specs
+        self._finite = [under("next", reward_key), *(key for name in seen for key in (under("next", name), name))]
+        self._masks = task.action_masks()
+        self._counts = {
+            key: np.array(spec.n) if isinstance(spec, Categorical) else spec.nvec.numpy()
+            for key, spec in seen.items()
+            if isinstance(spec, Categorical | MultiCategorical)
+        }
+
+    def __call__(self, columns: Row, steps: int) -> None:
+        check_finite({key: columns[key] for key in self._finite}, steps)
+        for key, counts in self._counts.items():
+            for values in (columns[key], columns[under("next", key)][~columns[TERMINATED][..., 0]]):
+                if (outside := values[(values < 0) | (values >= counts)]).size:
+                    raise InputError(f"The observation {key!r} was {outside[0]} by step {steps}, outside its spec.")
+        masks = [torch.from_numpy(columns[key]) for key in self._masks.masks]
+        if masks and not self._masks.allows_any(*masks).all():
+            raise InputError(f"An action mask allowed no action by step {steps}. Allow one, or end the episode.")
