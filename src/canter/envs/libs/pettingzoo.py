@@ -3,8 +3,8 @@
 import dataclasses
 import re
 import sys
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -15,16 +15,18 @@ from canter.data.keys import inside, key_of, path_of, under
 from canter.data.specs import Binary, Categorical, Device
 from canter.envs.base import forwarded
 from canter.envs.libs.groups import Group, GroupEnv
+from canter.envs.libs.masks import MaskReader, mask_in
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.libs.turns import Infos, Turns
 from canter.envs.spec_set import FLAGS, blank_row
 from canter.errors import InputError, require
+from canter.modules.masks import is_mask
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
 
-def is_pettingzoo(env: object) -> bool:
+def is_pettingzoo(env: object) -> "TypeGuard[ParallelEnv | AECEnv]":
     """Without importing PettingZoo, as whoever made such an env has."""
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
@@ -75,7 +77,7 @@ class PettingZooWrapper(GroupEnv):
         self._places = {agent: (name, i) for name, members in self.group_map.items() for i, agent in enumerate(members)}
         # Whether action masks come in the infos is only known from seeing some.
         _, infos = self._game.reset(seed=seed)
-        self._masks_in_info: set[str] = set()
+        self._masks_in_info: dict[str, MaskReader] = {}
         self._set_groups({name: self._group(name, infos, categorical_actions) for name in self.group_map})
         self._state = Codec.of_space(env.state_space, "state", True, ()) if return_state else None
         if self._state is not None:
@@ -102,11 +104,12 @@ class PettingZooWrapper(GroupEnv):
         ]
         # An agent that has yet to arrive, or to have its turn, may show no mask so far.
         telling = self._places if set(members).isdisjoint(self._game.agents) else members
-        offered = any("action_mask" in infos.get(agent, ()) for agent in telling)
-        if offered and isinstance(done, spaces.Discrete) and all(part.key != "action_mask" for part in parts):
-            self._masks_in_info.add(name)
+        offered = any(mask_in(infos.get(agent)) is not None for agent in telling)
+        reader = MaskReader({part.key: part.spec for part in actions.parts})
+        if offered and reader.width and not any(is_mask(part.key) for part in parts):
+            self._masks_in_info[name] = reader
             parts = [dataclasses.replace(part, path=("observation", *part.path)) for part in parts]
-            parts.append(Part("action_mask", ("action_mask",), Binary(int(done.n), dtype=torch.bool), None, "int8"))
+            parts.append(Part("action_mask", ("action_mask",), Binary(reader.width, dtype=torch.bool), None, "int8"))
         extras = {"present": Categorical(2, dtype=torch.bool)} if isinstance(self._game, Turns) else {}
         return Group(len(members), Codec(parts), actions, extras)
 
@@ -114,7 +117,9 @@ class PettingZooWrapper(GroupEnv):
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
         return forwarded(self, name, "_env")
 
-    def _observe(self, out: Row, observations: Mapping[Hashable, object], infos: Infos) -> dict[str, Row]:
+    def _observe(
+        self, out: Row, observations: Mapping[Hashable, object], infos: Infos, ended: Container[Hashable] = ()
+    ) -> dict[str, Row]:
         """Fill in observations and masks. Returns each group's part of `out`."""
         parts = {name: {own: out[key] for key, own in keys if key in out} for name, keys in self._keys.items()}
         for part in parts.values():
@@ -124,9 +129,9 @@ class PettingZooWrapper(GroupEnv):
             if agent in self._places:  # The dictionary may also have entries such as "common".
                 name, index = self._places[agent]
                 if name in self._masks_in_info:
-                    mask = infos.get(agent, {}).get("action_mask", parts[name]["action_mask"][index])
+                    mask = self._masks_in_info[name](mask_in(infos.get(agent)))
                     observation = {"observation": observation, "action_mask": mask}
-                self.group_layouts[name].observations.write(observation, parts[name], index)
+                self.group_layouts[name].observations.write(observation, parts[name], index, agent in ended)
                 if "present" in self.group_layouts[name].extras:
                     parts[name]["present"][index] = True
         for agent in self._game.agents:
@@ -155,7 +160,7 @@ class PettingZooWrapper(GroupEnv):
         actions = {agent: self.group_layouts[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
         observations, rewards, terminations, truncations, infos = self._game.step(actions)
         out = blank_row(self.row_layout.after_step)
-        parts = self._observe(out, observations, infos)
+        parts = self._observe(out, observations, infos, [agent for agent, over in terminations.items() if over])
         ends = []
         if isinstance(self._game, Turns):  # The outcome is not the mover's, but theirs who are next or have ended.
             places = {agent: self._places[agent] for agent in rewards}

@@ -17,6 +17,7 @@ from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
 from canter.data.columns import Row, where
+from canter.data.files import State
 from canter.envs.libs import interface
 from canter.envs.libs.masks import MASK, mask_in
 from canter.envs.libs.normalizers import layers_of
@@ -157,8 +158,10 @@ def _only_rows(env: VectorEnv, mask: np.ndarray) -> Iterator[None]:
             setattr(wrapper, name, where(mask, after, before))
 
 
-def _reset_normalized(wrapper: NormalizeObservation, mask: np.ndarray, **keywords: object) -> tuple[np.ndarray, object]:
-    observations, info = wrapper.env.reset(**keywords)
+def _reset_normalized(
+    wrapper: NormalizeObservation, mask: np.ndarray, *, seed: int | None = None, options: State | None = None
+) -> tuple[np.ndarray, object]:
+    observations, info = wrapper.env.reset(seed=seed, options=options)
     if learning := wrapper.update_running_mean:
         wrapper.obs_rms.update(observations[mask] if len(observations) == len(mask) else observations)
     wrapper.update_running_mean = False

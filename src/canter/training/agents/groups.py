@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from canter.data.keys import Key, under
+from canter.envs.libs.masks import MaskReader, mask_in
 from canter.errors import InputError, suggest
 from canter.training.agents.agent import Agent
 from canter.training.agents.policy import Policy
@@ -72,5 +72,4 @@ def _with_mask(task: Task, name: Name, seen: object, infos: Mapping[Name, Mappin
         return seen
     if infos is None:
         raise InputError(f"The observation of {name!r} has no action_mask. If that is in the env's infos, pass infos=.")
-    allowed = infos.get(name, {}).get("action_mask")
-    return {"observation": seen, "action_mask": np.ones(mask.spec.shape, np.int8) if allowed is None else allowed}
+    return {"observation": seen, "action_mask": MaskReader(task.action_specs)(mask_in(infos.get(name)))}

@@ -110,9 +110,7 @@ class Envs:
 
     def account_for(self, columns: Row, steps: int) -> list[float]:
         self._check(columns, steps)
-        if (scores := columns.get(under("next", SCORE))) is not None:
-            return scores[columns[DONE]].tolist()
-        return self._episodes.finished(columns[self._keys[REWARD]], columns[DONE])
+        return self._episodes.finished(columns[self._keys[REWARD]], columns[DONE], columns.get(under("next", SCORE)))
 
     def collect(self, steps: int) -> Experience:
         batch, returns = self.next_batch(steps)

@@ -1,6 +1,6 @@
 """Episode returns: in batches as they are collected, and in evaluation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
 from canter.data.columns import SCORE, Row, to_leaf
-from canter.data.keys import Leaves
+from canter.data.keys import Key, Leaves, under
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
+from canter.errors import DivergedError
 
 Actor = Callable[[TensorDictBase], TensorDictBase]
 _EVAL_CHUNK = 25
@@ -23,8 +24,10 @@ class EpisodeTracker:
     def __init__(self) -> None:
         self._returns = np.zeros(1)
 
-    def finished(self, reward: np.ndarray, done: np.ndarray) -> list[float]:
-        """The returns of the episodes that end in a batch. Inputs are [envs, time, 1]."""
+    def finished(self, reward: np.ndarray, done: np.ndarray, scores: np.ndarray | None = None) -> list[float]:
+        """The returns of the episodes that end in a batch, or their `scores` if any. Inputs are [envs, time, 1]."""
+        if scores is not None:
+            return scores[done].tolist()
         reward, done = reward.reshape(len(reward), -1), done.reshape(len(done), -1)
         totals = reward.cumsum(1, dtype=np.float64) + self._returns
         returns, spent = [], np.zeros(len(totals))
@@ -62,9 +65,18 @@ def play(env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int) 
         torch.default_generator.manual_seed(seed)
         env.eval()._set_seed(seed)
         loop, reward_key = Rollout(env, policy), env.reward_key
+        watched = [*env.observation_keys, *env.action_keys, under("next", reward_key)]
         while len(returns) < episodes:
-            loop.run(64, stop=tally)
+            _check_finite(loop.run(64, stop=tally), watched)
     return returns
+
+
+def _check_finite(columns: Row, keys: Iterable[Key]) -> None:
+    for key in keys:
+        if columns[key].dtype.kind == "f" and not np.isfinite(columns[key]).all():
+            raise DivergedError(
+                f"{key!r} became {'NaN' if np.isnan(columns[key]).any() else 'infinite'} in evaluation."
+            )
 
 
 def reward_of(transitions: Leaves) -> Tensor:
@@ -97,7 +109,8 @@ def play_groups(
         loop = Rollout(env, policy)
         # An agent may never be heard of again, and a group may never start enough episodes.
         while len(finished) < episodes and idle < max_steps:
-            values = {key: to_leaf(column) for key, column in loop.run(_EVAL_CHUNK).items()}
+            _check_finite(columns := loop.run(_EVAL_CHUNK), [under("next", key) for key in env.reward_keys])
+            values = {key: to_leaf(column) for key, column in columns.items()}
             idle += _EVAL_CHUNK
             for name, transitions in pairing.pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
                 for number, earned, ended in episodes_in(transitions):

@@ -85,7 +85,7 @@ def _from_name(name: str) -> object:
 
 def repeatable(source: EnvSource) -> EnvSource:
     """An env as what makes true copies of it, which survives being sent to a worker. Other sources stay as they are."""
-    return Copies[AnyEnv](source) if isinstance(source, AnyEnv) or is_pettingzoo(source) else source
+    return Copies(source) if isinstance(source, AnyEnv) or is_pettingzoo(source) else source
 
 
 def make_env(source: EnvSource) -> EnvBase:

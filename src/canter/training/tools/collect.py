@@ -9,9 +9,9 @@ import torch
 
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
-from canter.data.columns import TRAJ_IDS
+from canter.data.columns import SCORE, TRAJ_IDS
 from canter.data.files import State
-from canter.data.keys import nest
+from canter.data.keys import nest, under
 from canter.envs import ExplorationType
 from canter.errors import InputError
 from canter.training.agents.agent import Agent
@@ -85,7 +85,7 @@ def _fill(buffer: ReplayBuffer, steps: int, collector: Collector, task: Task) ->
     episodes, returns = EpisodeTracker(), []
     while (room := steps - len(buffer)) > 0:
         columns = {key: column[:, : math.ceil(room / len(column))] for key, column in collector.next_columns().items()}
-        returns += episodes.finished(columns[rows[REWARD]], columns[DONE])
+        returns += episodes.finished(columns[rows[REWARD]], columns[DONE], columns.get(under("next", SCORE)))
         leaves = {
             name: torch.from_numpy(columns[key]).flatten(0, 1)[:room] for name, key in keys.items() if key in columns
         }

@@ -1,0 +1,194 @@
+"""The env that trains is the env that was given."""
+
+import json
+import random
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces, wrappers
+from gymnasium.vector import SyncVectorEnv
+
+import canter
+from canter.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
+from canter.errors import InputError
+from canter.training.api import evaluate, resume
+from canter.training.sources.envs import make_batch
+from canter.training.tools.collect import collect
+from canter.training.tools.export import export
+from tests.toy_envs import Counting, Matching
+
+QUICK = {"steps": 128, "num_envs": 4, "rollout_steps": 16, "batch_size": 32, "epochs": 1, "eval_episodes": 0}
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda env: env,
+        lambda env: wrappers.TimeLimit(env, 5),
+        lambda env: TransformedEnv(GymWrapper(env), StepCounter()),
+        lambda env: SyncVectorEnv([lambda: env] * 4),
+    ],
+)
+def test_one_simulator_behind_several_envs_is_refused(around, tmp_path):
+    env = Counting()
+    with pytest.raises(InputError, match="same env"):
+        canter.train("ppo", lambda: around(env), **QUICK)
+    assert not list(tmp_path.iterdir())
+
+
+def test_one_simulator_cannot_both_train_and_evaluate():
+    env = Counting()
+    with pytest.raises(InputError, match="same env"):
+        canter.train("ppo", lambda: env, **{**QUICK, "num_envs": 1, "eval_every": 32, "eval_episodes": 1})
+
+
+class PaysItsMass(gymnasium.Wrapper):
+    def step(self, action):
+        return self.env.step(action)[0], float(self.unwrapped.model.body_mass[2]), True, False, {}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_edited_mujoco_model_is_trained_and_evaluated_on(workers):
+    pytest.importorskip("mujoco")
+    env, rows = PaysItsMass(gymnasium.make("InvertedPendulum-v5")), []
+    env.unwrapped.model.body_mass[2] = 40.0
+    run = canter.train("ppo", env, callback=rows.append, **{**QUICK, "eval_episodes": 2, "workers": workers})
+    assert {row["return"] for row in rows} == {40} and run.summary["eval_return_mean"] == 40
+
+
+def test_copies_of_a_mujoco_env_step_their_own_models():
+    pytest.importorskip("mujoco")
+    env = gymnasium.make("InvertedPendulum-v5")
+    first, second = (member.unwrapped for member in make_batch(env, 2).envs)
+    assert len({id(each.data) for each in (first, second, env.unwrapped)}) == 3
+    assert first.mujoco_renderer.data is first.data and first.mujoco_renderer.model is first.model
+
+
+class Dice(Counting):
+    def __init__(self, generator, draw):
+        super().__init__(100)
+        self.held, self.draw = {"deep": [generator]}, draw
+
+    def step(self, action):
+        return np.float32([self.draw(self.held["deep"][0])]), *super().step(action)[1:]
+
+
+@pytest.mark.parametrize(
+    "generator, draw",
+    [
+        (np.random.default_rng(1), lambda own: own.random()),
+        (np.random.RandomState(1), lambda own: own.rand()),
+        (random.Random(1), lambda own: own.random()),
+        (torch.Generator().manual_seed(1), lambda own: torch.rand((), generator=own).item()),
+    ],
+)
+def test_copies_draw_numbers_of_their_own_which_follow_the_seed(generator, draw):
+    def drawn(seed):
+        batch = make_batch(Dice(generator, draw), 3)
+        batch.set_seed(seed)
+        return batch.rollout(4)["next", "observation"].flatten().tolist()
+
+    assert len(set(drawn(0))) == 12 and drawn(0) == drawn(0) and set(drawn(0)).isdisjoint(drawn(1))
+
+
+def test_a_function_that_reads_the_env_reads_its_copy():
+    inner = Counting(100)
+    batch = make_batch(wrappers.TransformReward(inner, lambda reward: float(inner.count[0])), 2)
+    assert batch.rollout(3)["next", "reward"].flatten().tolist() == [1, 2, 3] * 2
+
+
+def test_num_envs_is_refused_where_the_env_is_a_batch_of_another_size():
+    def batch():
+        return SerialEnv(3, lambda: GymWrapper(Counting()))
+
+    with pytest.raises(InputError, match="num_envs is 4, but the env is a batch of 3"):
+        canter.train("ppo", batch, **QUICK)
+    assert canter.train("ppo", batch, **{**QUICK, "num_envs": 3, "steps": 96}).summary["steps"] == 96
+
+
+class Offset(Matching):
+    """Its cues are 100 and 101, and an episode pays 40 at best."""
+
+    observation_space = spaces.Box(0, 200, (1,))
+
+    def __init__(self):
+        super().__init__(spaces.Discrete(2), lambda cue, action: 10 * (cue == action))
+
+    def observe(self):
+        return super().observe() / 2 + np.float32(100.5)
+
+
+def normalized():
+    env = wrappers.NormalizeObservation(Offset())
+    env = wrappers.TransformObservation(env, lambda x: x.clip(-10, 10), env.observation_space)
+    return wrappers.ClipReward(wrappers.NormalizeReward(env), -10, 10)
+
+
+def normalized_batch():
+    return wrappers.vector.NormalizeReward(wrappers.vector.NormalizeObservation(SyncVectorEnv([Offset] * 4)))
+
+
+def batch_of_normalized():
+    return SyncVectorEnv([normalized] * 4)
+
+
+LEARN = {**QUICK, "steps": 1536, "epochs": 8, "lr": 3e-3, "eval_episodes": 8, "normalize_observations": False}
+
+
+@pytest.mark.parametrize(
+    "make, workers", [(normalized, 0), (normalized, 2), (normalized_batch, 0), (batch_of_normalized, 0)]
+)
+def test_normalisers_keep_their_statistics_and_returns_are_the_games(make, workers):
+    rows = []
+    run = canter.train("ppo", make, callback=rows.append, workers=workers, **LEARN)
+    assert 35 < rows[-1]["return"] <= 40
+    assert run.summary["eval_return_mean"] == evaluate(run, episodes=8)["return_mean"] == 40
+    assert collect(run, steps=80, deterministic=True)["return_mean"] == 40
+    agent = canter.load(run)
+    assert [agent.act(np.float32([cue]), raw=True) for cue in (100, 101)] == [0, 1]
+    assert [agent.act(np.float32([cue]), raw=False) for cue in (-1, 1)] == [0, 1]
+    if not workers:
+        export(agent, run.path / "policy.pt2")
+        assert torch.export.load(run.path / "policy.pt2").module()(torch.tensor([[100.0], [101]])).tolist() == [0, 1]
+
+
+def test_a_resumed_run_goes_on_from_the_statistics():
+    made = []
+
+    def make():
+        made.append(env := wrappers.NormalizeObservation(Offset()))
+        return env
+
+    run = canter.train("ppo", make, **QUICK)
+    counts = [env.obs_rms.count for env in made]
+    made.clear()
+    resume(run, env=make, steps=256)
+    assert [env.obs_rms.count for env in made[:4]] == pytest.approx([2 * count for count in counts[:4]], abs=2)
+    with pytest.raises(InputError, match="normalising wrappers|does not fit"):
+        evaluate(run, env=lambda: wrappers.NormalizeReward(wrappers.NormalizeObservation(Offset())), episodes=1)
+
+
+@pytest.mark.parametrize("first, taken", [(100.0, "raw"), (0.3, "normalised already")])
+def test_an_agent_says_how_it_takes_observations_if_it_is_not_told(first, taken):
+    agent = canter.load(canter.train("ppo", normalized, **QUICK))
+    with pytest.warns(UserWarning, match=f"NormalizeObservation.* to be {taken}"):
+        agent.act(np.float32([first]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        agent.act(np.float32([first]))
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_a_scaled_reward_is_what_is_learnt_from_and_the_true_one_is_logged(algorithm):
+    settings = QUICK if algorithm == "ppo" else {"steps": 128, "warmup_steps": 32, "batch_size": 8, "hidden": (8,)}
+    run = canter.train(algorithm, lambda: wrappers.NormalizeReward(Counting(7)), **{**settings, "eval_episodes": 3})
+    rows = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+    assert {row["return"] for row in rows if "return" in row} == {7} == {run.summary["eval_return_mean"]}
