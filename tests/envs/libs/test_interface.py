@@ -68,13 +68,14 @@ def test_a_broken_env_gets_one_line_from_training_and_from_check(env, cause, lim
         canter.train("ppo", env, out=tmp_path / "run", steps=16, num_envs=2, rollout_steps=8, graphs=False)
     with pytest.raises(InputError) as checked:
         check(env)
-    assert str(checked.value) == str(trained.value) and "\n" not in str(trained.value)
+    assert str(checked.value) == str(trained.value)
+    assert "\n" not in str(trained.value)
 
 
 def test_an_error_of_the_envs_own_is_left_as_it_is():
     class Failing(Returning):
         def step(self, action):
-            first, second = [action]
+            _, _ = [action]
 
     with pytest.raises(ValueError, match="not enough values") as raised:
         check(Failing)
@@ -119,7 +120,9 @@ def four_values():
 def test_the_check_command(capsys):
     assert main(["check", "Taxi-v4", "--steps", "300"]) == 0
     said = capsys.readouterr().out
-    assert "under a mask beside the observation" in said and "300 steps at" in said and "Note" not in said
+    assert "under a mask beside the observation" in said
+    assert "300 steps at" in said
+    assert "Note" not in said
     assert main(["check", f"{__name__}:four_values"]) == 2
     assert "old Gym" in capsys.readouterr().err
 
@@ -130,6 +133,8 @@ def test_check_notes_what_may_be_a_mistake():
             return np.float32([2 + np.random.default_rng().random()]), 0.0, False, False, {}
 
     doubts = " ".join(check(Unseeded, 40).doubts)
-    assert "outside its bounds" in doubts and "two different episodes" in doubts and "No episode ended" in doubts
+    assert "outside its bounds" in doubts
+    assert "two different episodes" in doubts
+    assert "No episode ended" in doubts
     with pytest.raises(InputError, match="NaN"):
         check(Returning(step=(X, float("nan"), False, False, {})))

@@ -178,7 +178,7 @@ class Tempting(Told):
 
 def test_a_target_takes_its_maximum_over_what_is_allowed(tmp_path):
     settings = {"steps": 1500, "warmup_steps": 50, "lr": 1e-2, "gamma": 1.0, "hidden": (16,), "eval_episodes": 0}
-    settings |= {"rollout_steps": 1, "gradient_steps": 1, "target_update_interval": 20, "tau": 1.0}
+    settings |= {"rollout_steps": 1, "updates_per_step": 1, "target_interval": 20, "n_steps": 1}
     policy = canter.load(canter.train("dqn", Tempting, out=tmp_path / "run", **settings)).policy
     first = GymWrapper(Tempting(), True, action_mask=True).reset()
     features = policy.encoder(*[first[key] for key in policy.in_keys])

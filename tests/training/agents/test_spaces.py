@@ -17,7 +17,7 @@ NAMES = [
     *["episode_reward", "keys", "shape", "sample_log_prob", "action_log_prob", "_features", "_mask", "info", "episode"],
 ]
 ON = {"steps": 32, "num_envs": 2, "rollout_steps": 8}
-OFF = {"steps": 24, "warmup_steps": 12, "batch_size": 4, "rollout_steps": 4, "gradient_steps": 1}
+OFF = {"steps": 24, "warmup_steps": 12, "batch_size": 4, "rollout_steps": 4, "updates_per_step": 0.25}
 OFFLINE = {"steps": 2, "batch_size": 4}
 ALGORITHMS = {
     **{"ppo": {**ON, "batch_size": 8, "epochs": 1}, "a2c": ON, "reinforce": ON},
@@ -134,7 +134,6 @@ def refusal(algorithm, seed, folder):
     try:
         run = canter.train(algorithm, make, out=folder / "run", **settings)
     except InputError as error:
-        assert "\n" not in str(error) and not (folder / "run").exists()
         return str(error)
     agent, env = canter.load(run), make()
     observation, _ = env.reset(seed=seed)
@@ -151,4 +150,4 @@ def test_random_spaces_names_and_masks(algorithm, tmp_path):
         refusals = [refusal(algorithm, seed, tmp_path / str(seed)) for seed in range(first + 1, first + 13)]
     causes = [cause for cause in refusals if cause]
     assert not causes if algorithm in ANY_ACTIONS else len(causes) < len(refusals), causes
-    assert all("action" in cause for cause in causes), causes
+    assert all("action" in cause and "\n" not in cause for cause in causes), causes

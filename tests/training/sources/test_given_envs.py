@@ -61,7 +61,8 @@ def test_an_edited_mujoco_model_is_trained_and_evaluated_on(workers):
     env, rows = PaysItsMass(gymnasium.make("InvertedPendulum-v5")), []
     env.unwrapped.model.body_mass[2] = 40.0
     run = canter.train("ppo", env, callback=rows.append, **{**QUICK, "eval_episodes": 2, "workers": workers})
-    assert {row["return"] for row in rows} == {40} and run.summary["eval_return_mean"] == 40
+    assert {row["return"] for row in rows} == {40}
+    assert run.summary["eval_return_mean"] == 40
 
 
 def test_copies_of_a_mujoco_env_step_their_own_models():
@@ -69,7 +70,8 @@ def test_copies_of_a_mujoco_env_step_their_own_models():
     env = gymnasium.make("InvertedPendulum-v5")
     first, second = (member.unwrapped for member in make_batch(env, 2).envs)
     assert len({id(each.data) for each in (first, second, env.unwrapped)}) == 3
-    assert first.mujoco_renderer.data is first.data and first.mujoco_renderer.model is first.model
+    assert first.mujoco_renderer.data is first.data
+    assert first.mujoco_renderer.model is first.model
 
 
 class Dice(Counting):
@@ -96,7 +98,9 @@ def test_copies_draw_numbers_of_their_own_which_follow_the_seed(generator, draw)
         batch.set_seed(seed)
         return batch.rollout(4)["next", "observation"].flatten().tolist()
 
-    assert len(set(drawn(0))) == 12 and drawn(0) == drawn(0) and set(drawn(0)).isdisjoint(drawn(1))
+    assert len(set(drawn(0))) == 12
+    assert drawn(0) == drawn(0)
+    assert set(drawn(0)).isdisjoint(drawn(1))
 
 
 def test_a_function_that_reads_the_env_reads_its_copy():
@@ -150,7 +154,7 @@ def test_normalisers_keep_their_statistics_and_returns_are_the_games(make, worke
     rows = []
     run = canter.train("ppo", make, callback=rows.append, workers=workers, **LEARN)
     assert 35 < rows[-1]["return"] <= 40
-    assert run.summary["eval_return_mean"] == evaluate(run, episodes=8)["return_mean"] == 40
+    assert run.summary["eval_return_mean"] == evaluate(run, episodes=8)["eval_return_mean"] == 40
     assert collect(run, steps=80, deterministic=True)["return_mean"] == 40
     agent = canter.load(run)
     assert [agent.act(np.float32([cue]), raw=True) for cue in (100, 101)] == [0, 1]
@@ -172,8 +176,9 @@ def test_a_resumed_run_goes_on_from_the_statistics():
     made.clear()
     resume(run, env=make, steps=256)
     assert [env.obs_rms.count for env in made[:4]] == pytest.approx([2 * count for count in counts[:4]], abs=2)
-    with pytest.raises(InputError, match="normalising wrappers|does not fit"):
-        evaluate(run, env=lambda: wrappers.NormalizeReward(wrappers.NormalizeObservation(Offset())), episodes=1)
+    assert evaluate(run, env=lambda: wrappers.NormalizeReward(make()), episodes=1)["eval_return_mean"] % 10 == 0
+    with pytest.raises(InputError, match="NormalizeObservation"):
+        evaluate(run, env=Offset, episodes=1)
 
 
 @pytest.mark.parametrize("first, taken", [(100.0, "raw"), (0.3, "normalised already")])

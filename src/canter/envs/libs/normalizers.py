@@ -60,13 +60,15 @@ class Normalizers:
         return {"normalizers": states} if states else {}
 
     def load_state_dict(self, state: State) -> None:
-        saved = state.get("normalizers", [])
-        if state and [x["var"].shape for x in saved] != [np.shape(_moments(layer).var) for layer in self._above]:
-            raise KeyError("The env does not have the normalising wrappers whose statistics were saved.")
-        for layer, values in zip(self._above, saved, strict=False):
-            moments = _moments(layer)
-            moments.mean, moments.var = (values[name].numpy().copy() for name in ("mean", "var"))
-            moments.count = values["count"].item()
+        """The policy never saw the rewards, so their wrappers may have come or gone since."""
+        for of_observations in (True, False) if state else ():
+            saved = [values for values in state.get("normalizers", ()) if ("epsilon" in values) == of_observations]
+            own = [_moments(layer) for layer in self._above if isinstance(layer, _Observations) == of_observations]
+            if of_observations and [x["var"].shape for x in saved] != [np.shape(moments.var) for moments in own]:
+                raise KeyError("The env does not have the NormalizeObservation whose statistics were saved.")
+            for moments, values in zip(own, saved, strict=False):
+                moments.mean, moments.var = (values[name].numpy().copy() for name in ("mean", "var"))
+                moments.count = values["count"].item()
 
 
 def _moments(layer: _Observations | _Rewards) -> RunningMeanStd:

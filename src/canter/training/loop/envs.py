@@ -123,13 +123,15 @@ class Envs:
         return {"task": self.task.state(), "env": self.pool.state_dict()}
 
     def load_state_dict(self, state: State, steps: int) -> None:
-        try:
-            self.pool.load_state_dict(state["env"])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise InputError(
-                f"The checkpoint's env does not fit config.toml: {' '.join(str(error).split())}"
-            ) from error
+        _restore(self.pool, state["env"])
         self._seed(steps)
+
+
+def _restore(envs: Pool | EnvBase, learnt: State) -> None:
+    try:
+        envs.load_state_dict(learnt)
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise InputError(f"The env does not fit the checkpoint: {' '.join(str(error).split())}") from error
 
 
 @contextlib.contextmanager
@@ -138,7 +140,7 @@ def playing(source: EnvSource, count: int, task: Task, learnt: State) -> Iterato
     with contextlib.closing(make_batch(source, count, task.apart is not None)) as env:
         task.check_same(Task.of(env))
         if any(learnt.values()):
-            env.load_state_dict(learnt)
+            _restore(env, learnt)
         yield env
 
 
