@@ -6,18 +6,19 @@ from collections.abc import Callable
 import gymnasium
 import numpy as np
 
-Act = Callable[[np.ndarray], np.ndarray | int]
+Act = Callable[..., np.ndarray | int]
 
 
 def play(act: Act, env_id: str, episodes: int = 100) -> float:
-    """The mean return, with nothing of Canter's between the agent and the env."""
+    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info."""
     returns = []
     with gymnasium.make(env_id) as env:
         for episode in range(episodes):
-            observation, _ = env.reset(seed=10_000 + episode)
+            observation, info = env.reset(seed=10_000 + episode)
             total, done = 0.0, False
             while not done:
-                observation, reward, terminated, truncated, _ = env.step(act(observation))
+                action = act(observation, mask=info["action_mask"]) if "action_mask" in info else act(observation)
+                observation, reward, terminated, truncated, info = env.step(action)
                 total, done = total + float(reward), terminated or truncated
             returns.append(total)
     return statistics.fmean(returns)

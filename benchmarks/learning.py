@@ -17,6 +17,8 @@ TARGETS = {
     ("ppo", "CartPole-v1"): 475,
     ("ppo", "Acrobot-v1"): -95,
     ("ppo", "Pendulum-v1"): -200,
+    ("ppo", "MiniGrid-Empty-5x5-v0"): 0.9,
+    ("ppo", "Taxi-v4"): 7,
     ("a2c", "CartPole-v1"): 450,
     ("reinforce", "CartPole-v1"): 400,
     ("dqn", "CartPole-v1"): 450,
@@ -42,12 +44,12 @@ def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:
                 run = canter.train(algorithm, env, seed=seed, eval_episodes=0, out=Path(folder))
                 scores.append(play(canter.load(run).act, env))
             seconds.append(run.summary["train_seconds"])
-            print(f"{algorithm} {env} seed {seed}: {scores[-1]:.1f} after {seconds[-1]:.1f} s", flush=True)
+            print(f"{algorithm} {env} seed {seed}: {scores[-1]:.4g} after {seconds[-1]:.1f} s", flush=True)
         verdict = f"{target}, {'met' if min(scores) >= target else 'MISSED'}"
         figures = [
             f"{run.summary['steps']:,}",
             f"{statistics.median(seconds):.0f} s",
-            ", ".join(f"{s:.0f}" for s in scores),
+            ", ".join(f"{s:.3g}" for s in scores),
         ]
         rows.append([algorithm, env, *figures, verdict])
     print(

@@ -1,5 +1,6 @@
 """Gymnasium envs."""
 
+import importlib.util
 import warnings
 from typing import Any
 
@@ -23,6 +24,7 @@ from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, MissingExtraError, suggest
 from canter.modules.masks import is_mask
 
+_REGISTERING = ("minigrid", "popgym", "gymnasium_robotics", "highway_env")  # Their ids exist once they are imported.
 _NUMBERS, _BOOLS = (float, int, np.floating, np.integer), (bool, np.bool_)
 
 
@@ -266,6 +268,9 @@ def _wrapped(env: gymnasium.Env, from_pixels: bool, pixels_only: bool, frame_ski
 
 def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
     is_atari(env_name)  # Registers the games, if it may be one.
+    for package in _REGISTERING:
+        if env_name not in gymnasium.registry and ":" not in env_name and importlib.util.find_spec(package):
+            importlib.import_module(package)
     try:
         return gymnasium.make(env_name, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
