@@ -20,7 +20,7 @@ _MEASURABLE = 8 << 20  # Less growth than this may be the allocator's own.
 def agents_in(env: EnvBase, settings: AgentSettings) -> Agents:
     member = env.envs[0] if isinstance(env, SerialEnv) else env
     if isinstance(settings, GroupPPOSettings) and isinstance(member, GroupEnv):
-        return [(Sizes.of(Task(x.observations, x.actions)), x.size) for x in member.group_layouts.values()]
+        return [(Sizes.of(Task.of_codecs(x.observations, x.actions)), x.size) for x in member.group_layouts.values()]
     return [(Sizes.of(Task.of(env)), 1)]
 
 
