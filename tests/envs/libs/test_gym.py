@@ -75,11 +75,11 @@ def test_real_envs(name):
 def test_bad_input_is_named():
     with pytest.raises(InputError, match="Did you mean 'CartPole-v1'"):
         GymEnv("Cartpol-v1")
-    with pytest.raises(InputError, match=r"Text.*not supported"):
+    with pytest.raises(InputError, match=r"text.*not supported"):
         GymWrapper(Echo(spaces.Text(3)))
     liar = Counting()
     liar.observation_space = spaces.Box(0, 9, (3,))
-    with pytest.raises(InputError, match=r"'observation' has shape \[1\]"):
+    with pytest.raises(InputError, match=r"observation has shape \[1\]"):
         GymWrapper(liar).reset()
 
 

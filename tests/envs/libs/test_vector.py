@@ -2,6 +2,8 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import wrappers
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
@@ -73,9 +75,24 @@ def test_gymnasiums_numpy_cartpole():
 
 
 def test_a_vector_env_that_cannot_reset_one_row_is_refused():
-    env = GymWrapper(gymnasium.vector.VectorWrapper(gymnasium.make_vec("CartPole-v1", 4)))
+    class Unknown(CartPoleVectorEnv):
+        pass
+
     with pytest.raises(InputError, match="reset_mask"):
-        played(env, 80)
+        played(GymWrapper(Unknown(4)), 80)
+
+
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_vector_wrappers_keep_what_they_hold_of_the_rows_that_go_on(mode):
+    counted = wrappers.vector.RecordEpisodeStatistics(gymnasium.make_vec("CartPole-v1", 4, mode), buffer_length=999)
+    seen = wrappers.vector.NormalizeObservation(counted)
+    paid = wrappers.vector.NormalizeReward(seen, gamma=1.0)
+    done = played(GymWrapper(paid), 300)["next", "done"][..., 0]
+    lengths = [np.diff([-1, *row.nonzero()[:, 0].tolist()]).tolist() for row in done]
+    assert sorted(counted.length_queue) == sorted(length for row in lengths for length in row)
+    assert seen.obs_rms.count == pytest.approx(4 * 301 + done[:, :-1].sum().item(), abs=0.01)
+    returns = [step + 1 for row in lengths for length in row for step in range(length)]
+    assert paid.return_rms.var == pytest.approx(np.var(returns), rel=0.25)
 
 
 def test_an_async_env_that_would_drop_an_action_is_refused():

@@ -13,12 +13,13 @@ from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.encoder import Encoder
 from canter.training.agents.networks import make_network, stochastic_policy
 from canter.training.agents.task import Task
-from canter.training.agents.vision import Image
+from canter.training.agents.vision import Image, white_of
 from canter.training.algorithms.registry import find_algorithm
 from canter.training.loop.assembly import open_loop
 from canter.training.settings.on_policy import PPOSettings
 from canter.training.sources.envs import make_env
 from tests.pixel_envs import Catch
+from tests.toy_envs import Counting
 
 
 def pixels(*shape):
@@ -100,7 +101,7 @@ def test_the_deterministic_policy_exports_with_a_free_batch_size(source):
     ],
 )
 def test_each_layout_of_image_reaches_the_convolutions_in_0_to_1(spec, planes):
-    encoder = Encoder([spec], normalize=True)
+    encoder = Encoder({"x": spec}, {"x": white_of(spec)}, normalize=True, scale_bytes=False)
     network, seen = make_network(encoder, 3, PPOSettings(), extra_inputs=2), []
     network.vision.networks[0][0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     images = spec.rand([2])
@@ -135,3 +136,18 @@ def test_convnet_finds_its_channels_and_checks_its_lists():
     assert ConvNet(num_cells=[2])(pixels(5, 4, 4).rand()).shape == (8,)
     with pytest.raises(ValueError, match="strides"):
         ConvNet(3, num_cells=[4, 4], strides=[1])
+
+
+@pytest.mark.parametrize(
+    "shape, high, peak, white",
+    [((8, 8, 3), 255, 255, 255), ((8, 8, 3), 255, 10, None), ((8, 8), 10, 10, None), ((40, 40), 255, 4, 4)],
+)
+def test_bytes_are_pixels_only_if_their_values_say_so(shape, high, peak, white, tmp_path):
+    def make():
+        space = spaces.Box(0, high, shape, np.uint8)
+        return TransformObservation(Counting(9), lambda count: np.full(shape, peak * (count[0] > 5), np.uint8), space)
+
+    settings = {"steps": 8, "num_envs": 1, "rollout_steps": 8, "epochs": 1, "eval_episodes": 0, "graphs": False}
+    agent = canter.load(canter.train("ppo", make, out=tmp_path / "run", normalize_observations=False, **settings))
+    assert list(agent.task.images.values()) == ([white] if white else [])
+    assert agent.policy.encoder(torch.full(shape, peak, dtype=torch.uint8)).max() == (255 if white else peak)

@@ -178,7 +178,7 @@ def test_a_resumed_run_goes_on_from_the_statistics():
     assert [env.obs_rms.count for env in made[:4]] == pytest.approx([2 * count for count in counts[:4]], abs=2)
     assert evaluate(run, env=lambda: wrappers.NormalizeReward(make()), episodes=1)["eval_return_mean"] % 10 == 0
     with pytest.raises(InputError, match="NormalizeObservation"):
-        evaluate(run, env=Offset, episodes=1)
+        evaluate(run, env=lambda: wrappers.TransformObservation(Offset(), abs, made[0].observation_space), episodes=1)
 
 
 @pytest.mark.parametrize("first, taken", [(100.0, "raw"), (0.3, "normalised already")])
