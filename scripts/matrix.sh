@@ -43,7 +43,10 @@ for name in "$@"; do
   if [[ $name == *extras ]]; then
     for extra in ${EXTRAS:-$(sed -n 's/^all = \["canter\[\(.*\)\]"\]/\1/p' pyproject.toml | tr , ' ')}; do
       echo "== $name: $extra"
-      install --extra "$extra" && "$venv/bin/python" -m tests.extras "$extra" || failed+=("$name:$extra")
+      within=(env)
+      # Ray probes outside addresses as it starts, so it gets no network but loopback.
+      [ "$extra" != ray ] || within=(unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh)
+      install --extra "$extra" && "${within[@]}" "$venv/bin/python" -m tests.extras "$extra" || failed+=("$name:$extra")
     done
   else
     echo "== $name"

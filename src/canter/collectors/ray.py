@@ -164,6 +164,8 @@ class RayCollector(MultiCollector):
     def _connect(self) -> None:
         config = dict(self._init_config)
         address = config["address"] = config.get("address") or os.environ.get("RAY_ADDRESS") or "local"
+        if address.startswith("ray://"):
+            require("grpc", "ray")  # Ray alone does not install it.
         _check_reachable(address)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if address == "local":

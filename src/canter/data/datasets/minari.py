@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from canter.data.columns import Row, root_of, to_tensordict
 from canter.data.keys import Key, key_of, under
 from canter.data.room import free_memory, in_units
-from canter.errors import InputError, require, suggest
+from canter.errors import InputError, MissingExtraError, require, suggest
 
 if TYPE_CHECKING:
     from minari import EpisodeData, MinariDataset
@@ -90,6 +90,10 @@ def read_minari(dataset_id: str, *, download: bool = False) -> TensorDict:
         raise InputError(
             f"There is no Minari dataset {dataset_id!r} in {minari.storage.get_dataset_path()}. "
             f"Fetch it with: minari download {dataset_id}, or set MINARI_DATASETS_PATH. {hint}".rstrip()
+        ) from error
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Minari lacks a package. Canter's 'minari' extra has the usual ones. {error}"
         ) from error
     except (OSError, ValueError, KeyError, AssertionError) as error:
         raise InputError(f"Minari cannot load {dataset_id!r}: {error}") from error
