@@ -76,3 +76,7 @@ def not_a_number(prompt, response):
 
 def as_leaf(items, size):
     return to_leaf(objects(items, size))
+
+
+def constant(prompt, response):
+    return 1.0

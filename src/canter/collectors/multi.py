@@ -94,8 +94,6 @@ class MultiCollector(BaseCollector):
         self._workers: list[Remote] = []
         self._lanes: list[Lane] = []
         self._fixed += "num_workers", "timeout", "exploration_type", "cat_results", "use_buffers", "mp_start_method"
-        # Whether each worker sends its env's state with every batch, and the last that each had when they stopped.
-        self.follows_env_state, self._final_env_states = restarts > 0, list[dict[str, object] | None]()
         with self._stopping_on(BaseException):
             self._open()
 
@@ -151,7 +149,7 @@ class MultiCollector(BaseCollector):
                 reset=lane.must_reset or self.reset_at_each_iter,
                 seed=lane.seed,
                 env_state=lane.env_state if lane.is_new else None,
-                wants_env_state=self.follows_env_state,
+                wants_env_state=self.restarts > 0,
             )
             order.policy, arrays = self._update if lane.is_new or lane.update is not self._update else (None, None)
             lane.worker.send("collect", order, arrays)
@@ -235,13 +233,10 @@ class MultiCollector(BaseCollector):
     def state_dict(self) -> dict[str, Any]:
         """Counters and each env's learnt state. Episodes under way are not saved."""
         self._check_open()
-        states = self._known_env_states()
+        states = [lane.env_state for lane in self._lanes]  # Sent with every batch, where workers may be replaced.
         if any(state is None for state in states):
             states = self._ask("state", [None] * self.num_workers)
         return {**self.counters(), "env": {f"worker{index}": state for index, state in enumerate(states)}}
-
-    def _known_env_states(self) -> list[dict[str, object] | None]:
-        return [lane.env_state for lane in self._lanes] or self._final_env_states
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up `state_dict`, from a collector with as many workers, and start new episodes."""
@@ -251,7 +246,7 @@ class MultiCollector(BaseCollector):
         self.reset()
         self._ask("load", states)
         for lane, state in zip(self._lanes, states, strict=True):
-            lane.env_state = copy.deepcopy(state) if self.follows_env_state else None
+            lane.env_state = copy.deepcopy(state) if self.restarts else None
 
     def _ask(self, method: str, values: Sequence[object]) -> list[dict[str, object] | None]:
         with self._stopping_on(BaseException):
@@ -266,7 +261,6 @@ class MultiCollector(BaseCollector):
         self._stop(CLOSE_SECONDS)
 
     def _stop(self, seconds: float) -> None:
-        self._final_env_states = self._known_env_states()
         workers, self._workers, self._lanes = self._workers, [], []
         if workers:
             workers[0].close_all(workers, seconds)

@@ -87,3 +87,9 @@ def sweep(store: Path, saves: Iterable[Path]) -> None:
         for path in store.glob("*.bin"):
             if path.name not in named:
                 path.unlink()
+
+
+def bytes_beyond(save: Path, other: Path) -> tuple[int, int]:
+    """How many bytes `save` keeps on disk in files that `other` has no use for, and how many `other` keeps."""
+    own, theirs = ({name: size for name, size, _ in load_entry(path, "logs") or ()} for path in (save, other))
+    return sum(size for name, size in own.items() if name not in theirs), sum(theirs.values())

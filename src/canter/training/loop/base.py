@@ -77,7 +77,7 @@ class Loop:
         """Write what has a format of its own, such as a replay buffer, into a checkpoint's folder."""
 
     def why_untrained(self) -> str:
-        """The reason, if no update has been made."""
+        """The reason, if the policy has had no update."""
         return ""
 
     def finish(self, run: Path) -> None:

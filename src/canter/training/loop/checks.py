@@ -1,5 +1,7 @@
 """What training refuses to learn from."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -23,6 +25,7 @@ class StepCheck:
     def __init__(self, task: Task, reward_key: Key) -> None:
         seen = task.observation_specs
         self._finite = [under("next", reward_key), *(key for name in seen for key in (under("next", name), name))]
+        self._reward, self._reals = reward_key, [key for key, spec in seen.items() if spec.dtype.is_floating_point]
         self._masks = task.action_masks()
         self._counts = {
             key: np.array(spec.n) if isinstance(spec, Categorical) else spec.nvec.numpy()
@@ -39,3 +42,12 @@ class StepCheck:
         masks = [torch.from_numpy(columns[key]) for key in self._masks.masks]
         if masks and not self._masks.allows_any(*masks).all():
             raise InputError(f"An action mask allowed no action by step {steps}. Allow one, or end the episode.")
+
+    def one_step(self, row: Row, following: Row, steps: int) -> None:
+        """Keep a NaN out of a step that is learnt from before its batch is whole. A dot product finds one soonest."""
+        total = float(np.vdot(reward := following[self._reward], reward))
+        for key in self._reals:
+            total += float(np.vdot(row[key], following[key]))
+        if not math.isfinite(total):
+            check_finite({under("next", key): following[key] for key in (self._reward, *self._reals)}, steps)
+            check_finite({key: row[key] for key in self._reals}, steps)

@@ -16,7 +16,7 @@ import numpy as np
 from canter.data.files import State
 from canter.errors import DivergedError
 from canter.training.loop.base import LOG_ROWS, Loop, check_finite
-from canter.training.loop.finite import check_state
+from canter.training.loop.finite import check_state, nan_in
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
 from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.loop.tensorboard import TensorBoardLog
@@ -100,6 +100,7 @@ class Driver:
         """Train, save and evaluate. Returns the summary."""
         loop, stop = self.loop, Stop()
         with stop.listening(), contextlib.ExitStack() as stack:
+            self._remember_envs()
             self.save()
             if loop.steps < self.settings.steps:
                 self.folder.drop_summary()
@@ -122,21 +123,30 @@ class Driver:
         if stop.asked:
             raise Interrupted(loop.steps, self.folder.path)
         loop.finish(self.folder.path)
-        summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **return_statistics(self._play())}
+        try:
+            returns = self._play()
+        except BaseException as error:
+            self._note(error, saved=True)
+            raise
+        summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **return_statistics(returns)}
         if self.best is not None:
             summary.update(best_step=self.best["step"], best_return_mean=self.best["return"])
         if reason := loop.why_untrained():
             summary["untrained"] = reason
-            warnings.warn(f"No update was made, so the agent is untrained: {reason}.", stacklevel=2)
+            warnings.warn(f"The policy has had no update, so the agent is untrained: {reason}.", stacklevel=2)
         self.folder.write_summary(summary)
         return summary
+
+    def _remember_envs(self) -> None:
+        if self.loop.pool is not None:
+            self.loop.pool.remember(self.loop.steps)
 
     def _rescue(self) -> bool:
         """Save after an exception, unless that left an update half made. Returns whether it did."""
         if not self.loop.is_whole:
             return False
         if self.loop.pool is not None:
-            self.loop.pool.abandon()
+            self.loop.pool.abandon(lambda state: not nan_in(state))
         try:
             self.save()
         except Exception:  # The first exception is the one to raise.
@@ -170,10 +180,15 @@ class Driver:
             self.recent.extend(report.returns)
             self._unlogged += report.returns
             due = interval and (step // interval > before // interval or step >= total)
-            scores = self._evaluate(stop) if due and not stop.asked else {}
+            try:
+                scores = self._evaluate(stop) if due and not stop.asked else {}
+            except BaseException:
+                self._log(report.metrics)
+                raise
             row = None
             if scores or step * LOG_ROWS // total > before * LOG_ROWS // total or now - logged_at > _LOG_SECONDS:
                 row, logged_at = self._log({**report.metrics, **scores}), now
+            self._remember_envs()
             if now - saved_at >= self.settings.checkpoint_seconds or (self.best and self.best["step"] == step):
                 self.save()
                 saved_at = time.monotonic()

@@ -64,7 +64,7 @@ class Envs:
         task.check_same(Task.of(env))
         self.task, self.reward_key = task, env.reward_key
         self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)
-        self._check = StepCheck(task, self.reward_key)
+        self.check = StepCheck(task, self.reward_key)
 
     def _check_count(self, count: int) -> None:
         settings, size, each = self.settings, self.pool.size, self.pool.env.batch_size.numel()
@@ -109,7 +109,7 @@ class Envs:
         return {key: columns[at] for key, at in (self._keys | self._policy.stored).items()}, returns
 
     def account_for(self, columns: Row, steps: int) -> list[float]:
-        self._check(columns, steps)
+        self.check(columns, steps)
         return self._episodes.finished(columns[self._keys[REWARD]], columns[DONE], columns.get(under("next", SCORE)))
 
     def collect(self, steps: int) -> Experience:

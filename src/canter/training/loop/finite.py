@@ -49,6 +49,10 @@ def check_state(trainer: State, step: int) -> None:
         for name, size in _sizes({key: learner.get(key) for key in ("optimizer", "pending")}):
             if not math.isfinite(size):
                 raise _diverged(f"{name}{group}", size, step)
-    for name, size in _sizes(trainer.get("env")):
-        if math.isnan(size):  # An env may mean an infinity, as the start of a running minimum.
-            raise _diverged(f"The env's {name}", size, step)
+    if name := nan_in(trainer.get("env")):
+        raise _diverged(f"The env's {name}", math.nan, step)
+
+
+def nan_in(env_state: object) -> str:
+    """The name of an entry that holds one, if any. An env may mean an infinity, as the start of a running minimum."""
+    return next((name for name, size in _sizes(env_state) if math.isnan(size)), "")

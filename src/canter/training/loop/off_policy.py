@@ -85,6 +85,7 @@ class OffPolicyLoop(Loop):
         rounds = min(rounds, math.ceil(_MOST_ROUNDS / max(envs * settings.updates_per_step, 1)))
 
         def learn_from(row: Row, following: Row) -> None:
+            self.envs.check.one_step(row, following, self.steps + envs)
             self.is_whole = False
             self.replay.store_step(row, following)
             self._learn(envs, {key: row[at] for key, at in self._observed.items()})
@@ -99,9 +100,9 @@ class OffPolicyLoop(Loop):
         return self.envs.evaluate(self.policies, episodes, seed)
 
     def why_untrained(self) -> str:
-        settings = self.settings
-        if self.updates.count:
-            return ""
+        settings, count, delay = self.settings, self.updates.count, self.learner.actor_delay
+        if count:
+            return "" if count >= delay else f"its {count} gradient steps are fewer than actor_delay = {delay}"
         if self.steps <= settings.warmup_steps:
             return f"the run ended within its warm-up (warmup_steps = {settings.warmup_steps})"
         if not self.replay.buffer.storage.has_rows:
@@ -121,10 +122,12 @@ class OffPolicyLoop(Loop):
         self.learner.load_state_dict(state)
         self.updates.count = state["updates"]
         if (checkpoint / REPLAY).exists():
-            self.replay.load(checkpoint / REPLAY)
+            try:
+                self.replay.load(checkpoint / REPLAY)
+            except InputError as error:
+                raise InputError(f"{error} To go on with an empty buffer, remove {checkpoint / REPLAY}.") from error
         else:
-            message = "has no replay buffer, which only the latest two keep. Training goes on with an empty one."
-            warnings.warn(f"{checkpoint} {message}", stacklevel=2)
+            warnings.warn(f"{checkpoint} has no replay buffer, so training goes on with an empty one.", stacklevel=2)
         if state["pending"]:  # Their episodes are over, so they span as far as they can.
             self.replay.extend(state["pending"])
         storage, envs = self.replay.buffer.storage, self.envs.pool.size

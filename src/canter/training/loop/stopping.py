@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until training can stop with nothing lost."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back until training can stop with nothing lost."""
 
 import contextlib
 import signal
@@ -23,6 +23,12 @@ class Interrupted(KeyboardInterrupt):
         return f"Saved at step {self.step}. Carry on with: canter resume {self.run}"
 
 
+def _signals() -> list[int]:
+    """A hang-up is left alone under `nohup`, and in a program that has a use for it."""
+    others = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGBREAK")]
+    return [signal.SIGINT, signal.SIGTERM, *(number for number in others if signal.getsignal(number) is signal.SIG_DFL)]
+
+
 class Stop:
     """The first signal sets `asked`. A second sets `forced`, and raises KeyboardInterrupt wherever it lands."""
 
@@ -35,13 +41,13 @@ class Stop:
             self.asked, self._asked_at = True, time.monotonic()
             if self._at_once:
                 raise KeyboardInterrupt
-        elif number != signal.SIGTERM or time.monotonic() - self._asked_at > _ECHO_SECONDS:
+        elif number == signal.SIGINT or time.monotonic() - self._asked_at > _ECHO_SECONDS:
             self.forced = True
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = _signals() if threading.current_thread() is threading.main_thread() else []
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from canter.data.files import State, load_entry, load_versioned_state, save_state, sync, usual_mode, write_text
-from canter.data.replay.journal import sweep
+from canter.data.replay.journal import bytes_beyond, sweep
 from canter.errors import DivergedError, InputError
 from canter.training.loop.base import REPLAY, ROWS
 from canter.training.loop.finite import check_weights
@@ -21,6 +21,7 @@ from canter.training.runs.config import Config, read_config
 from canter.training.runs.migrations import CHECKPOINT_FORMAT, migrate
 
 _KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
+_SPARE_BYTES = 1 << 20  # Of rows that the fallback may always keep for itself.
 # These are only ever copied into networks and optimisers, and a language model's would not fit in memory twice.
 _MAPPED = ("state/trainer/weights/", "state/trainer/optimizer/")
 
@@ -229,3 +230,8 @@ class RunFolder:
         for old in found[:-_KEPT]:
             if (spare := old / REPLAY if old in bests else old).exists():
                 shutil.rmtree(spare.rename(scratch))
+        # A buffer that is overwritten this fast would be on disk twice, and is soon filled again.
+        for fallback in found[-_KEPT:-1]:
+            extra, whole = bytes_beyond(fallback / REPLAY, found[-1] / REPLAY)
+            if extra > max(whole // 2, _SPARE_BYTES):
+                shutil.rmtree((fallback / REPLAY).rename(scratch))

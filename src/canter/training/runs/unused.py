@@ -36,6 +36,8 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "worker_timeout", "without workers"
     if isinstance(settings, GRPOSettings):
         yield "eval_max_steps", "on replies, which max_new_tokens cuts short"
+        if settings.epochs == 1:
+            yield "clip_epsilon", "with epochs = 1, where the policy that learns is the one that sampled"
     if isinstance(settings, BCSettings):
         yield "gamma", "in cloning, which reads no rewards"
     if isinstance(settings, UnitySettings) and env == EDITOR and settings.no_graphics:

@@ -1,6 +1,7 @@
 """The envs that a run trains in: in this process, in workers, or on Ray."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -34,10 +35,9 @@ class Pool:
         self.size = self.env.batch_size.numel() * max(self._workers, 1)
         self._remote: MultiCollector | None = None
         self._last_state: State = {}
-        self._last_shares: list[State] = []
-        self._abandoned = False
+        self._remembered_at, self._abandoned = 0, False
+        self._learns = any(not isinstance(value, dict) or value for value in self.env.state_dict().values())
         if self._workers:
-            self._learns = any(not isinstance(value, dict) or value for value in self.env.state_dict().values())
             self.env.close()
 
     def start(self, policy: nn.Module, steps: int, random_frames: int = 0) -> None:
@@ -62,7 +62,6 @@ class Pool:
             timeout=settings.worker_timeout or None,
             restarts=settings.restarts,
         )
-        self._remote.follows_env_state |= self._learns  # A worker that has died cannot be asked.
 
     def seed(self, seed: int) -> None:
         if self._remote is None:
@@ -74,20 +73,20 @@ class Pool:
         if self._abandoned:
             return self._last_state
         if self._remote is None:
-            self._last_state = self.env.state_dict()
-        else:
-            self._last_shares = member_states(self._remote.state_dict()["env"], self._workers)
-            self._last_state = self._joined(self._last_shares)
-        return self._last_state
+            return self.env.state_dict()
+        return self._joined(member_states(self._remote.state_dict()["env"], self._workers))
 
-    def abandon(self) -> None:
-        """After a fault the envs may be gone or stuck, so `state_dict` gives the last state that is known of them."""
-        if self._remote is None:
-            with contextlib.suppress(Exception):
-                self.state_dict()
-        elif self._last_shares:
-            known = zip(self._remote._known_env_states(), self._last_shares, strict=True)
-            self._last_state = self._joined([asked if sent is None else sent for sent, asked in known])
+    def remember(self, steps: int) -> None:
+        """Note the state for `abandon`, between rounds. Envs in this process lose theirs only to a NaN."""
+        due = self._remote is not None or steps > 1.01 * self._remembered_at  # Statistics move ever more slowly.
+        if (self._learns and due) or not self._last_state:
+            self._last_state, self._remembered_at = copy.deepcopy(self.state_dict()), steps
+
+    def abandon(self, is_sound: Callable[[State], bool]) -> None:
+        """After a fault the envs may be gone or spoilt. If so, `state_dict` gives what was last remembered."""
+        with contextlib.suppress(Exception):
+            if self._learns and is_sound(state := self.state_dict()):
+                self._last_state = state
         self._abandoned = True
 
     def _joined(self, shares: list[State]) -> State:
