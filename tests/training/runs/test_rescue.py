@@ -146,10 +146,11 @@ def test_a_failed_worker_leaves_the_rounds_before_and_its_envs_statistics(algori
         "workers": 2,
         "graphs": False,
         "eval_episodes": 0,
-        "steps": 10**6,
+        "anneal": False,
     }
     make = functools.partial(normalised, None)
-    stopped = canter.train(algorithm, make, out="stopped", callback=at_row(2, lambda: True), **settings)
+    stopped = canter.train(algorithm, make, out="stopped", **{**settings, "steps": 32})
+    settings["steps"] = 10**6  # So that no row is logged.
     with pytest.raises((WorkerError, ZeroDivisionError), match=r"blew up|SIGKILL"):
         canter.train(algorithm, functools.partial(normalised, fault), out="run", **settings)
     assert_saved_as("run", stopped)

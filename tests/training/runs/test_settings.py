@@ -27,8 +27,8 @@ BASES = {
     "ppo": (ENVS + "continuous", {**PPO, **QUICK, "steps": 32}),
     "ppo-groups": (GAMES, {**PPO, **QUICK, "steps": 96, "central_critic": True, "epochs": 1, "batch_size": 16}),
     **{name: (ENVS + "continuous", {**ON, **QUICK, "steps": 32}) for name in ("a2c", "reinforce")},
-    "dqn": (ENVS + "discrete", {**SHORT, "target_interval": 16, "lr": 0.3, "exploration_fraction": 1.0}),
-    **{name: (ENVS + "continuous", SHORT) for name in ("ddpg", "td3", "sac")},
+    "dqn": (ENVS + "masked_pair", {**SHORT, "target_interval": 16, "lr": 0.3, "exploration_fraction": 1.0}),
+    **dict.fromkeys(("ddpg", "td3", "sac"), (ENVS + "continuous", SHORT)),
     "redq": (ENVS + "continuous", {**SHORT, "critics": 3, "actor_delay": 2}),
     **{name: (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3}) for name in ("iql", "bc")},
     "cql": (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3, "sampled_actions": 2}),
@@ -77,6 +77,8 @@ def test_every_setting_changes_what_is_learnt_or_is_named(name):
     ignored = []
     for field in (field for field in dataclasses.fields(settings) if field.name not in ELSEWHERE):
         needed = {NEEDS[field.name]: True} if field.name in NEEDS else {}
+        if field.name == "anneal" and "dataset" in base:
+            needed = {"steps": 21}  # The rate falls between rounds of 20.
         _, values, said = learnt(**needed, **{field.name: another(field, getattr(settings, field.name))})
         if values in (None, learnt(**needed)[1] if needed else usual) and field.name not in said:
             ignored.append(field.name)
@@ -112,10 +114,10 @@ def test_what_has_no_effect_is_said(name, changes, message):
 
 
 def test_the_command_does_not_say_trained_without_an_update(capsys):
-    command = "train dqn CartPole-v1 --out run --steps 16 --warmup-steps 16 --no-graphs --eval-episodes 0"
+    command = "train dqn CartPole-v1 --out run --steps 128 --warmup-steps 128 --no-graphs --eval-episodes 0"
     with pytest.warns(UserWarning, match="untrained"):
         assert main(command.split()) == 0
-    assert re.search(r"^Took 16 steps in .* with no update", capsys.readouterr().out, re.MULTILINE)
+    assert re.search(r"^Took 128 steps in .* with no update", capsys.readouterr().out, re.MULTILINE)
     assert main(["resume", "run", "--steps", "200"]) == 0
     assert "Trained for" in capsys.readouterr().out
 
