@@ -142,7 +142,7 @@ def normalised(fault):
 @pytest.mark.parametrize("algorithm, fault", [("a2c", "raise"), ("dqn", "kill")])
 def test_a_failed_worker_leaves_the_rounds_before_and_its_envs_statistics(algorithm, fault):
     settings = {
-        **(ON if algorithm == "a2c" else OFF),
+        **(ON if algorithm == "a2c" else {**OFF, "final_epsilon": 1}),
         "workers": 2,
         "graphs": False,
         "eval_episodes": 0,
