@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from gymnasium.wrappers import NormalizeObservation
 
 import canter
 from canter.cli.main import main
 from canter.collectors import WorkerError
-from canter.data import load_buffer
+from canter.data import load_buffer, to_bytes
 from canter.data.files import save_state
 from canter.envs import GymWrapper, TransformedEnv, VecNorm
 from canter.errors import CanterError, DivergedError
@@ -209,7 +210,7 @@ def spoilt(outcome, part):
     if not isinstance(outcome, tuple):
         return math.nan
     value = outcome[part]
-    value = dict.fromkeys(value, math.nan) if isinstance(value, dict) else value * math.nan
+    value = {**value, "pilot": value["pilot"] * math.nan} if isinstance(value, dict) else value * math.nan
     return *outcome[:part], value, *outcome[part + 1 :]
 
 
@@ -233,10 +234,14 @@ def test_a_nan_from_the_env_stops_the_run_with_the_rounds_before_it_saved(monkey
     assert_saved_as("run", stopped)
 
 
-def test_a_nan_that_has_reached_the_envs_own_statistics_loses_no_training(monkeypatch):
-    def make():
-        return TransformedEnv(GymWrapper(discrete()), VecNorm(["observation"]))
-
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: TransformedEnv(GymWrapper(discrete()), VecNorm(["observation"])),
+        lambda: NormalizeObservation(discrete()),
+    ],
+)
+def test_a_nan_that_has_reached_the_envs_own_statistics_loses_no_training(monkeypatch, make):
     switch = rig(monkeypatch, "a2c", functools.partial(spoilt, part=0))
     settings = {**ON, "steps": 128, "graphs": False}
     stopped = canter.train("a2c", make, out="stopped", callback=at_row(3, lambda: True), **settings)
@@ -245,7 +250,8 @@ def test_a_nan_that_has_reached_the_envs_own_statistics_loses_no_training(monkey
             "a2c", make, out="run", callback=at_row(3, functools.partial(setattr, switch, "on", True)), **settings
         )
     assert_saved_as("run", stopped)
-    torch.testing.assert_close(*(Saved.open(run).state["trainer"]["env"] for run in ("run", stopped)))
+    saved, expected = (to_bytes(Saved.open(run).state["trainer"]["env"]) for run in ("run", stopped))
+    assert saved == expected
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -269,10 +275,12 @@ def test_the_best_of_a_run_whose_latest_weights_are_nan_still_loads():
     torch.testing.assert_close([Saved.open("run", best=True).state["trainer"]["weights"]], best)
 
 
-@pytest.mark.parametrize("name", ["a2c", "mappo", "bc-group", "grpo"])
-def test_a_nan_score_is_a_failure_in_one_line(monkeypatch, capsys, name):
+@pytest.mark.parametrize(
+    "name, part", [("a2c", 0), ("a2c", 1), ("mappo", 0), ("mappo", 1), ("bc-group", 1), ("grpo", 1)]
+)
+def test_a_nan_in_evaluation_is_a_failure_in_one_line(monkeypatch, capsys, name, part):
     train(name, "run", steps=1)
-    rig(monkeypatch, name, functools.partial(spoilt, part=1)).on = True
+    rig(monkeypatch, name, functools.partial(spoilt, part=part)).on = True
     capsys.readouterr()
     assert main(["eval", "run", "--episodes", "1"]) != 0
     out, (line,) = (said := capsys.readouterr()).out, said.err.splitlines()

@@ -49,5 +49,5 @@ class StepCheck:
         for key in self._reals:
             total += float(np.vdot(row[key], following[key]))
         if not math.isfinite(total):
-            check_finite({under("next", key): following[key] for key in (self._reward, *self._reals)}, steps)
-            check_finite({key: row[key] for key in self._reals}, steps)
+            step: Row = {**row, **{under("next", key): value for key, value in following.items()}}
+            check_finite({key: step[key] for key in self._finite}, steps)

@@ -109,7 +109,8 @@ def play_groups(
         loop = Rollout(env, policy)
         # An agent may never be heard of again, and a group may never start enough episodes.
         while len(finished) < episodes and idle < max_steps:
-            _check_finite(columns := loop.run(_EVAL_CHUNK), [under("next", key) for key in env.reward_keys])
+            columns = loop.run(_EVAL_CHUNK)
+            _check_finite(columns, [key for key in columns if key[0] == "next"])
             values = {key: to_leaf(column) for key, column in columns.items()}
             idle += _EVAL_CHUNK
             for name, transitions in pairing.pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
