@@ -1,3 +1,4 @@
+import re
 import sys
 
 import gymnasium
@@ -83,6 +84,16 @@ def test_a_run_that_fits_only_without_graphs_goes_without(tmp_path, monkeypatch,
     canter.train("a2c", toy_envs.discrete, out=tmp_path, callback=lambda row: enabled.append(are_enabled()), **settings)
     assert (enabled, are_enabled()) == ([False], True)
     assert "graphs would not fit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_the_largest_buffer_that_is_advised_fits(tmp_path, monkeypatch, n_steps):
+    monkeypatch.setattr(room, "free_memory", lambda *device: 2**27)
+    settings = BRIEF | {"out": tmp_path, "n_steps": n_steps, "warmup_steps": 0, "batch_size": 2}
+    with pytest.raises(InputError, match="buffer_size") as refusal:
+        canter.train("dqn", "CartPole-v1", buffer_size=HUGE, **settings)
+    advised = re.search(r"size to ([\d,]+) rows", str(refusal.value))[1].replace(",", "")
+    assert canter.train("dqn", "CartPole-v1", buffer_size=advised, **settings).summary["steps"] == 8
 
 
 def greedy():

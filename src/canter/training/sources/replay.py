@@ -64,7 +64,7 @@ class OnlineReplay(Replay):
     """It is given the consecutive steps of some envs. Their reward is under `reward_key`."""
 
     def __init__(self, task: Task, reward_key: Key, settings: OffPolicySettings, device: torch.device) -> None:
-        storage, sampler = _storage(task, settings.buffer_size, device), None
+        storage, sampler = _storage(task, settings, device), None
         if settings.prioritized:
             sampler = PrioritizedSampler(settings.buffer_size, settings.priority_alpha, settings.priority_beta)
             if storage.on_device:  # A captured update reads it from a tensor.
@@ -109,7 +109,7 @@ class OnlineReplay(Replay):
             self._sampler.beta = held.fill_(beta) if isinstance(held, Tensor) else beta
 
 
-def _storage(task: Task, rows: int, device: torch.device) -> LazyTensorStorage:
+def _storage(task: Task, settings: OffPolicySettings, device: torch.device) -> LazyTensorStorage:
     """Images whose planes come first may be stacks of frames, which are held once each, on the host."""
     seen = task.observation_specs
     images = {key: image for key in task.images if (image := Image.of(seen[key])) is not None}
@@ -118,6 +118,7 @@ def _storage(task: Task, rows: int, device: torch.device) -> LazyTensorStorage:
     row = sum(
         size // seen[key].shape[0] if key in stacks else size * (1 + (key in seen)) for key, size in sizes.items()
     )
+    rows, row = settings.buffer_size, row + 6 + 8 * (settings.n_steps > 1)  # The reward, two flags, and steps spanned.
     # The storage would refuse too, but only at the first write, when the run has a folder.
     check_memory(
         row * rows, rows, torch.device("cpu") if stacks else device, "shrink the observations. Its size is buffer_size"
