@@ -7,14 +7,11 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 import canter
-from canter.training.algorithms.dqn import DQN
-from canter.training.algorithms.replay_learner import ReplayLearner
 from tests.make_fixtures import FIXTURES, RUNS, furnish
 from tests.training.algorithms.test_graphs import KINDS, weights
 
@@ -22,13 +19,6 @@ SNAPSHOTS = FIXTURES / "snapshots.json"
 CASES = {**KINDS, "grpo": RUNS["grpo"]}
 
 
-def anneal_a_round_ahead(learner, remaining):
-    """DQN's snapshots have the rates of each round's end. The schedule itself has a test of its own."""
-    settings = learner.settings
-    ReplayLearner.anneal(learner, max(remaining - settings.num_envs * settings.rollout_steps / settings.steps, 0))
-
-
-@mock.patch.object(DQN, "anneal", anneal_a_round_ahead)
 def snapshot(name):
     """Each saved tensor, as its sum under weights that tell its elements apart."""
     algorithm, env, settings = CASES[name]
