@@ -15,8 +15,9 @@ import torch
 from canter.data.files import State
 from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
+from canter.training.agents.task import Task
 from canter.training.loop import tensorboard
-from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop
+from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, saved_tasks
 from canter.training.loop.base import Loop, check_finite
 from canter.training.loop.driver import Driver, Progress, Watch, return_statistics
 from canter.training.loop.randomness import eval_seed, seed_everything
@@ -152,7 +153,8 @@ def resume(
             raise InputError(f"{folder.path} has already taken {saved[1]['steps']} steps. Ask for more than that.")
         if saved is not None:
             check_resumable(config, saved[1], saved[0])
-        with started(config, _source(env, config, folder), saved and saved[1]["trainer"]) as loop:
+        tasks = None if saved is None else saved_tasks(saved[1]["trainer"])
+        with started(config, _source(env, config, folder), tasks) as loop:
             driver = Driver(loop, folder, watch)
             if saved is not None:
                 driver.restore(*saved)
@@ -225,11 +227,11 @@ def as_set(settings: Settings) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def started(config: Config, env: EnvSource, saved: State | None = None) -> Iterator[Loop]:
+def started(config: Config, env: EnvSource, tasks: dict[str, Task] | None = None) -> Iterator[Loop]:
     """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
     with as_set(config.settings):
         seed_everything(config.settings.seed)
-        with open_loop(config.entry, env, config.settings, saved) as loop:
+        with open_loop(config.entry, env, config.settings, tasks) as loop:
             yield loop

@@ -46,20 +46,20 @@ from canter.training.sources.scenes import make_scenes
 
 @contextlib.contextmanager
 def open_loop(
-    algorithm: Algorithm, source: EnvSource, settings: Settings, saved: State | None = None
+    algorithm: Algorithm, source: EnvSource, settings: Settings, tasks: dict[str, Task] | None = None
 ) -> Iterator[Loop]:
     """The settings' class says which loop. Whatever has been started is closed, even if building fails.
 
-    A loop that is to load a `saved` state sees its envs as that one did.
+    A loop that is to load a state is given its `saved_tasks`, and sees its envs as that one did.
     """
     if isinstance(settings, AgentSettings) and settings.compile and not has_cxx_compiler():
         print("canter: no C++ compiler was found, so the update runs without compiling.", file=sys.stderr)
         settings = dataclasses.replace(settings, compile=False)
     with contextlib.ExitStack() as stack:
-        yield _loop(algorithm, source, settings, stack, _tasks(saved or {}))
+        yield _loop(algorithm, source, settings, stack, tasks or {})
 
 
-def _tasks(state: State) -> dict[str, Task]:
+def saved_tasks(state: State) -> dict[str, Task]:
     groups = state.get("groups", {ALONE: state})
     return {name: Task.from_state(group["task"]) for name, group in groups.items() if "task" in group}
 
