@@ -302,6 +302,7 @@ def test_a_recorded_step_sees_changes(change):
     assert_close(*results)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="its Dynamo guards on every value of a subclass of dict")
 def test_a_step_within_compiled_code():
     torch.compiler.reset()
     results = []

@@ -144,7 +144,7 @@ class Critics:
         return small or not action.is_cpu
 
     def _can_stack(self) -> bool:
-        return bool(self._stackable) and not any(map(has_hooks, self._layers))
+        return len(self._stackable) > 0 and not any(map(has_hooks, self._layers))
 
     def encode(self, values: Leaves, batch: BatchShape) -> Encoded:
         # A stored action or value must not pass for a network's.

@@ -93,7 +93,8 @@ class LossModule(KeyedModule):
         self._follow()  # A graph notices any such change by itself, and gives way to this.
         values = {**tensors, **objects.leaves}
         terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
-        return terms, {key: values[key] for name, key in vars(self.tensor_keys).items() if name in self._written}
+        written = [getattr(self.tensor_keys, name) for name in self._written]  # torch 2.11 cannot compile `vars`.
+        return terms, {key: values[key] for key in written}
 
     @cached_property
     def _replayed(self) -> Callable[..., tuple[Terms, Leaves]]:
