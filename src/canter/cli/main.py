@@ -64,9 +64,7 @@ def _eval(args: argparse.Namespace) -> None:
     from canter.training.tools.video import film
 
     if args.video is not None:
-        saved = Saved.open(args.run, args.best)
-        learnt = saved.state["trainer"].get("env", {})
-        frames = film(saved.agent(), saved.source(args.env), learnt, args.video, saved.seed(args.seed))
+        frames = film(Saved.open(args.run, args.best, **args.settings), args.video, args.env, args.seed)
         print(f"Filmed {frames} steps into {args.video}")
     options = {name: getattr(args, name) for name in ("episodes", "seed", "env", "best")}
     _print_return(evaluate(args.run, **options, **args.settings))

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
@@ -247,6 +248,12 @@ class MultiCollector(BaseCollector):
         self._ask("load", states)
         for lane, state in zip(self._lanes, states, strict=True):
             lane.env_state = copy.deepcopy(state) if self.restarts else None
+
+    def apply_to_envs(self, function: Callable[[EnvBase], object]) -> list[object]:
+        """What `function` returns for each worker's env, in that worker."""
+        self._check_open()
+        answers = self._ask("apply", [cloudpickle.dumps(function)] * self.num_workers)
+        return [answer and answer["result"] for answer in answers]
 
     def _ask(self, method: str, values: Sequence[object]) -> list[dict[str, object] | None]:
         with self._stopping_on(BaseException):

@@ -59,6 +59,9 @@ class Runner:
             columns = self.loop.run(order.steps, random=order.random)
         return self.env.state_dict() if order.wants_env_state else None, columns
 
+    def apply(self, function: bytes, _: None) -> Reply:
+        return {"result": pickle.loads(function)(self.env)}, None
+
     def state(self, *_: None) -> Reply:
         return self.env.state_dict(), None
 

@@ -1,6 +1,7 @@
 """Advantage actor-critic (Mnih et al., 2016)."""
 
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 
 from canter.data.keys import Leaves
 from canter.modules.program import BatchShape
@@ -18,7 +19,7 @@ class A2CLoss(PolicyGradientLoss):
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
-        entropy_coeff: float = 0.01,
+        entropy_coeff: float | Tensor = 0.01,
         critic_coeff: float = 1.0,
         loss_critic_type: str = "smooth_l1",
         separate_losses: bool = False,
@@ -32,6 +33,6 @@ class A2CLoss(PolicyGradientLoss):
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         scores = self._score(values, batch)
         terms = {"loss_objective": self._reduce(policy_gradient_loss(scores.log_prob, scores.advantage), values)}
-        if self.entropy_bonus and (diagnose or self.entropy_coeff):
+        if self.entropy_bonus and (diagnose or isinstance(self.entropy_coeff, Tensor) or self.entropy_coeff):
             terms.update(self._entropy_terms(scores, values, self.entropy_coeff, self.samples_mc_entropy))
         return {**terms, **self._critic_terms("loss_critic", scores.value, values, self.critic_coeff)}

@@ -57,7 +57,7 @@ class ClipPPOLoss(PolicyGradientLoss):
         clip_epsilon: float = 0.2,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
-        entropy_coeff: float = 0.01,
+        entropy_coeff: float | Tensor = 0.01,
         critic_coeff: float = 1.0,
         loss_critic_type: str = "smooth_l1",
         normalize_advantage: bool = False,
@@ -91,7 +91,7 @@ class ClipPPOLoss(PolicyGradientLoss):
             advantage = standardised(advantage, mask, kept)
         log_ratio = scores.log_prob - stored if mask is None else torch.where(mask, scores.log_prob - stored, 0)
         terms = {"loss_objective": self._reduce(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), values)}
-        if self.entropy_bonus and (diagnose or self.entropy_coeff):
+        if self.entropy_bonus and (diagnose or isinstance(self.entropy_coeff, Tensor) or self.entropy_coeff):
             terms.update(self._entropy_terms(scores, values, self.entropy_coeff, self.samples_mc_entropy))
         terms.update(self._critic_terms("loss_critic", scores.value, values, self.critic_coeff))
         if diagnose:

@@ -3,35 +3,42 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from canter.data.files import State
 from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
 from canter.training.agents.task import Task
 from canter.training.loop import tensorboard
-from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, saved_tasks
+from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, present_agent, saved_tasks, start_from
 from canter.training.loop.base import Loop, check_finite
-from canter.training.loop.driver import Driver, Progress, Watch, return_statistics
+from canter.training.loop.driver import Driver, Progress, Watch
+from canter.training.loop.episodes import RETURN, evaluation_summary
 from canter.training.loop.randomness import eval_seed, seed_everything
 from canter.training.runs import trust
 from canter.training.runs.config import Config, make_config
 from canter.training.runs.edits import as_trained, check_resumable
 from canter.training.runs.folder import RunFolder, check_unused
 from canter.training.runs.unused import warn_of_unused
-from canter.training.settings.base import AgentSettings, Settings, changed
+from canter.training.settings.base import AgentSettings, Settings, changed, code_in
+from canter.training.settings.code import name_of
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
-from canter.training.sources.envs import EnvSource, GroupsError, name_of
+from canter.training.settings.schedules import scheduled
+from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, takes
 
 PathLike = str | os.PathLike[str]
+Encoder = str | Callable[..., nn.Module] | None
 Hook = Callable[[Config], None] | None  # Called once a run has been put together, before it trains.
 
 
@@ -75,9 +82,12 @@ def train(
     return start(chosen, env, None if out is None else Path(out), watch)
 
 
-def load(run: PathLike, *, best: bool = False) -> Any:
-    """The agent in a `run`'s latest checkpoint, or its `best`. No env is made, and no code from the folder is run."""
-    return Saved.open(run, best).agent()
+def load(run: PathLike, *, best: bool = False, encoder: Encoder = None) -> Any:
+    """The agent in a `run`'s latest checkpoint, or its `best`. No env is made, and no code from the folder is run.
+
+    A run's own `encoder` is given again here, unless it can be imported from a module of yours by its name.
+    """
+    return Saved.open(run, best, **{} if encoder is None else {"encoder": encoder}).agent()
 
 
 @dataclass(frozen=True)
@@ -88,20 +98,38 @@ class Saved:
     config: Config
     checkpoint: Path
     state: State
+    given_again: frozenset[str] = frozenset()
 
     @classmethod
-    def open(cls, run: PathLike, best: bool = False) -> "Saved":
+    def open(cls, run: PathLike, best: bool = False, **changes: object) -> "Saved":
+        """`changes` give the run's code again, or say how to play it."""
         folder = RunFolder(run)
         config, (checkpoint, state) = folder.config(), folder.best() if best else folder.latest()
-        return cls(folder, as_trained(config, state, checkpoint), checkpoint, state)
+        config = as_trained(config, state, checkpoint)
+        if changes.get("encoder") and not vars(config.settings).get("encoder"):
+            raise InputError(f"{folder.path} was trained without an encoder, so it takes none.")
+        return cls(folder, _changed(config, folder, changes), checkpoint, state, frozenset(changes))
 
     def agent(self) -> object:
         with torch.random.fork_rng(devices=[]):  # Building networks draws random numbers.
             return load_agent(self.config.entry, self.config.settings, self.state["trainer"])
 
-    def source(self, given: EnvSource | None = None) -> EnvSource:
-        """What to make envs from: `given`, or else the run's own name if that is safe to call."""
-        return _source(given, self.config, self.folder)
+    def stage(self, given: EnvSource | None = None, evaluating: bool = True) -> tuple[EnvSource, Settings]:
+        """What to make envs from, and by which settings: `given`, or else the run's own if that is safe to call."""
+        settings = self.config.settings
+        if not isinstance(settings, AgentSettings):
+            return _source(given, self.config, self.folder), settings
+        asked = "env_kwargs" in self.given_again  # These are then the arguments, of whichever env it is.
+        if evaluating and given is None and settings.eval_env:
+            _check_eval_env(settings)
+            source, own = evaluated_in("", settings)
+            return source, settings if asked else own
+        source, settings = _source(given, self.config, self.folder), changed(settings, {"eval_env": ""})
+        if evaluating and not (asked or vars(self.config.settings)["eval_env"]):
+            source, settings = evaluated_in(source, settings)
+        # An env that is ready-made stands for the run's own as it was made.
+        stands_in = not (given is None or asked or takes(given, settings.env_kwargs))
+        return source, changed(settings, {"env_kwargs": {}}) if stands_in else settings
 
     def seed(self, given: int | None = None) -> int:
         if given is not None and given < 0:
@@ -126,7 +154,7 @@ def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None,
         with folder.locked():
             if on_start is not None:
                 on_start(config)
-            return Run(folder.path, Driver(loop, folder, watch).run())
+            return Run(folder.path, Driver(loop, folder, watch, partial(present_agent, config.entry, loop)).run())
 
 
 def resume(
@@ -155,7 +183,7 @@ def resume(
             check_resumable(config, saved[1], saved[0])
         tasks = None if saved is None else saved_tasks(saved[1]["trainer"])
         with started(config, _source(env, config, folder), tasks) as loop:
-            driver = Driver(loop, folder, watch)
+            driver = Driver(loop, folder, watch, partial(present_agent, config.entry, loop))
             if saved is not None:
                 driver.restore(*saved)
                 del saved  # Its large tensors map their file, which Windows could then not remove.
@@ -177,31 +205,37 @@ def evaluate(
     best: bool = False,
     **changes: object,
 ) -> State:
-    """Play the deterministic policy of the latest checkpoint, or the best. `changes` may set a model's `reward`."""
+    """Play `episodes` with the deterministic policy of a `run`'s latest checkpoint, or its `best`.
+
+    Returns `steps`, and what `summary.json` holds of an evaluation. `seed` and `env` replace the run's own. `changes`
+    give an `encoder`, `wrappers` or a `reward` again, or set `env_kwargs`, `max_episode_steps` and their like.
+    """
     if episodes < 1:
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
-    saved = Saved.open(run, best)
-    settings, state = _changed(saved.config, saved.folder, changes).settings, saved.state["trainer"]
+    saved = Saved.open(run, best, **changes)
+    if isinstance(settings := saved.config.settings, GRPOSettings) and "reward" not in changes:
+        trust.check_reward(settings.reward, saved.folder.path)
+    source, settings = saved.stage(env)
     with as_set(settings):
-        returns = evaluate_saved(saved.config.entry, saved.source(env), settings, state, episodes, saved.seed(seed))
-    if not returns:
+        played = evaluate_saved(
+            saved.config.entry, source, settings, saved.state["trainer"], episodes, saved.seed(seed)
+        )
+    if not played:
         raise CanterError(f"No episode began within eval_max_steps = {settings.eval_max_steps}, so there is no return.")
-    check_finite({"eval_return": sum(returns, 0.0)}, saved.state["steps"])
-    return {"steps": saved.state["steps"], **return_statistics(returns)}
+    check_finite({"eval_return": sum((episode[RETURN] for episode in played), 0.0)}, saved.state["steps"])
+    return {"steps": saved.state["steps"], **evaluation_summary(played, saved.state.get("has_success", False))}
 
 
 def reopened(folder: RunFolder, changes: State, env: EnvSource | None) -> Config:
     """A run's configuration with the user's changes, and the name of any other env."""
     config = _changed(folder.config(), folder, changes)
+    if isinstance(config.settings, GRPOSettings) and "reward" not in changes:
+        trust.check_reward(config.settings.reward, folder.path)
     return config if env is None else config.with_env(name_of(env))
 
 
 def _changed(config: Config, folder: RunFolder, changes: State) -> Config:
-    """Any reward in the result is safe to call."""
-    if isinstance(config.settings, GRPOSettings):
-        if "reward" not in changes:
-            trust.check_reward(config.settings.reward, folder.path)
-    elif "reward" in changes:
+    if "reward" in changes and not isinstance(config.settings, GRPOSettings):
         raise InputError(f"{folder.path} takes its rewards from its env. Only a grpo run has a reward function.")
     return dataclasses.replace(config, settings=changed(config.settings, changes))
 
@@ -213,6 +247,25 @@ def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSo
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
     trust.check_env(config.env, folder.path)
     return config.env
+
+
+def _check_eval_env(settings: AgentSettings) -> None:
+    if (other := settings.eval_env).run is not None and other.given is None and not other.startswith("<"):
+        trust.check_env(other, other.run, "--eval-env")
+
+
+def _check_code(settings: Settings) -> None:
+    """Find all that the settings name, before anything is started."""
+    for name, codes in code_in(settings).items():
+        for code in codes:
+            if name == "eval_env":
+                assert isinstance(settings, AgentSettings)
+                _check_eval_env(settings)
+            elif name in ("encoder", "wrappers", "hook"):
+                code.function(name)
+            else:
+                for remaining in (1.0, 0.5):
+                    scheduled(name, code, remaining)
 
 
 @contextlib.contextmanager
@@ -231,7 +284,13 @@ def started(config: Config, env: EnvSource, tasks: dict[str, Task] | None = None
     """A run's loop, seeded and at its first step."""
     if config.settings.tensorboard:
         tensorboard.check_installed()
+    _check_code(settings := config.settings)
+    donor = Saved.open(settings.init, settings.init_best) if settings.init and tasks is None else None
     with as_set(config.settings):
         seed_everything(config.settings.seed)
         with open_loop(config.entry, env, config.settings, tasks) as loop:
+            if donor is not None:
+                taken = start_from(loop, donor.config.entry, donor.config.settings, donor.state["trainer"])
+                print(f"canter: starting from {donor.checkpoint}, with {taken}.", file=sys.stderr)
+                del donor
             yield loop

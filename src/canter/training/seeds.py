@@ -13,6 +13,7 @@ from canter.training.loop.stopping import Interrupted
 from canter.training.runs import trust
 from canter.training.runs.config import Config
 from canter.training.runs.folder import RunFolder, check_unused, new_folder, seeds_in
+from canter.training.settings.base import code_in
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.sources.envs import EnvSource
@@ -58,7 +59,11 @@ def train_seeds(
             with _as_one(root), watching(path) as watch:
                 if (path / "config.toml").exists():
                     # The user has just given these, so they are not taken from the folder on trust.
-                    given = {name: value for name, value in vars(config.settings).items() if name in ("reward", "ray")}
+                    given = {
+                        name: value
+                        for name, value in vars(config.settings).items()
+                        if name in ("reward", "ray", *code_in(config.settings))
+                    }
                     run = resume(path, env=env, watch=watch, on_start=lay_out, **given)
                 else:
                     run = start(config, env, path, watch, on_start=lay_out)

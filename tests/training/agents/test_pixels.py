@@ -8,6 +8,7 @@ from torch import nn
 import canter
 from canter.data import Bounded, Categorical, Unbounded
 from canter.envs import ExplorationType, set_exploration_type
+from canter.envs.libs.spaces import Codec, Part
 from canter.modules.convnet import ConvNet
 from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.encoder import Encoder
@@ -41,7 +42,7 @@ def test_a_batch_holds_images_once_as_bytes_and_the_loss_sees_clipped_rewards():
     settings = PPOSettings(num_envs=4, rollout_steps=30, clip_rewards=True, normalize_rewards=False)
     with open_loop(find_algorithm("ppo"), Catch(prize=7.0), settings) as loop:
         experience, stored = loop.envs.collect(0), loop.envs.pool.collector.next()
-    values, returns = experience.batches[""], experience.returns[""]
+    values, returns = experience.batches[""], [episode["return"] for episode in experience.episodes[""]]
     large = {key: value.dtype for key, value in stored.items(True, True) if value[0, 0].numel() > 3}
     assert large == {"observation": torch.uint8, ("next", "observation"): torch.uint8}
     samples = loop.learners[""].with_advantages(values)
@@ -101,9 +102,9 @@ def test_the_deterministic_policy_exports_with_a_free_batch_size(source):
     ],
 )
 def test_each_layout_of_image_reaches_the_convolutions_in_0_to_1(spec, planes):
-    encoder = Encoder({"x": spec}, {"x": white_of(spec)}, normalize=True, scale_bytes=False)
+    encoder = Encoder(Codec([Part("x", (), spec)]), {"x": white_of(spec)}, normalize=True, scale_bytes=False)
     network, seen = make_network(encoder, 3, PPOSettings(), extra_inputs=2), []
-    network.vision.networks[0][0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    network.trunk.networks[0][0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     images = spec.rand([2])
     assert network(encoder(images), torch.zeros(2, 2)).shape == (2, 3)
     torch.testing.assert_close(seen[0], planes(images) / spec.high.max())

@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,7 @@ from canter.data.specs import Binary, Device
 from canter.envs.base import ArrayEnv, forwarded
 from canter.envs.libs import interface
 from canter.envs.libs.atari import is_atari
+from canter.envs.libs.infos import INFO, numbers_in, row_of
 from canter.envs.libs.masks import MASK, MaskReader, mask_in, mask_method
 from canter.envs.libs.normalizers import Normalizers, Tally, keep_scores, warn_of_unreachable
 from canter.envs.libs.spaces import Codec, Index
@@ -71,6 +73,7 @@ class GymWrapper(ArrayEnv):
         self._masks = MaskReader({part.key: part.spec for part in self.action_codec.parts})
         self._mask_is_apart = bool(self._masks.width) and not any(map(is_mask, self.observation_keys))
         self.records_mask, self._watching = False, self._mask_is_apart
+        self._info_keys: Sequence[str] | None = None
         self._use(env)
         if action_mask:
             self.record_mask()
@@ -101,6 +104,16 @@ class GymWrapper(ArrayEnv):
         """Where NormalizeReward scales the rewards, add ("collector", "score"): the unscaled return so far."""
         warn_of_unreachable(self._env)
         self._tallies = keep_scores(self._env)
+
+    def record_info(self, names: Sequence[str]) -> None:
+        """Add ("collector", "info", NAME) for "success" and for these `names`, in the steps whose info has them."""
+        self._info_keys = names
+
+    def _note_info(self, info: object, out: Row, index: Index) -> None:
+        for name, number in numbers_in(info, self._info_keys or ()):
+            if (column := out.get(key := (*INFO, name))) is None:
+                column = out[key] = np.zeros((*out["done"].shape[:-1], 2))
+            column[index] = number, 1
 
     def _note_mask(self, info: object, out: Row, index: Index) -> None:
         if self.records_mask:
@@ -154,6 +167,8 @@ class GymWrapper(ArrayEnv):
             self._note_masks(out, np.ones(self.batch_size, bool), True)
         if self._tallies:
             out[SCORE] = np.reshape([tally.score for tally in self._tallies], out["done"].shape)
+        for index in np.flatnonzero(out["done"]).tolist() if self._info_keys is not None else ():
+            self._note_info(row_of(self._vector.last_info(index), index, self._info_keys or ()), out, index)
         return out
 
     def step_row_into(self, row: Row, out: Row, index: int) -> None:
@@ -177,6 +192,8 @@ class GymWrapper(ArrayEnv):
             out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated
         if self.records_mask or (info and self._watching):
             self._note_mask(info, out, index)
+        if info and self._info_keys is not None:
+            self._note_info(info, out, index)
         if self._tallies:
             out.setdefault(SCORE, np.zeros(out["done"].shape))[index] = self._tallies[0].score
 

@@ -15,6 +15,7 @@ from canter.data.keys import inside, key_of, path_of, under
 from canter.data.specs import Binary, Categorical, Device
 from canter.envs.base import forwarded
 from canter.envs.libs.groups import Group, GroupEnv
+from canter.envs.libs.infos import INFO, SUCCESS, numbers_in
 from canter.envs.libs.masks import MaskReader, mask_in
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.libs.turns import Infos, Turns
@@ -77,6 +78,7 @@ class PettingZooWrapper(GroupEnv):
         self._places = {agent: (name, i) for name, members in self.group_map.items() for i, agent in enumerate(members)}
         # Whether action masks come in the infos is only known from seeing some.
         _, infos = self._game.reset(seed=seed)
+        self._info_keys: Sequence[str] | None = None
         self._masks_in_info: dict[str, MaskReader] = {}
         self._set_groups({name: self._group(name, infos, categorical_actions) for name in self.group_map})
         self._state = Codec.of_space(env.state_space, "state", True, ()) if return_state else None
@@ -117,6 +119,17 @@ class PettingZooWrapper(GroupEnv):
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
         return forwarded(self, name, "_env")
 
+    def record_info(self, names: Sequence[str]) -> None:
+        """Add (GROUP, "collector", "info", NAME) for "success" and for these `names`, from each agent's info."""
+        self._info_keys = names
+
+    def _note_infos(self, out: Row, infos: Infos, names: Sequence[str]) -> None:
+        for group, members in self.group_map.items():
+            out.update({(group, *INFO, name): np.zeros((len(members), 2)) for name in (SUCCESS, *names)})
+            for index, agent in enumerate(members):
+                for name, number in numbers_in(infos.get(agent), names):
+                    out[(group, *INFO, name)][index] = number, 1
+
     def _observe(
         self, out: Row, observations: Mapping[Hashable, object], infos: Infos, ended: Container[Hashable] = ()
     ) -> dict[str, Row]:
@@ -143,6 +156,8 @@ class PettingZooWrapper(GroupEnv):
             if "action_mask" in part:  # Games allow nothing to an agent that is not to act, but a policy still draws.
                 allowed = part["action_mask"].reshape(len(part["mask"]), -1).any(1)
                 part["action_mask"][~(allowed | part["mask"])] = True
+        if self._info_keys is not None:
+            self._note_infos(out, infos, self._info_keys)
         if self._state is not None:
             self._state.write(self._env.state(), out, ...)
         return parts

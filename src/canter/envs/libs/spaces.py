@@ -58,6 +58,14 @@ class Codec:
     def spec(self) -> Composite:
         return Composite({part.key: part.spec for part in self.parts})
 
+    def leaves(self, value: object) -> list[object]:
+        """Each part of a `value`, as it stands."""
+        return [_leaf(value, part) for part in self.parts]
+
+    def joined(self, leaves: Sequence[object]) -> object:
+        """The way back."""
+        return _assemble([(part.path, leaf) for part, leaf in zip(self.parts, leaves, strict=True)])
+
     def write(self, value: object, out: Row, index: Index, terminal: bool | np.ndarray = False) -> None:
         """Refuses an observation that would not arrive as it is. Only a `terminal` one may leave its discrete space."""
         if self._bare_array and type(value) is np.ndarray and value.shape == self._bare_array[1]:

@@ -105,10 +105,12 @@ class VectorStepper:
 
     def info_of(self, index: int, stepped: bool) -> Mapping[str, object]:
         """The action mask that came with row `index` of the last step's observations, or else of the last reset's."""
-        info = self._info if stepped else self._reset_info.get(index, self._info)
-        if stepped and self.restarted[index] and isinstance(info, Mapping):
-            info = info.get("final_info")
-        return {MASK: mask_in(info, index)}
+        return {MASK: mask_in(self.last_info(index) if stepped else self._reset_info.get(index, self._info), index)}
+
+    def last_info(self, index: int) -> object:
+        """The info, of all rows, in which row `index` has that of its last step."""
+        gone = self.restarted[index] and isinstance(self._info, Mapping)
+        return self._info.get("final_info") if gone else self._info
 
     def step(self, row: Row, out: Row) -> None:
         actions = self._actions.read(row, ...)

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 
 from canter.data.columns import Row
+from canter.data.keys import Leaves
 from canter.envs import ExplorationType, set_exploration_type
-from canter.envs.libs.masks import MaskReader
+from canter.envs.libs.frames import Frames
+from canter.envs.libs.masks import MASK, MaskReader, mask_in
 from canter.errors import InputError
-from canter.modules.program import BatchShape, flatten, row_policy
+from canter.modules.program import BatchShape, flatten, row_policy, run
 from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
+from canter.training.agents.probabilities import probabilities_of
 from canter.training.agents.task import Task
+from canter.training.agents.values import Critics
 from canter.training.agents.weights import named_weights
 
 _IMPLAUSIBLE = 10.0  # Deviations.
@@ -25,6 +29,7 @@ class Agent:
     """`policy` is a TensorDict module from the env's observations to its actions, normalisation included.
 
     `normalizer` is that of a Gymnasium wrapper in the env. `make_policy` builds a policy of this kind for a task.
+    `critics` give values, and `frame_stack` is the run's setting.
     """
 
     def __init__(
@@ -32,13 +37,20 @@ class Agent:
         policy: Policy,
         normalizer: Normalizer | None = None,
         make_policy: Callable[[Task], Policy] | None = None,
+        critics: Critics | None = None,
+        frame_stack: int = 1,
     ) -> None:
         self.policy, self.task, self.normalizer, self._make_policy = policy, policy.task, normalizer, make_policy
+        self._critics, self._frame_stack = critics, frame_stack
+        self._frames = Frames(self.task.seen, frame_stack) if frame_stack > 1 else None
         self._act = row_policy(policy, flatten(policy), BatchShape(()), warmup=0)
         self._forms = {key: spec.zero().numpy() for key, spec in self.task.observation_specs.items()}
         self._read_mask, self._masks = MaskReader(self.task.action_specs), self.task.action_masks()
         self._taken_as_raw: bool | None = None
         self._warned = False
+
+    def __reduce__(self) -> tuple[type["Agent"], tuple[object, ...]]:
+        return Agent, (self.policy, self.normalizer, self._make_policy, self._critics, self._frame_stack)
 
     def act(
         self, observation: object, deterministic: bool = True, *, mask: object = None, raw: bool | None = None
@@ -48,24 +60,114 @@ class Agent:
         `mask` rules actions out, in any form that training takes. If the env had Gymnasium's NormalizeObservation,
         `raw` says that the observation comes from beneath it, and is to be normalised by training's statistics.
         For a Canter env, several leaves come and go as a dict, and a lone one as an array. A one-hot
-        leaf is its index.
+        leaf is its index. An agent that learnt with `frame_stack` takes a stack, or stacks single frames itself.
         """
-        if mask is not None and self.task.apart is None:
-            return self._obeying.act(observation, deterministic, mask=mask, raw=raw)
-        row = self._row(observation if self.normalizer is None else self._normalized(observation, raw))
+        if self._frames is not None and self._frames.is_frame(observation):
+            observation = self._frames.push(observation)
+        agent = self._for(mask)
+        row = agent._row(observation, mask, raw)
+        with torch.no_grad(), _exploring(not deterministic):
+            return self.task.actions.read(agent._act(row), ...)
+
+    def reset(self) -> None:
+        """Start an episode: forget the frames that `act` has been given."""
+        if self._frames is not None:
+            self._frames.clear()
+
+    def act_batch(
+        self, observations: object, deterministic: bool = True, *, mask: object = None, raw: bool | None = None
+    ) -> Any:
+        """Actions as a vector env takes them, for `observations` as it gives them, or for a list of single ones.
+
+        `mask` has one for each observation. `deterministic` and `raw` are as for `act`.
+        """
+        seen, agent = self.task.seen, self._for(mask)
+        if isinstance(observations, list):
+            if not observations:
+                raise InputError("act_batch needs at least one observation.")
+            observations = seen.joined([np.stack(x) for x in zip(*map(seen.leaves, observations), strict=True)])
+        size = np.shape(seen.leaves(observations)[0])[:1]
+        if not size:
+            raise InputError("act_batch takes a batch of observations. For a single one, use act.")
+        values: Leaves = {key: torch.from_numpy(x) for key, x in agent._row(observations, mask, raw, size).items()}
+        with torch.no_grad(), _exploring(not deterministic):
+            run(flatten(agent.policy), values, BatchShape(size))
+        return self.task.actions.read({key: values[key].numpy() for key in self.task.action_specs}, ...)
+
+    def value(self, observation: object, *, mask: object = None, raw: bool | None = None) -> float:
+        """The discounted return that the critics expect from `observation`. `mask` and `raw` are as for `act`.
+
+        From Q-values, that is the greatest allowed one, or the least of the critics' for the deterministic action.
+        """
+        with torch.no_grad():
+            return self._valuing().value(self._seen(observation, mask, raw)).item()
+
+    def q_values(
+        self, observation: object, action: object = None, *, mask: object = None, raw: bool | None = None
+    ) -> np.ndarray:
+        """From `observation`: Q for each discrete action, or each critic's for `action`, by default the agent's own.
+
+        What `mask` forbids is -inf, and several choices have a dimension each. `raw` is as for `act`.
+        """
+        values, decoder = self._seen(observation, mask, raw), self.policy.decoder
+        if action is not None:
+            taken = {key: spec.zero().numpy() for key, spec in self.task.action_specs.items()}
+            try:
+                self.task.actions.write(action, taken, ...)
+            except InputError as error:
+                raise InputError(str(error).replace("The observation", "The action")) from None
+            values.update(zip(decoder.draws, decoder.encode([*map(torch.from_numpy, taken.values())]), strict=True))
+        with torch.no_grad():
+            found = self._valuing().q_values(values)
+        if "action_value" in values:
+            found = found.reshape(decoder.counts) if action is None else found[values[decoder.draws[0]]]
+        return found.numpy()
+
+    def probabilities(self, observation: object, *, mask: object = None, raw: bool | None = None) -> Any:
+        """The chance of each option of a discrete action from `observation`, while the agent explores.
+
+        A choice has an array, several have a list of those, and a Dict or Tuple has them in its own form, with None
+        for a continuous part. `mask` and `raw` are as for `act`.
+        """
+        with torch.no_grad():
+            return probabilities_of(self._for(mask).policy, self._seen(observation, mask, raw))
+
+    def _valuing(self) -> Critics:
+        if self._critics is None:
+            raise InputError("This agent was made without its critics. Load it with canter.load.")
+        return self._critics
+
+    def _seen(self, observation: object, mask: object, raw: bool | None) -> Leaves:
+        """All that the actor reads and writes as it acts deterministically."""
+        agent = self._for(mask)
+        row = agent._row(observation, mask, raw)
+        with torch.no_grad(), _exploring(False):
+            values = agent.policy.module.inputs([torch.from_numpy(value) for value in row.values()])
+            return run(flatten(agent.policy.actor), values, BatchShape(()))
+
+    def _for(self, mask: object) -> "Agent":
+        return self._obeying if mask is not None and self.task.apart is None else self
+
+    def _row(self, observation: object, mask: object, raw: bool | None, size: tuple[int, ...] = ()) -> Row:
+        row = self._written(observation if self.normalizer is None else self._normalized(observation, raw, size), size)
         if self.task.apart is not None:
-            row[self.task.apart] = self._read_mask(mask)
+            row[self.task.apart][...] = self._read_masks(mask, size[0]) if size else self._read_mask(mask)
             if mask is None and not self._warned:
                 self._warned = True
-                warnings.warn("This agent learnt under an action mask. Give act the env's, as mask=.", stacklevel=2)
-        if self.task.masks and not self._masks.allows_any(*[torch.from_numpy(row[key]) for key in self.task.masks]):
+                warnings.warn("This agent learnt under an action mask. Give act the env's, as mask=.", stacklevel=3)
+        if self.task.masks and not self._masks.allows_any(*[torch.from_numpy(row[at]) for at in self.task.masks]).all():
             raise InputError("The action mask allows no action.")
-        mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
-        with torch.no_grad(), set_exploration_type(mode):
-            return self.task.actions.read(self._act(row), ...)
+        return row
 
-    def _row(self, observation: object) -> Row:
-        row = {key: np.empty_like(form) for key, form in self._forms.items()}
+    def _read_masks(self, masks: object, count: int) -> list[np.ndarray]:
+        if isinstance(masks, list | tuple | np.ndarray | torch.Tensor):
+            if len(masks) != count:
+                raise InputError(f"There are {count} observations, but masks for {len(masks)}.")
+            return [self._read_mask(mask) for mask in masks]
+        return [self._read_mask(None if masks is None else mask_in({MASK: masks}, index)) for index in range(count)]
+
+    def _written(self, observation: object, size: tuple[int, ...]) -> Row:
+        row = {key: np.zeros((*size, *form.shape), form.dtype) for key, form in self._forms.items()}
         try:
             self.task.seen.write(observation, row, ...)
         except InputError as error:
@@ -77,13 +179,13 @@ class Agent:
                 raise InputError(f"The observation {key!r} holds a NaN or an infinity, and must be finite.")
         return row
 
-    def _normalized(self, observation: object, raw: bool | None) -> object:
+    def _normalized(self, observation: object, raw: bool | None, size: tuple[int, ...]) -> object:
         assert self.normalizer is not None
         if raw is False or (raw is None and self.normalizer.obstacle):
             return observation
         if self.normalizer.obstacle:
             raise InputError(f"{self.normalizer.obstacle} lies above NormalizeObservation, so raw cannot be honoured.")
-        (row,) = self._row(observation).values()
+        row, *_ = self._written(observation, size).values()
         normalized = self.normalizer(torch.from_numpy(np.array(observation, np.float64))).numpy()
         if raw is None and self._taken_as_raw is None:
             # A wrapper's first outputs are near 0, so this takes for raw only what can be nothing else.
@@ -92,7 +194,7 @@ class Agent:
                 "This agent learnt under NormalizeObservation, and takes these observations to be "
                 f"{'raw' if self._taken_as_raw else 'normalised already'}. For the statistics of training, "
                 "leave the wrapper out and pass raw=True. Otherwise pass raw=False.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return normalized if raw or self._taken_as_raw else observation
 
@@ -109,3 +211,7 @@ class Agent:
         for name, tensor in named_weights(policy).items():
             tensor.data = own[name].data
         return Agent(policy, self.normalizer)
+
+
+def _exploring(explores: bool) -> set_exploration_type:
+    return set_exploration_type(ExplorationType.RANDOM if explores else ExplorationType.DETERMINISTIC)

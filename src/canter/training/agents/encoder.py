@@ -1,6 +1,7 @@
 """From an env's observations to the vector that networks read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -8,10 +9,15 @@ from torch import Tensor, nn
 
 from canter.data.keys import Key
 from canter.data.specs import Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
+from canter.envs.libs.spaces import Codec
+from canter.errors import InputError
 from canter.modules.moments import RunningMoments
+from canter.training.agents.custom import CustomEncoder, packing_dtype
 from canter.training.agents.vision import Image
+from canter.training.settings.code import Code
 
 FEATURES = "_features"
+_OWNERS = WeakKeyDictionary[nn.Module, int]()  # The encoder that each of the users' modules was last made for.
 _CLIP = 10.0  # Deviations. A feature that was constant so far would otherwise explode when it first moves.
 
 
@@ -23,7 +29,8 @@ class Encoder(nn.Module):
 
     `images` are the leaves in `whites`. They come first, flattened, with their white at 255, for `Vision` to read,
     and then `vector_width` other values. If there is nothing else the vector is uint8 like them, and for one image it
-    is a view. `scale_bytes` divides all other bytes by 255 too. Leaves beyond `specs` are left out.
+    is a view. `scale_bytes` divides all other bytes by 255 too. Leaves beyond `observations` are left out.
+    For a `custom` encoder, which unpacks the vector again, choices and images are left as they are.
     """
 
     scale: Tensor
@@ -31,9 +38,11 @@ class Encoder(nn.Module):
     real: Tensor
 
     def __init__(
-        self, specs: Mapping[Key, TensorSpec], whites: Mapping[Key, float], normalize: bool, scale_bytes: bool
+        self, observations: Codec, whites: Mapping[Key, float], normalize: bool, scale_bytes: bool, custom: bool = False
     ) -> None:
         super().__init__()
+        specs = {part.key: part.spec for part in observations.parts}
+        self._observations, self._packing = observations, packing_dtype(observations) if custom else None
         places = {key: place for place, key in enumerate(specs)}
         self._specs = {places[key]: spec for key, spec in specs.items() if key not in whites}
         self._images = {places[key]: image for key in specs if key in whites and (image := Image.of(specs[key]))}
@@ -41,6 +50,10 @@ class Encoder(nn.Module):
         self._scaled = [place for place, spec in self._specs.items() if scale_bytes and spec.dtype is torch.uint8]
         widths = [_flattened(spec.zero(), spec, False).shape[-1] for spec in self._specs.values()]
         real = [isinstance(spec, Bounded | Unbounded) and at not in self._scaled for at, spec in self._specs.items()]
+        if custom:
+            widths = [spec.shape.numel() for spec in self._specs.values()]
+            real = [spec.dtype.is_floating_point for spec in self._specs.values()]
+        self.has_trunk = custom or bool(self.images)
         self.vector_width, self.normalize = sum(widths), normalize and any(real)
         self.width = self.vector_width + sum(image.size for image in self.images)
         self.moments = RunningMoments([sum(widths)])
@@ -48,11 +61,34 @@ class Encoder(nn.Module):
         self.register_buffer("scale", torch.ones(sum(widths)))
         self.register_buffer("shift", torch.zeros(sum(widths)))
 
+    def custom(self, make: Code) -> CustomEncoder:
+        """A new one of the user's encoders."""
+        example = self(
+            *[part.spec.project(part.spec.zero()).to(self.scale.device) for part in self._observations.parts]
+        )
+        made = CustomEncoder(make, self._observations, [*self._images, *self._specs], example.cpu())
+        if _OWNERS.get(made.module) == id(self):
+            raise InputError(f"The encoder {make} returned one module twice. Each call must make a new one.")
+        _OWNERS[made.module] = id(self)
+        return made
+
+    def _packed(self, leaves: Sequence[Tensor], places: Iterable[int]) -> list[Tensor]:
+        return [_flat(leaves[at], self._observations.parts[at].spec).to(self._packing) for at in places]
+
     def _joined(self, leaves: Sequence[Tensor]) -> Tensor:
+        if self._packing is not None:
+            return torch.cat(self._packed(leaves, self._specs), -1)
         parts = [_flattened(leaves[place], spec, place in self._scaled) for place, spec in self._specs.items()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def forward(self, *leaves: Tensor) -> Tensor:
+        if self._packing is not None:
+            parts = self._packed(leaves, self._images)
+            if self._specs:
+                x = self._joined(leaves)
+                normal = torch.addcmul(self.shift, x, self.scale).clamp(-_CLIP, _CLIP) if self.normalize else None
+                parts.append(x if normal is None else torch.where(self.real, normal, x))
+            return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         flats = [(leaves[at].flatten(-len(image.shape)), self._gains[at]) for at, image in self._images.items()]
         parts = [flat if gain == 1 else flat.float() * gain for flat, gain in flats]
         if self._specs:
@@ -71,9 +107,12 @@ class Encoder(nn.Module):
             self.shift.copy_(torch.where(self.real, -self.moments.mean * scale, 0))
 
 
+def _flat(leaf: Tensor, spec: TensorSpec) -> Tensor:
+    return leaf if spec.ndim == 1 else leaf.unsqueeze(-1) if spec.ndim == 0 else leaf.flatten(-spec.ndim)
+
+
 def _flattened(leaf: Tensor, spec: TensorSpec, scaled: bool) -> Tensor:
-    if spec.ndim != 1:
-        leaf = leaf.unsqueeze(-1) if spec.ndim == 0 else leaf.flatten(-spec.ndim)
+    leaf = _flat(leaf, spec)
     if isinstance(spec, Categorical | MultiCategorical):
         counts = spec.nvec.flatten().tolist() if isinstance(spec, MultiCategorical) else [spec.n] * spec.shape.numel()
         hot = [leaf[..., i, None] == torch.arange(n, device=leaf.device) for i, n in enumerate(counts)]

@@ -28,9 +28,9 @@ def for_groups(policies: Mapping[str, Policy]) -> TensorDictSequential:
 class GroupAgents(Mapping[str, Agent]):
     """An `Agent` for each group or behaviour, by name. `policy` runs them all on the env's TensorDicts."""
 
-    def __init__(self, policies: Mapping[str, Policy], group_map: Mapping[str, Sequence[object]]) -> None:
-        self._agents, self.policy = {name: Agent(policy) for name, policy in policies.items()}, for_groups(policies)
-        self._group_of: dict[object, str] = {name: name for name in policies}
+    def __init__(self, agents: Mapping[str, Agent], group_map: Mapping[str, Sequence[object]]) -> None:
+        self._agents, self.policy = dict(agents), for_groups({name: agent.policy for name, agent in agents.items()})
+        self._group_of: dict[object, str] = {name: name for name in agents}
         self._group_of |= {member: name for name, members in group_map.items() for member in members}
 
     def __getitem__(self, name: str) -> Agent:

@@ -21,28 +21,46 @@ from canter.training.agents.encoder import FEATURES, Encoder
 from canter.training.agents.heads import WithScale
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
-from canter.training.agents.vision import Vision, VisionNetwork
+from canter.training.agents.trunk import Trunk, TrunkNetwork
+from canter.training.agents.vision import Vision
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import DeterministicSettings, DQNSettings
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_CLASSES = nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.SELU, nn.Softplus, nn.Sigmoid
+ACTIVATIONS = {kind.__name__.lower(): kind for kind in _CLASSES} | {"leaky_relu": nn.LeakyReLU}
 TEAM = "_team"  # What a central critic sees of the other agents.
-_SEEN = "_seen"  # The features after the convolutions.
+_SEEN = "_seen"  # The features after the trunk.
 _OU_PULL = 0.15
 
 
 def make_network(
-    inputs: Encoder | int, outputs: int, settings: AgentSettings, last_gain: float | None = None, extra_inputs: int = 0
+    inputs: Encoder | Trunk | int,
+    outputs: int,
+    settings: AgentSettings,
+    last_gain: float | None = None,
+    extra_inputs: int = 0,
+    *,
+    critic: bool = False,
 ) -> nn.Module:
     """A network of an encoder's features, or of that many values, and then of `extra_inputs` more, such as an action.
 
-    Images pass through convolutions first. With `last_gain`, weights start orthogonal and the last layer's are scaled.
+    The features first pass through the user's encoder or through convolutions, if there are any, or through a given
+    trunk. With `last_gain`, weights start orthogonal and the last layer's are scaled. A `critic` has its own widths.
     """
-    if isinstance(inputs, Encoder) and inputs.images:
-        vision = Vision(inputs.images, inputs.width, orthogonal=last_gain is not None)
-        return VisionNetwork(vision, make_network(vision.out_features, outputs, settings, last_gain, extra_inputs))
-    width = (inputs.width if isinstance(inputs, Encoder) else inputs) + extra_inputs
-    mlp = MLP(width, outputs, num_cells=settings.hidden, activation_class=ACTIVATIONS[settings.activation])
+    if isinstance(inputs, Encoder):
+        inputs = _trunk(inputs, settings, last_gain is not None) or inputs.width
+    if not isinstance(inputs, int):
+        head = make_network(inputs.out_features, outputs, settings, last_gain, extra_inputs, critic=critic)
+        return TrunkNetwork(inputs, head)
+    widths = settings.critic_widths if critic else settings.actor_widths
+    norms = (nn.LayerNorm(width) for width in widths)
+    mlp = MLP(
+        inputs + extra_inputs,
+        outputs,
+        num_cells=widths,
+        activation_class=ACTIVATIONS[settings.activation],
+        norm_class=norms.__next__ if settings.layer_norm else None,
+    )
     layers = [layer for layer in mlp if isinstance(layer, nn.Linear)]
     for layer in layers if last_gain is not None else ():
         nn.init.orthogonal_(layer.weight, last_gain if last_gain and layer is layers[-1] else math.sqrt(2))
@@ -50,9 +68,27 @@ def make_network(
     return mlp
 
 
+def _trunk(encoder: Encoder, settings: AgentSettings, orthogonal: bool) -> Trunk | None:
+    if settings.encoder:
+        return encoder.custom(settings.encoder)
+    return Vision(encoder.images, encoder.width, orthogonal) if encoder.images else None
+
+
 def _encoder(task: Task, settings: AgentSettings) -> Encoder:
-    specs = {part.key: part.spec for part in task.seen.parts}
-    return Encoder(specs, task.images, settings.normalize_observations, task.scale_bytes)
+    return Encoder(task.seen, task.images, settings.normalize_observations, task.scale_bytes, bool(settings.encoder))
+
+
+def _acting(encoder: Encoder, outputs: int, settings: AgentSettings) -> nn.Module:
+    """Of an actor that has Q-networks. A trunk that they share learns from them alone."""
+    network = make_network(encoder, outputs, settings)
+    if isinstance(network, TrunkNetwork):
+        network.trains_trunk = not settings.share_encoder
+    return network
+
+
+def _critics_input(policy: Policy, settings: AgentSettings) -> Encoder | Trunk:
+    trunks = [module.trunk for module in policy.actor.modules() if isinstance(module, TrunkNetwork)]
+    return trunks[0] if trunks and settings.share_encoder else policy.encoder
 
 
 class _Split(nn.Module):
@@ -69,8 +105,8 @@ def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Po
     encoder, decoder = _encoder(task, settings), SeparateActions(task)
     network = make_network(encoder, decoder.width, settings, last_gain=0.01)
     steps, reads, outputs = {}, FEATURES, [f"_output_{i}" for i in range(len(decoder.heads))]
-    if isinstance(network, VisionNetwork):  # A step of its own, which the critic shares.
-        steps["vision"], reads, network = TensorDictModule(network.vision, [FEATURES], [_SEEN]), _SEEN, network.mlp
+    if isinstance(network, TrunkNetwork):  # A step of its own, which the critic can share.
+        steps["trunk"], reads, network = TensorDictModule(network.trunk, [FEATURES], [_SEEN]), _SEEN, network.mlp
     split = nn.Sequential(network, _Split([head.width for head in decoder.heads])) if outputs[1:] else network
     steps["network"] = TensorDictModule(split, [reads], outputs)
     written = [] if encoder.images else [FEATURES]  # An image's features are as large as the image.
@@ -88,7 +124,7 @@ def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Po
             return_log_prob=True,
             log_prob_key=written[-1],
         )
-    return Policy(task, encoder, TensorDictSequential(steps), decoder, written)
+    return Policy(task, encoder, TensorDictSequential(steps), decoder, written, kind="stochastic")
 
 
 def greedy_policy(task: Task, settings: DQNSettings) -> Policy:
@@ -102,13 +138,13 @@ def greedy_policy(task: Task, settings: DQNSettings) -> Policy:
     )
     falling = max(1, round(settings.exploration_fraction * settings.steps))
     exploration = EGreedyModule(spec, 1.0, settings.final_epsilon, falling, action_key=ACTION, action_mask_key=mask)
-    return Policy(task, encoder, actor, decoder, written, exploration)
+    return Policy(task, encoder, actor, decoder, written, exploration, kind="greedy")
 
 
 def deterministic_policy(task: Task, settings: DeterministicSettings) -> Policy:
     """A squashed network's output, with noise added while exploring."""
     encoder, decoder = _encoder(task, settings), ContinuousAction(task)
-    network = nn.Sequential(make_network(encoder, decoder.width, settings), nn.Tanh())
+    network = nn.Sequential(_acting(encoder, decoder.width, settings), nn.Tanh())
     level = Bounded(-1, 1, (decoder.width,)), settings.noise, settings.noise
     noise: TensorDictModule = AdditiveGaussianModule(*level, action_key=ACTION)
     if settings.noise_type == "ou":
@@ -116,7 +152,8 @@ def deterministic_policy(task: Task, settings: DeterministicSettings) -> Policy:
         noise = OrnsteinUhlenbeckProcessModule(
             *level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None
         )
-    return Policy(task, encoder, TensorDictModule(network, [FEATURES], [ACTION]), decoder, exploration=noise)
+    actor = TensorDictModule(network, [FEATURES], [ACTION])
+    return Policy(task, encoder, actor, decoder, exploration=noise, kind="deterministic")
 
 
 class _LocAndScale(nn.Module):
@@ -128,7 +165,7 @@ class _LocAndScale(nn.Module):
 def normal_policy(task: Task, settings: AgentSettings, squashed: bool = True) -> Policy:
     """A normal that is `squashed` into the bounds, or else a plain one around a squashed mean."""
     encoder, decoder, written = _encoder(task, settings), ContinuousAction(task), ["loc", "scale"]
-    network = make_network(encoder, decoder.width * (1 + squashed), settings)
+    network = _acting(encoder, decoder.width * (1 + squashed), settings)
     head = [_LocAndScale()] if squashed else [nn.Tanh(), WithScale(decoder.width, 0.0)]
     actor = TensorDictSequential(
         TensorDictModule(nn.Sequential(network, *head), [FEATURES], written),
@@ -136,18 +173,25 @@ def normal_policy(task: Task, settings: AgentSettings, squashed: bool = True) ->
             written, [ACTION], distribution_class=TanhNormal if squashed else IndependentNormal
         ),
     )
-    return Policy(task, encoder, actor, decoder, written)
+    return Policy(task, encoder, actor, decoder, written, kind="squashed normal" if squashed else "deterministic")
 
 
 def value_critic(policy: Policy, settings: AgentSettings, team_width: int = 0) -> TensorDictModuleBase:
-    """For a stochastic policy, whose convolutions it shares. One that sees a team as well has its own."""
-    if team_width or not policy.encoder.images:
-        network = make_network(policy.encoder, 1, settings, 1.0, team_width)
+    """For a stochastic policy, whose trunk it may share. One that sees a team as well has its own."""
+    if team_width or not (settings.share_encoder and policy.encoder.has_trunk):
+        network = make_network(policy.encoder, 1, settings, 1.0, team_width, critic=True)
         return ValueOperator(network, [FEATURES, TEAM] if team_width else [FEATURES])
-    vision = policy.actor["vision"]
-    return TensorDictSequential(vision, ValueOperator(make_network(vision.out_features, 1, settings, 1.0), [_SEEN]))
+    trunk = policy.actor["trunk"]
+    head = make_network(trunk.module.out_features, 1, settings, 1.0, critic=True)
+    return TensorDictSequential(trunk, ValueOperator(head, [_SEEN]))
+
+
+def state_critic(policy: Policy, settings: AgentSettings) -> TensorDictModule:
+    """V(s), beside Q-networks."""
+    return ValueOperator(make_network(_critics_input(policy, settings), 1, settings, critic=True), [FEATURES])
 
 
 def q_critics(policy: Policy, settings: AgentSettings, count: int) -> list[TensorDictModule]:
-    networks = [make_network(policy.encoder, 1, settings, extra_inputs=policy.decoder.width) for _ in range(count)]
+    inputs, width = _critics_input(policy, settings), policy.decoder.width
+    networks = [make_network(inputs, 1, settings, extra_inputs=width, critic=True) for _ in range(count)]
     return [TensorDictModule(network, [FEATURES, ACTION], ["state_action_value"]) for network in networks]

@@ -48,7 +48,7 @@ class Policy(TensorDictModule):
 
     The `encoder` makes features of the observations, which pass through `memory`. The `actor` draws from those,
     `exploration` perturbs its draws, and the `decoder` puts them in the env's terms. `stored` says where a row has each
-    further output: under its own name, unless the env has taken that.
+    further output: under its own name, unless the env has taken that. Policies of one `kind` can swap weights.
     """
 
     encoder: Encoder
@@ -65,6 +65,8 @@ class Policy(TensorDictModule):
         decoder: Decoder,
         written: Sequence[str] = (),
         exploration: TensorDictModule | None = None,
+        *,
+        kind: str = "",
     ) -> None:
         # What exploration writes besides the draw is its state, which it reads back on the next step.
         carried = [key for key in as_keys(getattr(exploration, "out_keys", None)) if key not in decoder.draws]
@@ -72,7 +74,7 @@ class Policy(TensorDictModule):
         parts = _Parts(encoder, actor, exploration, decoder, carried, list(stored))
         reads = [*task.observation_specs, *[stored[key] for key in carried]]
         super().__init__(parts, reads, [*task.action_specs, *stored.values()])
-        self.task, self.stored = task, stored
+        self.task, self.stored, self.kind = task, stored, kind
 
     @property
     def device(self) -> torch.device:

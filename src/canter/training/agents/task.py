@@ -31,7 +31,7 @@ _SPECS = {
     )
 }
 # What transforms write to keep count. They are not for the policy to see.
-_BOOKKEEPING = ("step_count", "episode_reward", "is_init")
+BOOKKEEPING = ("step_count", "episode_reward", "is_init")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Task:
         seen = {
             key: spec
             for key, spec in env.row_layout.leaves("observation").items()
-            if key not in _BOOKKEEPING or key in own
+            if key not in BOOKKEEPING or key in own
         }
         dims = len(env.batch_size)
         return cls.of_codecs(_codec(seen, dims, "observation"), _codec(env.row_layout.leaves("action"), dims, "action"))
@@ -133,7 +133,7 @@ class Task:
         """Refuse an env that this task's policy does not fit."""
         mine, theirs = ({**task.observation_specs, **task.action_specs} for task in (self, other))
         for key in {**mine, **theirs}:
-            if mine.get(key) != theirs.get(key) and (key in mine or key not in (*_BOOKKEEPING, other.apart)):
+            if mine.get(key) != theirs.get(key) and (key in mine or key not in (*BOOKKEEPING, other.apart)):
                 raise InputError(
                     f"The env does not fit the run: {key!r} was {mine.get(key, 'absent')} "
                     f"and is now {theirs.get(key, 'absent')}."

@@ -95,14 +95,3 @@ class Vision(nn.Module):
             planes = image.planes(flat)
             parts.append(network(planes if planes.dtype is torch.uint8 else planes / 255))
         return torch.cat([*parts, rest], -1) if self._rest or len(parts) > 1 else parts[0]
-
-
-class VisionNetwork(nn.Module):
-    """An MLP of what `vision` makes of the features, and of any further inputs."""
-
-    def __init__(self, vision: Vision, mlp: nn.Module) -> None:
-        super().__init__()
-        self.vision, self.mlp = vision, mlp
-
-    def forward(self, features: Tensor, *extra: Tensor) -> Tensor:
-        return self.mlp(self.vision(features), *extra)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from canter.errors import InputError
+from canter.training.agents.custom import CustomEncoder
 from canter.training.agents.heads import WithScale
 from canter.training.agents.policy import Policy
 from canter.training.agents.vision import Vision
@@ -36,7 +37,7 @@ def module_weights(name: str, module: nn.Module) -> Weights:
 
 
 def network_weights(name: str, network: nn.Module) -> Weights:
-    """NAME.layers.N.*, NAME.images.N.layers.N.* and NAME.log_std.N, however the network is wrapped or nested.
+    """NAME.layers.N.*, NAME.images.N.layers.N.*, NAME.encoder.* and NAME.log_std.N, however the network is nested.
 
     Only layers that hold tensors are counted.
     """
@@ -46,6 +47,8 @@ def network_weights(name: str, network: nn.Module) -> Weights:
         if isinstance(part, Vision):
             for convolutions in part.networks:
                 weights |= network_weights(f"{name}.images.{next(images)}", convolutions)
+        elif isinstance(part, CustomEncoder):
+            weights |= module_weights(f"{name}.encoder", part.module)
         elif isinstance(part, WithScale):
             weights[f"{name}.log_std.{next(scales)}"] = part.log_std
         elif own := {key: tensor for key, tensor in part.state_dict(keep_vars=True).items() if "." not in key}:
@@ -56,7 +59,7 @@ def network_weights(name: str, network: nn.Module) -> Weights:
 
 def _parts_of(module: nn.Module) -> Iterator[nn.Module]:
     yield module
-    for child in () if isinstance(module, Vision) else module.children():
+    for child in () if isinstance(module, Vision | CustomEncoder) else module.children():
         yield from _parts_of(child)
 
 

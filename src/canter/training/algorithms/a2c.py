@@ -10,7 +10,7 @@ class A2C(OnPolicyLearner[A2CSettings]):
         return A2CLoss(
             self.policy.actor,
             self.critic,
-            entropy_coeff=self.settings.entropy_coeff,
+            entropy_coeff=self.entropy_coeff,
             critic_coeff=self.settings.critic_coeff,
             loss_critic_type="l2",
         )

@@ -19,6 +19,7 @@ from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.algorithms.learner import StepLearner, Terms
 from canter.training.settings.cloning import BCSettings
+from canter.training.settings.schedules import scheduled
 
 _LONGEST_BLOCK = 32
 _MOST_HELD_OUT = 4096
@@ -81,7 +82,10 @@ class BC(StepLearner[BCSettings]):
         return self._examples
 
     def anneal(self, remaining: float) -> None:
-        self.optimizer.lr = self.settings.lr * remaining
+        self.optimizer.lr = scheduled("lr", self.settings.lr, remaining, falls=True)
+
+    def follow_policy(self) -> None:
+        self.student.load_state_dict(self.policy.state_dict())
 
     def update(self, batch: Leaves, with_actor: bool) -> Terms:
         self.optimizer.minimize(loss := self._loss(batch))

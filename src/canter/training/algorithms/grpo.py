@@ -14,6 +14,7 @@ from canter.llm.loading import load_model, load_tokenizer
 from canter.objectives import FlatAdam
 from canter.training.agents.weights import Weights, adam_state, detached, load_adam_state, load_weights
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.schedules import scheduled
 
 _MISFIT = "The checkpoint's weights do not fit the model, so it was trained from another one"
 
@@ -24,13 +25,19 @@ class GRPO:
         frozen = settings.kl_coeff and not settings.lora
         self.loss = GRPOLoss(
             self.policy,
-            clip_epsilon=settings.clip_epsilon,
-            entropy_bonus=settings.entropy_coeff > 0,
-            entropy_coeff=settings.entropy_coeff,
             kl_to_ref_coeff=settings.kl_coeff or None,
             ref_model=copy.deepcopy(self.policy.model).requires_grad_(False) if frozen else None,
         )
-        self.optimizer = FlatAdam(self.policy.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm or None)
+        self.optimizer = FlatAdam(self.policy.parameters(), max_grad_norm=settings.max_grad_norm or None)
+        self.anneal(1.0)
+
+    def anneal(self, remaining: float) -> None:
+        """Set what has a schedule, by the share of training that is still to come."""
+        settings, loss = self.settings, self.loss
+        self.optimizer.lr = scheduled("lr", settings.lr, remaining)
+        loss.clip_epsilon = (scheduled("clip_epsilon", settings.clip_epsilon, remaining),) * 2
+        loss.entropy_coeff = scheduled("entropy_coeff", settings.entropy_coeff, remaining)
+        loss.entropy_bonus = loss.entropy_coeff > 0
 
     @staticmethod
     def load_policy(name: str, settings: GRPOSettings, weights: Weights | None = None) -> TransformersWrapper:

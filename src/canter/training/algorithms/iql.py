@@ -3,10 +3,8 @@
 from torch import Tensor, nn
 
 from canter.data.keys import Leaves
-from canter.modules import ValueOperator
 from canter.objectives import IQLLoss
-from canter.training.agents.encoder import FEATURES
-from canter.training.agents.networks import make_network, normal_policy, q_critics
+from canter.training.agents.networks import normal_policy, q_critics, state_critic
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.algorithms.learner import Terms
@@ -28,7 +26,7 @@ class IQL(ReplayLearner[IQLSettings]):
             IQLLoss(
                 policy.actor,
                 q_critics(policy, settings, 2),
-                ValueOperator(make_network(policy.encoder, 1, settings), [FEATURES]),
+                state_critic(policy, settings),
                 loss_function="l2",
                 temperature=settings.temperature,
                 expectile=settings.expectile,

@@ -15,6 +15,7 @@ from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.agents.weights import Weights, adam_state, detached, load_learner, named_weights
 from canter.training.settings.base import AgentSettings
+from canter.training.settings.schedules import Scheduled, scheduled
 from canter.training.sources.replay import BatchSource
 
 S = TypeVar("S", bound=AgentSettings, covariant=True)
@@ -51,8 +52,21 @@ class Learner(Generic[S]):
             self.weights(), self.optimizer, state["weights"], state["optimizer"], f"{misfit} does not fit config.toml"
         )
 
-    def adam(self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0, eps: float = 1e-8) -> FlatAdam:
-        optimizer = FlatAdam(parameters, lr, eps=eps, max_grad_norm=max_grad_norm or None)
+    def anneal(self, remaining: float) -> None:
+        """Set what has a schedule, by the share of training that is still to come."""
+        settings = vars(self.settings)
+        if "lr" in settings:
+            lr = scheduled("lr", settings["lr"], remaining, settings.get("anneal", False))
+            if lr != self.optimizer.lr:
+                self.optimizer.lr = lr
+
+    def follow_policy(self) -> None:
+        """Bring copies, such as targets, level with networks that have just been given another run's weights."""
+
+    def adam(
+        self, parameters: Iterable[Tensor], lr: Scheduled, max_grad_norm: float = 0, eps: float = 1e-8
+    ) -> FlatAdam:
+        optimizer = FlatAdam(parameters, scheduled("lr", lr, 1.0), eps=eps, max_grad_norm=max_grad_norm or None)
         if self.settings.compile:
             optimizer.compile()
         return optimizer
@@ -87,9 +101,6 @@ class StepLearner(Learner[S]):
     def update(self, batch: Leaves, with_actor: bool) -> Terms:
         """In operations that a graph can hold. Returns the terms to log, and any "td_error" to prioritise by."""
         raise NotImplementedError
-
-    def anneal(self, remaining: float) -> None:
-        """Set schedules, by the share of training that is still to come."""
 
     def advance(self, before: int, steps: int) -> None:
         """Off-policy: the envs have gone from `before` steps to `steps`."""

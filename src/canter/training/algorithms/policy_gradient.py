@@ -17,7 +17,9 @@ from canter.training.agents.networks import TEAM, stochastic_policy, value_criti
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD, Task
 from canter.training.algorithms.learner import Learner, Notes, Terms, losses_in
+from canter.training.settings.code import Code
 from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.schedules import scheduled
 
 S = TypeVar("S", bound=OnPolicySettings, covariant=True)
 
@@ -52,6 +54,10 @@ class OnPolicyLearner(Learner[S]):
             team_width is not None,
             value_critic(policy, settings, team_width or 0).to(self.device),
         )
+        # A graph holds a number as it was, and reads a tensor anew.
+        coeff = vars(settings).get("entropy_coeff", 0.0)
+        changes = isinstance(coeff, Code) or settings.hook
+        self.entropy_coeff: float | Tensor = torch.zeros((), device=self.device) if changes else coeff
         self.loss = self.make_loss().to(self.device)
         self.optimizer = self.adam(self.loss.parameters(), settings.lr, settings.max_grad_norm, eps=1e-5)
         self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
@@ -59,6 +65,7 @@ class OnPolicyLearner(Learner[S]):
         shifted = bool(policy.encoder.images) and not self.ragged
         gae = GAE(gamma=settings.gamma, lmbda=settings.trace_decay, value_network=self.critic, shifted=shifted)
         read = [*(inputs_of(flatten(policy.actor)) or ()), *policy.stored, *[TEAM] * bool(team_width)]
+        read += ["state_value"] * bool(vars(settings).get("clip_value"))
         estimate = partial(_with_advantages, policy, gae, self.reward_scaler, settings, [*dict.fromkeys(read)])
         fixed = not (shifted or self.ragged)  # A graph needs shapes that do not follow the episodes.
         self._estimate = self.captured(estimate, on_gpu=False) if fixed else estimate
@@ -80,10 +87,25 @@ class OnPolicyLearner(Learner[S]):
         return {"critic": self.critic, "reward_scaler": self.reward_scaler}
 
     def anneal(self, remaining: float) -> None:
-        self.optimizer.lr = self.settings.lr * remaining
+        super().anneal(remaining)
+        if isinstance(self.entropy_coeff, Tensor):
+            self.entropy_coeff.fill_(scheduled("entropy_coeff", vars(self.settings).get("entropy_coeff", 0), remaining))
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
         yield samples
+
+    @property
+    def reads_each_step(self) -> bool:
+        """Whether `has_gone_far` is asked after each gradient step."""
+        return False
+
+    def has_gone_far(self) -> bool:
+        """Whether to leave the rest of the minibatches."""
+        return False
+
+    def latest_terms(self) -> dict[str, float]:
+        """Of the last gradient step."""
+        return self._notes.read()
 
     def with_advantages(self, batch: Leaves) -> Leaves:
         """What the loss reads, with envs and time as one dimension."""
@@ -102,11 +124,13 @@ class OnPolicyLearner(Learner[S]):
             following, steps = next(minibatches, None), steps + 1
             if not (minibatch is previous and isinstance(step, Replayed) and step.again()):
                 # On the CPU the statistics cost less than a second graph without them would.
-                step(minibatch, following is None or isinstance(step, Replayed))
+                step(minibatch, following is None or isinstance(step, Replayed) or self.reads_each_step)
             previous = minibatch
+            if self.reads_each_step and self.has_gone_far():
+                break
         if self.policy.encoder.normalize:  # Only now, so that the update saw the features that the actor did.
             self._observe({key: batch[key] for key in self.policy.task.observation_keys})
-        return {**self._notes.read(), "grad_norm": self._norms.item() / steps}
+        return {**self.latest_terms(), "grad_norm": self._norms.item() / steps}
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from canter.data.keys import Leaves
 from canter.objectives import ClipPPOLoss
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
 from canter.training.settings.on_policy import PPOSettings
+from canter.training.settings.schedules import scheduled
 
 
 class PPO(OnPolicyLearner[PPOSettings]):
@@ -18,8 +19,9 @@ class PPO(OnPolicyLearner[PPOSettings]):
         return ClipPPOLoss(
             self.policy.actor,
             self.critic,
-            clip_epsilon=self.settings.clip_epsilon,
-            entropy_coeff=self.settings.entropy_coeff,
+            clip_epsilon=scheduled("clip_epsilon", self.settings.clip_epsilon, 1.0),
+            clip_value=self.settings.clip_value,
+            entropy_coeff=self.entropy_coeff,
             critic_coeff=self.settings.critic_coeff,
             loss_critic_type="l2",
             normalize_advantage=True,
@@ -27,7 +29,20 @@ class PPO(OnPolicyLearner[PPOSettings]):
 
     def anneal(self, remaining: float) -> None:
         super().anneal(remaining)
-        self.loss.clip_epsilon.fill_(self.settings.clip_epsilon * remaining)
+        settings = self.settings
+        self.loss.clip_epsilon.fill_(scheduled("clip_epsilon", settings.clip_epsilon, remaining, settings.anneal))
+
+    def latest_terms(self) -> dict[str, float]:
+        """With "kl", the mean of r - 1 - log r, which unlike "kl_approx" is never negative."""
+        terms = super().latest_terms()
+        return terms | {"kl": max(terms["mean_ratio"] - 1 + terms["kl_approx"], 0.0)}
+
+    @property
+    def reads_each_step(self) -> bool:
+        return self.settings.target_kl > 0
+
+    def has_gone_far(self) -> bool:
+        return self.latest_terms()["kl"] > 1.5 * self.settings.target_kl
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
         count = len(samples["advantage"])

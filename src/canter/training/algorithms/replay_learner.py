@@ -35,9 +35,8 @@ class ReplayLearner(StepLearner[S]):
         terms = {name: term for name, term in self._terms(batch, with_actor).items() if name != unused}
         return {**terms, "grad_norm": torch.as_tensor(self.optimizer.minimize(*losses_in(terms)))}
 
-    def anneal(self, remaining: float) -> None:
-        if self.settings.anneal:
-            self.optimizer.lr = self.settings.lr * remaining
+    def follow_policy(self) -> None:
+        self.targets.init_()
 
     def study(self, dataset: Leaves) -> Replay:
         self.policy.observe({key: dataset[key].to(self.device) for key in self.policy.task.observation_keys})

@@ -4,10 +4,13 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from canter.data.files import State
+from canter.envs.seeding import keeping_generators
+from canter.errors import InputError
 from canter.graphs.cpu import seal
 from canter.training.agents.agent import Agent
 from canter.training.agents.groups import GroupAgents
@@ -15,10 +18,12 @@ from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
 from canter.training.agents.sizes import Sizes
 from canter.training.agents.task import Task
+from canter.training.agents.values import Critics
 from canter.training.agents.weights import load_policy
 from canter.training.loop.base import ALONE, Loop
 from canter.training.loop.cast import Cast, play_cast
 from canter.training.loop.envs import Envs, play_anew
+from canter.training.loop.episodes import Episode
 from canter.training.loop.groups import Groups, play_scenes
 from canter.training.loop.hardware import (
     check_first,
@@ -31,7 +36,8 @@ from canter.training.loop.hardware import (
 from canter.training.loop.off_policy import OffPolicyLoop
 from canter.training.loop.offline import OfflineLoop
 from canter.training.loop.on_policy import OnPolicyLoop
-from canter.training.settings.base import AgentSettings, Algorithm, DatasetSettings, Settings
+from canter.training.loop.transfer import check_alike, donors_for, take_over
+from canter.training.settings.base import AgentSettings, Algorithm, DatasetSettings, Settings, changed, portable
 from canter.training.settings.cloning import GroupBCSettings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings
@@ -118,16 +124,50 @@ def load_agent(algorithm: Algorithm, settings: Settings, state: State) -> object
     if isinstance(settings, GRPOSettings):
         return algorithm.learner_class().load_policy(state["model"], settings, state["weights"])
     assert isinstance(settings, AgentSettings)
-    policies = _policies(algorithm, settings, state)
-    if "groups" in state:
-        return GroupAgents(policies, state["group_map"])
-    make = algorithm.learner_class().make_policy
-    return Agent(policies[ALONE], Normalizer.of(state.get("env", {})), lambda task: make(task, settings))
+    settings, agents = portable(settings), {}
+    make = partial(algorithm.learner_class().make_policy, settings=settings)
+    for name, policy in _policies(algorithm, settings, state).items():
+        critics = Critics(policy, settings, state.get("groups", {ALONE: state})[name]["weights"])
+        agents[name] = Agent(policy, Normalizer.of(state.get("env", {})), make, critics, settings.frame_stack)
+    return GroupAgents(agents, state["group_map"]) if "groups" in state else agents[ALONE]
+
+
+def present_agent(algorithm: Algorithm, loop: Loop) -> object:
+    """What `load_agent` would give from a checkpoint of the loop. A language model is too large to copy."""
+    if isinstance(loop.settings, GRPOSettings):
+        return vars(loop)["policy"]
+    with keeping_generators():
+        return load_agent(algorithm, loop.settings, loop.state_dict())
+
+
+def start_from(loop: Loop, algorithm: Algorithm, theirs: Settings, state: State) -> str:
+    """Give a new loop the weights in the `state` of another run, which had that algorithm and `theirs`. Says what."""
+    settings = loop.settings
+    if isinstance(settings, GRPOSettings) != isinstance(theirs, GRPOSettings):
+        raise InputError(f"{settings.init} is a {algorithm.name} run, whose weights are of another kind.")
+    if not (isinstance(settings, AgentSettings) and isinstance(theirs, AgentSettings)):
+        vars(loop)["learner"].load_state_dict({"weights": state["weights"], "optimizer": None})
+        return "the adapters" if vars(theirs)["lora"] else "the model's weights"
+    check_alike(settings, theirs)
+    theirs = changed(theirs, {"encoder": settings.encoder if theirs.encoder and settings.encoder else theirs.encoder})
+    with keeping_generators():
+        saved, said = state.get("groups", {ALONE: state}), []
+        for name, donor in donors_for(loop.learners, state, settings.init).items():
+            policy = algorithm.learner_class().make_policy(Task.from_state(saved[donor]["task"]), theirs)
+            taken = ", ".join(take_over(loop.learners[name], policy, saved[donor]["weights"]))
+            said.append(f"for {name} {taken}" if name else taken)
+    if (
+        isinstance(loop.stage, Envs)
+        and any(map(bool, state.get("env", {}).values()))
+        and loop.stage.take_over(state["env"])
+    ):
+        said.append("the env's statistics")
+    return "; ".join(said)
 
 
 def evaluate_saved(
     algorithm: Algorithm, source: EnvSource, settings: Settings, state: State, episodes: int, seed: int
-) -> list[float]:
+) -> list[Episode]:
     """What `canter eval` reports."""
     if isinstance(settings, GRPOSettings):
         from canter.training.loop.language import evaluate_model

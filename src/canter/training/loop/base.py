@@ -17,7 +17,9 @@ from canter.data.files import State
 from canter.data.keys import Key
 from canter.errors import DivergedError
 from canter.training.agents.policy import Policy
-from canter.training.settings.base import Settings
+from canter.training.algorithms.learner import Learner
+from canter.training.loop.episodes import Episode
+from canter.training.settings.base import AgentSettings, Settings
 from canter.training.sources.pool import Pool
 
 LOG_ROWS = 200  # About how many rows a run logs.
@@ -28,16 +30,16 @@ ROWS = "rows"  # Beside the checkpoints, the folder of the rows that their buffe
 
 @dataclass
 class Report:
-    """What one iteration has to log: losses and the like, and the returns of the episodes that ended."""
+    """What one iteration has to log: losses and the like, and the episodes that ended."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    returns: list[float] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
 
 
 class Stage(Protocol):
     """Where policies are evaluated, by the names of their groups."""
 
-    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[float]: ...
+    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]: ...
 
     def state_dict(self) -> State: ...
 
@@ -56,14 +58,22 @@ class Loop:
         self.seconds: dict[str, float] = defaultdict(float)
         self.is_whole = True
         self.policies: Mapping[str, Policy] = {}  # By the names of their groups.
+        self.learners: Mapping[str, Learner[AgentSettings]] = {}
+        self.stage: Stage | None = None
         self.pool: Pool | None = None  # The envs that it collects from.
+
+    def change(self, settings: Settings) -> None:
+        """Go on under settings that differ only in what is read anew each round."""
+        for holder in (self, self.stage, *self.learners.values()):
+            if holder is not None:
+                vars(holder)["settings"] = settings
 
     def iterate(self) -> Report:
         """Do a short piece of training. Checkpoints and Ctrl-C wait for it to end."""
         raise NotImplementedError
 
-    def evaluate(self, episodes: int, seed: int) -> list[float]:
-        """The returns of the present policy. It must not disturb training."""
+    def evaluate(self, episodes: int, seed: int) -> list[Episode]:
+        """Episodes of the present policy. It must not disturb training."""
         raise NotImplementedError
 
     def state_dict(self) -> State:

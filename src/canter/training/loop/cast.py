@@ -15,10 +15,11 @@ from canter.training.agents.groups import in_group
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.loop.base import ALONE
+from canter.training.loop.episodes import Episode
 from canter.training.loop.evaluation import play_groups
 from canter.training.settings.cloning import GroupBCSettings
 from canter.training.settings.multi_agent import UnitySettings
-from canter.training.sources.envs import EnvSource
+from canter.training.sources.envs import EnvSource, evaluated_in
 from canter.training.sources.scenes import EDITOR, make_scenes, tasks_in
 from canter.training.sources.survey import with_images
 
@@ -34,6 +35,7 @@ class Cast:
         stack: contextlib.ExitStack,
         saved: Task | None,
     ) -> None:
+        source, settings = evaluated_in(source, settings)
         self.source, self.settings, tasks = source, settings, {}
         if demo is None or settings.eval_episodes:
             self._env = stack.enter_context(contextlib.closing(make_scenes(source, settings, 1, settings.seed)))
@@ -53,7 +55,7 @@ class Cast:
         if tasks:  # Before training, not after it.
             _cast(tasks, self.task, self.name, settings.group)
 
-    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[float]:
+    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
         if self.source != EDITOR:  # Its seed is fixed once it has connected.
             self._env._set_seed(seed)
         return play_cast(self._env, policies[ALONE], self.name, self.settings, episodes, seed)
@@ -86,7 +88,7 @@ def _cast(tasks: dict[str, Task], task: Task, name: str, chosen: str) -> list[st
 
 def play_cast(
     env: EnvBase, policy: Policy, name: str, settings: GroupBCSettings, episodes: int, seed: int
-) -> list[float]:
+) -> list[Episode]:
     tasks, others = tasks_in(env), RandomPolicy(env.full_action_spec)
     cast = _cast(tasks, policy.task, name, settings.group)
     clones = TensorDictSequential(*[in_group(group, policy, list(tasks[group].observation_specs)) for group in cast])

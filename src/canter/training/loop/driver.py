@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 import time
 import warnings
 from collections import deque
@@ -11,15 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-
 from canter.data.files import State
+from canter.envs.libs.infos import SUCCESS
 from canter.errors import DivergedError
 from canter.training.loop.base import LOG_ROWS, Loop, check_finite
+from canter.training.loop.episodes import RETURN, Episode, evaluation_summary, means, metric_of
 from canter.training.loop.finite import check_state, nan_in
+from canter.training.loop.hooks import Training
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
 from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.loop.tensorboard import TensorBoardLog
+from canter.training.settings.base import AgentSettings, Settings, recorded
 
 _LOG_SECONDS = 30.0  # The longest wait for one.
 
@@ -34,6 +35,7 @@ class Progress:
     recent_return: float | None
     seconds: dict[str, float]
     metrics: dict[str, float] | None
+    recent: dict[str, float]  # Means over the latest episodes, of their lengths and of what their envs said.
 
 
 class Folder(Protocol):
@@ -48,13 +50,9 @@ class Folder(Protocol):
     def checkpoints(self) -> list[Path]: ...
     def log(self, metrics: dict[str, float]) -> None: ...
     def rewind(self, step: int) -> None: ...
+    def write_settings(self, settings: Settings) -> None: ...
     def write_summary(self, summary: State) -> None: ...
     def drop_summary(self) -> None: ...
-
-
-def return_statistics(returns: list[float]) -> State:
-    mean, std = (float(np.mean(returns)), float(np.std(returns))) if returns else (None, None)
-    return {"eval_episodes": len(returns), "eval_return_mean": mean, "eval_return_std": std}
 
 
 # Called after each iteration. Returning True ends training early.
@@ -62,24 +60,38 @@ Watch = Callable[[Progress], object] | None
 
 
 class Driver:
-    def __init__(self, loop: Loop, folder: Folder, watch: Watch) -> None:
-        self.loop, self.folder, self.settings, self.watch = loop, folder, loop.settings, watch
+    def __init__(self, loop: Loop, folder: Folder, watch: Watch, agent: Callable[[], object] = object) -> None:
+        """`agent` gives a hook the present one."""
+        self.loop, self.folder, self.watch, self._agent = loop, folder, watch, agent
+        self._hook = loop.settings.hook.function("hook") if loop.settings.hook else None
         self.train_seconds = 0.0
         self.episodes = 0
-        self.recent: deque[float] = deque(maxlen=100)
-        self.best: State | None = None  # The step and return of the best evaluation.
-        self._unlogged: list[float] = []
+        self.recent: deque[Episode] = deque(maxlen=100)
+        self._recent_means: dict[str, float] = {}
+        self._has_success = self._has_checked_info = False
+        self.best: State | None = None  # The step, the return and any other score of the best evaluation.
+        self._unlogged: list[Episode] = []
         self._board: TensorBoardLog | None = None
 
-    def save(self) -> None:
+    @property
+    def settings(self) -> Settings:
+        return self.loop.settings
+
+    def change(self, settings: Settings) -> None:
+        if recorded(settings) != recorded(self.settings):
+            self.folder.write_settings(settings)
+        self.loop.change(settings)
+
+    def save(self) -> Path:
         loop = self.loop
         state = {
             "algorithm": self.folder.algorithm,
-            "settings": dict(vars(self.settings)),
+            "settings": recorded(self.settings),
             "steps": loop.steps,
             "train_seconds": self.train_seconds,
             "episodes": self.episodes,
-            "recent_returns": list(self.recent),
+            "recent_returns": [episode[RETURN] for episode in self.recent],
+            "has_success": self._has_success,
             "best": self.best,
             "random": random_state(loop.device),
             "trainer": (trainer := loop.state_dict()),
@@ -87,11 +99,13 @@ class Driver:
         with loop.timing("save"):
             check_state(trainer, loop.steps)
             self.folder.save_checkpoint(loop.steps, state, loop.save_files)
+        return self.folder.checkpoints()[-1]
 
     def restore(self, checkpoint: Path, state: State) -> None:
         self.loop.steps, self.train_seconds = state["steps"], state["train_seconds"]
         self.episodes, self.best = state["episodes"], self.folder.standing_best(state["best"])
-        self.recent.extend(state["recent_returns"])
+        self.recent.extend({RETURN: value} for value in state["recent_returns"])
+        self._has_success = state.get("has_success", False)
         self.loop.load_state_dict(state["trainer"], checkpoint)
         restore_random_state(state["random"], self.loop.device)
         self.folder.rewind(state["steps"])
@@ -124,13 +138,14 @@ class Driver:
             raise Interrupted(loop.steps, self.folder.path)
         loop.finish(self.folder.path)
         try:
-            returns = self._play()
+            evaluated = self.summarize(self.settings.eval_episodes)
         except BaseException as error:
             self._note(error, saved=True)
             raise
-        summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **return_statistics(returns)}
+        summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **evaluated}
         if self.best is not None:
             summary.update(best_step=self.best["step"], best_return_mean=self.best["return"])
+            summary.update({f"best_{name}_mean": value for name, value in self.best.get("others", {}).items()})
         if reason := loop.why_untrained():
             summary["untrained"] = reason
             warnings.warn(f"The policy has had no update, so the agent is untrained: {reason}.", stacklevel=2)
@@ -162,57 +177,113 @@ class Driver:
         if last not in str(error):
             vars(error).setdefault("__notes__", []).append(note)  # As `add_note` does from Python 3.11.
 
-    def _play(self) -> list[float]:
-        episodes = self.settings.eval_episodes
-        returns = self.loop.evaluate(episodes, eval_seed(self.settings.seed)) if episodes else []
-        check_finite({"eval_return": sum(returns, 0.0)}, self.loop.steps)
-        return returns
+    def _play(self, count: int) -> list[Episode]:
+        episodes = self.loop.evaluate(count, eval_seed(self.settings.seed)) if count else []
+        check_finite({"eval_return": sum((episode[RETURN] for episode in episodes), 0.0)}, self.loop.steps)
+        return episodes
+
+    def summarize(self, episodes: int) -> State:
+        return evaluation_summary(self._play(episodes), self._has_success)
 
     def _train(self, stop: Stop) -> None:
-        loop, total, interval = self.loop, self.settings.steps, self.settings.eval_every
-        saved_at = logged_at = time.monotonic()
-        while loop.steps < total and not stop.asked:
+        loop, saved_at = self.loop, time.monotonic()
+        logged_at = saved_at
+        while loop.steps < self.settings.steps and not stop.asked:
             start, before = time.monotonic(), loop.steps
             report = loop.iterate()
-            now, step = time.monotonic(), loop.steps
+            now, step, total, interval = time.monotonic(), loop.steps, self.settings.steps, self.settings.eval_every
             self.train_seconds += now - start
-            self.episodes += len(report.returns)
-            self.recent.extend(report.returns)
-            self._unlogged += report.returns
+            self._count(report.episodes)
             due = interval and (step // interval > before // interval or step >= total)
+            scores: dict[str, float] = {}
             try:
                 scores = self._evaluate(stop) if due and not stop.asked else {}
+                logged, ends = self._call_hook({**report.metrics, **scores})
             except BaseException:
-                self._log(report.metrics)
+                self._log({**report.metrics, **scores})
                 raise
-            row = None
-            if scores or step * LOG_ROWS // total > before * LOG_ROWS // total or now - logged_at > _LOG_SECONDS:
-                row, logged_at = self._log({**report.metrics, **scores}), now
+            row, is_due = None, step * LOG_ROWS // total > before * LOG_ROWS // total or now - logged_at > _LOG_SECONDS
+            if scores or logged or ends or is_due:
+                row, logged_at = self._log({**report.metrics, **scores, **logged}), now
             self._remember_envs()
             if now - saved_at >= self.settings.checkpoint_seconds or (self.best and self.best["step"] == step):
                 self.save()
                 saved_at = time.monotonic()
             if self.watch is not None:
-                recent = statistics.fmean(self.recent) if self.recent else None
-                if self.watch(Progress(self.folder.path, step, total, recent, dict(loop.seconds), row)) is True:
-                    break
+                recent = dict(self._means())
+                progress = Progress(
+                    self.folder.path, step, total, recent.pop(RETURN, None), dict(loop.seconds), row, recent
+                )
+                ends |= self.watch(progress) is True
+            if ends:
+                break
+
+    def _count(self, episodes: list[Episode]) -> None:
+        if not episodes:
+            return
+        self.episodes += len(episodes)
+        self.recent.extend(episodes)
+        self._unlogged += episodes
+        self._recent_means = {}
+        self._has_success = self._has_success or any(SUCCESS in episode for episode in episodes)
+        if not self._has_checked_info:
+            self._has_checked_info = True
+            self._warn_of_absent(episodes)
+
+    def _warn_of_absent(self, episodes: list[Episode]) -> None:
+        for name in getattr(self.settings, "info_keys", ()):
+            if not any(metric_of(name) in episode for episode in episodes):
+                warnings.warn(
+                    f"{name!r} is among the info_keys, but no episode has ended with it so far.", stacklevel=2
+                )
+
+    def _means(self) -> dict[str, float]:
+        """Over the latest episodes."""
+        self._recent_means = self._recent_means or means(self.recent, self._has_success)
+        return self._recent_means
+
+    def _call_hook(self, metrics: dict[str, float]) -> tuple[dict[str, float], bool]:
+        if self._hook is None:
+            return {}, False
+        training = Training(self, self.folder.path, self._means() | metrics, self._agent)
+        try:
+            with self.loop.timing("hook"):
+                self._hook(training)
+        finally:
+            outcome = training._finish()
+        return outcome
 
     def _evaluate(self, stop: Stop) -> dict[str, float]:
         with self.loop.timing("evaluate"), stop.at_once():
-            returns = self._play()
-        if not returns:
+            episodes = self._play(self.settings.eval_episodes)
+        if not episodes:
             return {}
-        mean = statistics.fmean(returns)
-        # A tie goes to the policy that has trained for longer.
-        if self.best is None or mean >= self.best["return"]:
-            self.best = {"step": self.loop.steps, "return": mean}
-        return {"eval_return": mean}
+        if not self._has_checked_info:
+            self._has_checked_info = True
+            self._warn_of_absent(episodes)
+        self._has_success = self._has_success or any(SUCCESS in episode for episode in episodes)
+        found = means(episodes, self._has_success)
+        name, sign = self.settings.best_by if isinstance(self.settings, AgentSettings) else (RETURN, 1)
+        name = metric_of(name) if name in getattr(self.settings, "info_keys", ()) else name
+        others = {name: found[name]} if name != RETURN and math.isfinite(found.get(name, math.nan)) else {}
+        if name != RETURN and not others:
+            warnings.warn(
+                f"best_metric is {name}, which no evaluated episode has, so the return decides.", stacklevel=2
+            )
+
+        def rank(best: State) -> tuple[float, float]:
+            score = best["return"] if name == RETURN else best.get("others", {}).get(name)
+            return -math.inf if score is None else sign * score, best["return"]
+
+        # A tie goes to the higher return, and then to the policy that has trained for longer.
+        this = {"step": self.loop.steps, "return": found[RETURN], **({"others": others} if others else {})}
+        if self.best is None or rank(this) >= rank(self.best):
+            self.best = this
+        return {f"eval_{name}": value for name, value in found.items()}
 
     def _log(self, metrics: dict[str, float]) -> dict[str, float]:
         row = {"step": self.loop.steps, "seconds": round(self.train_seconds, 3), "episodes": self.episodes}
-        if self._unlogged:
-            row["return"] = statistics.fmean(self._unlogged)
-            self._unlogged = []
+        metrics, self._unlogged = means(self._unlogged, self._has_success) | metrics, []
         row.update({name: value for name, value in metrics.items() if math.isfinite(value)})  # JSON has no NaN.
         self.folder.log(row)
         if self._board is not None:

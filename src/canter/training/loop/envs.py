@@ -9,22 +9,24 @@ from functools import partial
 
 import torch
 
-from canter.data.columns import SCORE, Row
+from canter.data.columns import Row
 from canter.data.files import State
-from canter.data.keys import Leaves, under
+from canter.data.keys import Leaves
 from canter.envs import EnvBase, SerialEnv
-from canter.envs.seeding import derive_seeds
+from canter.envs.seeding import derive_seeds, keeping_generators
 from canter.errors import InputError
 from canter.training.agents.policy import Policy
-from canter.training.agents.task import DONE, REWARD, Task
+from canter.training.agents.task import DONE, Task
 from canter.training.loop.base import ALONE
 from canter.training.loop.checks import StepCheck, check_one_reward
-from canter.training.loop.evaluation import EpisodeTracker, play
+from canter.training.loop.episodes import Episode, EpisodeTracker
+from canter.training.loop.evaluation import play
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import OnPolicySettings
-from canter.training.sources.envs import EnvSource, gives_one_env, make_batch, repeatable
+from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, repeatable
 from canter.training.sources.pool import Pool
+from canter.training.sources.recipe import Recipe
 from canter.training.sources.survey import say_text_is_left_out, with_images
 
 _EVAL_ENVS = 20
@@ -32,11 +34,11 @@ _EVAL_ENVS = 20
 
 @dataclass
 class Experience:
-    """What a round of collecting gave. `batches` and `returns` are by the names of the groups."""
+    """What a round of collecting gave. `batches` and `episodes` are by the names of the groups."""
 
     steps: int
     batches: dict[str, Leaves]
-    returns: dict[str, list[float]]
+    episodes: dict[str, list[Episode]]
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -51,7 +53,8 @@ class Envs:
         self, source: EnvSource, settings: AgentSettings, count: int, stack: contextlib.ExitStack, task: Task | None
     ) -> None:
         self.source, self.settings = repeatable(source), settings
-        make = partial(make_batch, self.source, mask_apart=None if task is None else task.apart is not None)
+        self._recipe, apart = Recipe.of(settings), None if task is None else task.apart is not None
+        make = partial(make_batch, self.source, mask_apart=apart, recipe=self._recipe)
         self.pool = stack.enter_context(contextlib.closing(Pool(make, count, settings)))
         env, remote = self.pool.env, bool(settings.workers or settings.ray)
         check_one_reward(env)
@@ -65,6 +68,9 @@ class Envs:
         self.task, self.reward_key = task, env.reward_key
         self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)
         self.check = StepCheck(task, self.reward_key)
+        if settings.eval_env or settings.eval_env_kwargs:  # Before training, not after it.
+            with keeping_generators(), playing(*evaluated_in(self.source, settings), 1, task, {}):
+                pass
 
     def _check_count(self, count: int) -> None:
         settings, size, each = self.settings, self.pool.size, self.pool.env.batch_size.numel()
@@ -85,7 +91,7 @@ class Envs:
         """One env may serve a final evaluation too, if it is a batch or plays one episode. Anything else needs more."""
         settings, lone = self.settings, self.pool.size == 1
         needs_more = settings.workers > 1 or settings.eval_every or (lone and settings.eval_episodes > 1)
-        if needs_more and gives_one_env(self.source, self.pool.env):
+        if needs_more and gives_one_env(self.source, self.pool.env, self._recipe):
             raise InputError(
                 "The function returns the same env each time, and workers and evaluation need their own. "
                 "Each call must make a new one. To train on copies, pass the env itself."
@@ -99,25 +105,32 @@ class Envs:
 
     def _seed(self, steps: int) -> None:
         self.pool.seed(derive_seeds(self.settings.seed, 1, steps)[0])
-        self._episodes = EpisodeTracker()
+        self._episodes = EpisodeTracker(self.pool.env, self.settings.info_keys)
 
-    def next_batch(self, steps: int) -> tuple[Row, list[float]]:
-        """The batch that follows `steps` steps, [envs, time, ...], and the returns of the episodes that ended in it."""
+    def next_batch(self, steps: int) -> tuple[Row, list[Episode]]:
+        """The batch that follows `steps` steps, [envs, time, ...], and the episodes that ended in it."""
         self.pool.collector.update_policy_weights_()
         columns = self.pool.collector.next_columns()
-        returns = self.account_for(columns, steps + columns[DONE].size)
-        return {key: columns[at] for key, at in (self._keys | self._policy.stored).items()}, returns
+        episodes = self.account_for(columns, steps + columns[DONE].size)
+        return {key: columns[at] for key, at in (self._keys | self._policy.stored).items()}, episodes
 
-    def account_for(self, columns: Row, steps: int) -> list[float]:
+    def account_for(self, columns: Row, steps: int) -> list[Episode]:
         self.check(columns, steps)
-        return self._episodes.finished(columns[self._keys[REWARD]], columns[DONE], columns.get(under("next", SCORE)))
+        return self._episodes.finished(columns)
 
     def collect(self, steps: int) -> Experience:
-        batch, returns = self.next_batch(steps)
-        return Experience(batch[DONE].size, {ALONE: on_device(batch, self._policy.device)}, {ALONE: returns})
+        batch, episodes = self.next_batch(steps)
+        return Experience(batch[DONE].size, {ALONE: on_device(batch, self._policy.device)}, {ALONE: episodes})
 
-    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[float]:
-        return play_anew(self.source, self.settings, policies[ALONE], self.pool.state_dict(), episodes, seed)
+    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
+        source, settings = evaluated_in(self.source, self.settings)
+        return play_anew(source, settings, policies[ALONE], self.pool.state_dict(), episodes, seed)
+
+    def take_over(self, learnt: State) -> bool:
+        """Start from what another run's envs had learnt. Returns whether these learn anything."""
+        if learns := any(self.pool.state_dict().values()):
+            _restore(self.pool, learnt)
+        return learns
 
     def state_dict(self) -> State:
         return {"task": self.task.state(), "env": self.pool.state_dict()}
@@ -135,9 +148,9 @@ def _restore(envs: Pool | EnvBase, learnt: State) -> None:
 
 
 @contextlib.contextmanager
-def playing(source: EnvSource, count: int, task: Task, learnt: State) -> Iterator[EnvBase]:
+def playing(source: EnvSource, settings: AgentSettings, count: int, task: Task, learnt: State) -> Iterator[EnvBase]:
     """New envs for a trained policy, checked against its task. `learnt` is the training envs' state dict."""
-    with contextlib.closing(make_batch(source, count, task.apart is not None)) as env:
+    with contextlib.closing(make_batch(source, count, task.apart is not None, recipe=Recipe.of(settings))) as env:
         task.check_same(Task.of(env))
         if any(learnt.values()):
             _restore(env, learnt)
@@ -146,8 +159,8 @@ def playing(source: EnvSource, count: int, task: Task, learnt: State) -> Iterato
 
 def play_anew(
     source: EnvSource, settings: AgentSettings, policy: Policy, learnt: State, episodes: int, seed: int
-) -> list[float]:
+) -> list[Episode]:
     # No more envs than training had, so that each can take over one's normaliser.
     count = min(episodes, _EVAL_ENVS, len(learnt) if any(learnt.values()) else _EVAL_ENVS)
-    with playing(source, count, policy.task, learnt) as env:
-        return play(env, policy, episodes, seed, settings.eval_max_steps)
+    with playing(source, settings, count, policy.task, learnt) as env:
+        return play(env, policy, episodes, seed, settings.eval_max_steps, settings.info_keys)

@@ -1,6 +1,6 @@
-"""Episode returns: in batches as they are collected, and in evaluation."""
+"""Playing a deterministic policy for a number of episodes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,44 +9,29 @@ from torch import Tensor
 
 from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
 from canter.data.columns import SCORE, Row, to_leaf
-from canter.data.keys import Key, Leaves, under
+from canter.data.keys import Key, Leaves, inside, under
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
+from canter.envs.libs.infos import INFO
 from canter.envs.rollout import Rollout
 from canter.errors import DivergedError
+from canter.training.loop.episodes import LENGTH, RETURN, Episode, has_no_info, told_at
 
 Actor = Callable[[TensorDictBase], TensorDictBase]
 _EVAL_CHUNK = 25
 
 
-class EpisodeTracker:
-    """Adds up each env's rewards across batches."""
-
-    def __init__(self) -> None:
-        self._returns = np.zeros(1)
-
-    def finished(self, reward: np.ndarray, done: np.ndarray, scores: np.ndarray | None = None) -> list[float]:
-        """The returns of the episodes that end in a batch, or their `scores` if any. Inputs are [envs, time, 1]."""
-        if scores is not None:
-            return scores[done].tolist()
-        reward, done = reward.reshape(len(reward), -1), done.reshape(len(done), -1)
-        totals = reward.cumsum(1, dtype=np.float64) + self._returns
-        returns, spent = [], np.zeros(len(totals))
-        for env, step in zip(*done.nonzero(), strict=True):
-            returns.append(float(totals[env, step] - spent[env]))
-            spent[env] = totals[env, step]
-        self._returns = (totals[:, -1] - spent)[:, None]
-        return returns
-
-
-def play(env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int) -> list[float]:
-    """The returns of the deterministic policy, on an env with one batch dimension.
+def play(
+    env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int, info_keys: Sequence[str] = ()
+) -> list[Episode]:
+    """Episodes of the deterministic policy, on an env with one batch dimension.
 
     Each row plays a fixed share of the episodes: taking the first to finish would favour short ones.
     """
     rows = env.batch_size[0]
     left = np.array([len(range(row, episodes, rows)) for row in range(rows)])
     totals, lengths = np.zeros(rows), np.zeros(rows, int)
-    returns: list[float] = []
+    played: list[Episode] = []
+    own = has_no_info(env)
 
     def tally(row: Row, following: Row) -> bool:
         totals[:] += following[reward_key].reshape(rows, -1).mean(1)
@@ -55,20 +40,22 @@ def play(env: EnvBase, policy: Actor, episodes: int, seed: int, max_steps: int) 
         lengths[:] += 1
         ended = following["done"].reshape(rows) | (lengths >= max_steps)
         if np.count_nonzero(ended):
-            returns.extend(totals[ended & (left > 0)].tolist())
+            for at in np.flatnonzero(ended & (left > 0)).tolist():
+                played.append({RETURN: totals[at].item(), LENGTH: lengths[at].item()})
+                played[-1] |= told_at(following, (at,), info_keys, own)
             left[ended] -= 1
             totals[ended] = lengths[ended] = 0
             loop.restart(ended)
-        return len(returns) == episodes
+        return len(played) == episodes
 
     with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
         torch.default_generator.manual_seed(seed)
         env.eval()._set_seed(seed)
         loop, reward_key = Rollout(env, policy), env.reward_key
         watched = [*env.observation_keys, *env.action_keys, under("next", reward_key)]
-        while len(returns) < episodes:
+        while len(played) < episodes:
             _check_finite(loop.run(64, stop=tally), watched)
-    return returns
+    return played
 
 
 def _check_finite(columns: Row, keys: Iterable[Key]) -> None:
@@ -84,25 +71,27 @@ def reward_of(transitions: Leaves) -> Tensor:
     return transitions["next", "reward"] + transitions.get(("next", "group_reward"), 0)
 
 
-def episodes_in(transitions: Leaves) -> Iterator[tuple[int, list[float], bool]]:
-    """Each episode's number, its rewards among these transitions, and whether it ends."""
+def episodes_in(transitions: Leaves) -> Iterator[tuple[int, list[float], Episode | None]]:
+    """Each episode's number, its rewards among these transitions, and if it ends what its env said then."""
     numbers, lengths = transitions[TRAJ_IDS].unique_consecutive(return_counts=True)
     rewards, ends = reward_of(transitions)[:, 0].tolist(), lengths.cumsum(0)
     done = transitions["next", "done"][ends - 1, 0]
+    noted = {key: x.numpy(force=True) for key, x in inside(transitions, "next").items() if key[:2] == INFO}
     for number, length, end, ended in zip(*(x.tolist() for x in (numbers, lengths, ends, done)), strict=True):
-        yield number, rewards[end - length : end], ended
+        told = told_at(noted, (end - 1,), [key[-1] for key in noted], False) if ended else None
+        yield number, rewards[end - length : end], told
 
 
 def play_groups(
     env: EnvBase, policy: Actor, groups: list[str], episodes: int, seed: int, max_steps: int
-) -> list[float]:
-    """Single agents' returns under the deterministic policy, as many from each group.
+) -> list[Episode]:
+    """Single agents' episodes under the deterministic policy, as many from each group.
 
     They are those of the first episodes to start: the first to finish would be the short ones.
     """
     shares = {name: len(range(index, episodes, len(groups))) for index, name in enumerate(groups)}
     rewards: dict[tuple[str, int], list[float]] = {}
-    finished: set[tuple[str, int]] = set()
+    finished: dict[tuple[str, int], Episode] = {}
     pairing, idle = AgentTransitions(), 0
     with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
         torch.default_generator.manual_seed(seed)
@@ -110,14 +99,15 @@ def play_groups(
         # An agent may never be heard of again, and a group may never start enough episodes.
         while len(finished) < episodes and idle < max_steps:
             columns = loop.run(_EVAL_CHUNK)
-            _check_finite(columns, [key for key in columns if key[0] == "next"])
+            _check_finite(columns, [key for key in columns if key[0] == "next" and INFO[0] not in key])
             values = {key: to_leaf(column) for key, column in columns.items()}
             idle += _EVAL_CHUNK
             for name, transitions in pairing.pair(values, groups, (*env.batch_size, _EVAL_CHUNK)).items():
-                for number, earned, ended in episodes_in(transitions):
+                for number, earned, told in episodes_in(transitions):
                     if number < shares[name] and (name, number) not in finished:
                         so_far, idle = rewards.setdefault((name, number), []), 0
                         so_far += earned
-                        if ended or len(so_far) >= max_steps:
-                            finished.add((name, number))
-    return [sum(earned[:max_steps]) for earned in rewards.values()]
+                        if told is not None or len(so_far) >= max_steps:
+                            finished[name, number] = told if told and len(so_far) <= max_steps else {}
+    kept = {which: earned[:max_steps] for which, earned in rewards.items()}
+    return [{RETURN: sum(earned), LENGTH: len(earned), **finished.get(which, {})} for which, earned in kept.items()]

@@ -12,7 +12,8 @@ from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
 from canter.data.files import State
 from canter.data.keys import Key, Leaves, inside, under
 from canter.envs import EnvBase, UnityMLAgentsEnv
-from canter.envs.seeding import derive_seeds
+from canter.envs.libs.infos import INFO
+from canter.envs.seeding import derive_seeds, keeping_generators
 from canter.errors import InputError
 from canter.training.agents.groups import for_groups
 from canter.training.agents.networks import TEAM
@@ -20,10 +21,11 @@ from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD, Task
 from canter.training.loop.base import check_finite
 from canter.training.loop.envs import Experience, on_device
+from canter.training.loop.episodes import LENGTH, RETURN, Episode
 from canter.training.loop.evaluation import episodes_in, play_groups, reward_of
-from canter.training.settings.base import changed
+from canter.training.settings.base import changed, portable
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
-from canter.training.sources.envs import EnvSource, repeatable
+from canter.training.sources.envs import EnvSource, evaluated_in, repeatable
 from canter.training.sources.pool import Pool
 from canter.training.sources.scenes import EDITOR, make_scenes, member_of, tasks_in
 from canter.training.sources.survey import say_text_is_left_out, with_images
@@ -54,10 +56,13 @@ class Groups:
             source == EDITOR or (isinstance(settings, UnitySettings) and settings.port)
         ):
             raise InputError("Each worker starts Unity players of its own, so it takes neither the Editor nor a port.")
-        make = partial(make_scenes, self.source, settings, seed=settings.seed)
+        make = partial(make_scenes, self.source, portable(settings), seed=settings.seed)
         self.pool = stack.enter_context(contextlib.closing(Pool(make, settings.num_envs, settings)))
         self.tasks = tasks or tasks_in(self.pool.env)
         _check_fit(self.tasks, self.pool.env)
+        if settings.eval_env and not isinstance(settings, UnitySettings):  # Before training, not after it.
+            with keeping_generators(), contextlib.closing(make_scenes(*evaluated_in(source, settings), 1, 0)) as other:
+                _check_fit(self.tasks, other)
         if not tasks and not isinstance(settings, UnitySettings):  # Unity's bytes are a camera's.
             say_text_is_left_out(self.pool.env)
             remote = settings.workers or settings.ray
@@ -73,7 +78,7 @@ class Groups:
             if settings.central_critic
         }
         self._pairing = AgentTransitions()
-        self._earned: dict[tuple[str, int], float] = {}
+        self._under_way: dict[tuple[str, int], Episode] = {}
 
     def team_width(self, policies: Mapping[str, Policy]) -> int:
         """How many features of its team each agent's critic sees."""
@@ -97,7 +102,10 @@ class Groups:
             check_finite(collector.current_row if isinstance(collector, Collector) else {}, steps)
             raise
         decisions = max(1, sum(int(columns[name, "mask"].sum()) for name in self.tasks))
-        check_finite({key: column for key, column in columns.items() if key[0] == "next"}, steps + decisions)
+        check_finite(
+            {key: column for key, column in columns.items() if key[0] == "next" and INFO[0] not in key},
+            steps + decisions,
+        )
         values = on_device({key: column for key, column in columns.items() if not column.dtype.hasobject}, self._device)
         for place in [(), ("next",)] if self._seats else ():
             self._add_teams(values, place)
@@ -140,25 +148,27 @@ class Groups:
         }
         return {key: column[None] for key, column in batch.items()}
 
-    def _finished(self, name: str, transitions: Leaves) -> list[float]:
-        """The returns of the episodes that end among the transitions."""
-        returns = []
-        for number, rewards, ended in episodes_in(transitions):
-            self._earned[name, number] = self._earned.get((name, number), 0.0) + sum(rewards)
-            if ended:
-                returns.append(self._earned.pop((name, number)))
-        return returns
+    def _finished(self, name: str, transitions: Leaves) -> list[Episode]:
+        """The episodes that end among the transitions."""
+        episodes = []
+        for number, rewards, told in episodes_in(transitions):
+            episode = self._under_way.setdefault((name, number), {RETURN: 0.0, LENGTH: 0})
+            episode[RETURN] += sum(rewards)
+            episode[LENGTH] += len(rewards)
+            if told is not None:
+                episodes.append(self._under_way.pop((name, number)) | told)
+        return episodes
 
-    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[float]:
-        settings, collector = self.settings, self.pool.collector
-        if self.source == EDITOR and isinstance(collector, Collector):
+    def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
+        (source, settings), collector = evaluated_in(self.source, self.settings), self.pool.collector
+        if source == self.source == EDITOR and isinstance(collector, Collector):
             collector.reset()  # There is only one Editor, so training starts new episodes afterwards.
             return play_groups(
                 self.pool.env, for_groups(policies), list(policies), episodes, seed, settings.eval_max_steps
             )
         if isinstance(settings, UnitySettings):  # On free ports, since training's players keep theirs.
             settings = changed(settings, {"port": 0})
-        return play_scenes(self.source, settings, policies, episodes, seed)
+        return play_scenes(source, settings, policies, episodes, seed)
 
     def state_dict(self) -> State:
         groups = {name: {"task": task.state()} for name, task in self.tasks.items()}
@@ -171,7 +181,7 @@ class Groups:
 
 def play_scenes(
     source: EnvSource, settings: GroupPPOSettings, policies: Mapping[str, Policy], episodes: int, seed: int
-) -> list[float]:
+) -> list[Episode]:
     count = 1 if isinstance(settings, UnitySettings) else min(settings.num_envs, episodes)
     with contextlib.closing(make_scenes(source, settings, count, seed)) as env:
         _check_fit({name: policy.task for name, policy in policies.items()}, env)

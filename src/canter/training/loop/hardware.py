@@ -32,7 +32,11 @@ def work_of(settings: AgentSettings, agents: Agents, envs: int) -> float:
     """Of one network's pass over a gradient step's batch, for the group that has the most."""
     steps = envs * vars(settings).get("rollout_steps", 0)
     return max(
-        (sizes.weights(settings.hidden) + _CONVOLUTION * sizes.convolution_work) * batch_rows(settings, steps * count)
+        (
+            max(map(sizes.weights, (settings.actor_widths, settings.critic_widths)))
+            + _CONVOLUTION * sizes.convolution_work
+        )
+        * batch_rows(settings, steps * count)
         for sizes, count in agents
     )
 

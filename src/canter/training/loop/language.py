@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError
+from tensordict import TensorDictBase
 from torch.utils.data import DataLoader
 
 from canter.data.files import State, publish
@@ -19,7 +20,9 @@ from canter.training.agents.weights import Weights
 from canter.training.algorithms.grpo import GRPO, precision
 from canter.training.algorithms.learner import has_stepped
 from canter.training.loop.base import Loop, Report, check_finite
+from canter.training.loop.episodes import LENGTH, RETURN, Episode
 from canter.training.loop.hardware import choose_device
+from canter.training.settings.base import Settings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.sources.budget import check, model_needs
 from canter.training.sources.prompts import Prompts
@@ -45,8 +48,13 @@ class LanguageLoop(Loop):
         self.learner = kind(self.policy, settings)
         self._place: State | None = None  # In the prompts, before a step that has not ended.
 
+    def change(self, settings: Settings) -> None:
+        assert isinstance(settings, GRPOSettings)
+        self.settings = self.learner.settings = settings
+
     def iterate(self) -> Report:
         settings, self._place = self.settings, self.env.state_dict()
+        self.learner.anneal(self.remaining)
         with self.timing("generate"), precision(self.policy, settings), set_exploration_type(ExplorationType.RANDOM):
             batch = self.learner.loss.prepare(self.env.rollout(1, self.policy)[:, 0])
         check_finite({"reward": batch["next", "reward"]}, self.steps)
@@ -57,7 +65,7 @@ class LanguageLoop(Loop):
             "uniform_groups": 1 - informative.float().mean().item(),
         }
         # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
-        needed = informative | bool(settings.kl_coeff or settings.entropy_coeff)
+        needed = informative | bool(settings.kl_coeff or self.learner.loss.entropy_bonus)
         rows = needed.repeat_interleave(settings.group_size).nonzero()[:, 0].tolist()
         self.is_whole = False
         with self.timing("update"):
@@ -66,9 +74,9 @@ class LanguageLoop(Loop):
                 metrics.update(terms)
         self.steps += 1
         self.is_whole, self._place = True, None
-        return Report(metrics, batch["next", "reward"].flatten().tolist())
+        return Report(metrics, _replies(batch))
 
-    def evaluate(self, episodes: int, seed: int) -> list[float]:
+    def evaluate(self, episodes: int, seed: int) -> list[Episode]:
         return _reply_greedily(self.eval_prompts, episodes, seed)
 
     def state_dict(self) -> State:
@@ -77,7 +85,7 @@ class LanguageLoop(Loop):
             "prompts_crc32": self.prompts.digest,
             "env": self._place or self.env.state_dict(),
         }
-        return place | self.learner.state_dict(trained=self.steps > 0)
+        return place | self.learner.state_dict(trained=self.steps > 0 or bool(self.settings.init))
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
         if state["prompts_crc32"] != self.prompts.digest:
@@ -107,22 +115,26 @@ def _model_name(source: object) -> str:
     return os.fspath(source)
 
 
-def _reply_greedily(prompts: Prompts, episodes: int, seed: int) -> list[float]:
+def _reply_greedily(prompts: Prompts, episodes: int, seed: int) -> list[Episode]:
     """The rewards for a seeded choice of the prompts, each once."""
     chosen = [prompts[i] for i in np.random.default_rng(seed).permutation(len(prompts))[:episodes]]
-    size, returns = prompts.settings.prompts_per_step * prompts.settings.group_size, []
+    size, replies = prompts.settings.prompts_per_step * prompts.settings.group_size, []
     with set_exploration_type(ExplorationType.DETERMINISTIC), precision(prompts.policy, prompts.settings):
         for start in range(0, len(chosen), size):
             part = chosen[start : start + size]
-            returns += (
-                prompts.env(iter(part), len(part)).rollout(1, prompts.policy)["next", "reward"].flatten().tolist()
-            )
-    return returns
+            replies += _replies(prompts.env(iter(part), len(part)).rollout(1, prompts.policy)[:, 0])
+    return replies
+
+
+def _replies(batch: TensorDictBase) -> list[Episode]:
+    """Each is an episode, whose steps are its tokens."""
+    pairs = zip(batch["next", "reward"].flatten().tolist(), batch["tokens", "response"], strict=True)
+    return [{RETURN: reward, LENGTH: len(tokens)} for reward, tokens in pairs]
 
 
 def evaluate_model(
     kind: type[GRPO], source: object, settings: GRPOSettings, weights: Weights | None, episodes: int, seed: int
-) -> list[float]:
+) -> list[Episode]:
     prompts = Prompts(settings.eval_prompts or settings.prompts, settings)
     policy = kind.load_policy(_model_name(source), settings, weights)
     try:

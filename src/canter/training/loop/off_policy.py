@@ -15,6 +15,7 @@ from canter.training.agents.task import DONE
 from canter.training.algorithms.learner import StepLearner
 from canter.training.loop.base import ALONE, LOG_ROWS, REPLAY, ROWS, Loop, Report
 from canter.training.loop.envs import Envs, on_device
+from canter.training.loop.episodes import Episode
 from canter.training.loop.updates import Updates
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import OffPolicySettings
@@ -29,13 +30,14 @@ class OffPolicyLoop(Loop):
     def __init__(self, envs: Envs, learner: StepLearner[AgentSettings], settings: OffPolicySettings) -> None:
         super().__init__(settings, learner.device)
         self.envs, self.learner, policy = envs, learner, learner.policy
-        self.policies, self.pool = {ALONE: policy}, envs.pool
+        self.policies, self.learners, self.stage, self.pool = {ALONE: policy}, {ALONE: learner}, envs, envs.pool
         self.replay = OnlineReplay(envs.task, envs.reward_key, settings, self.device)
         self.updates = Updates(learner, self.replay)
         self._observe = learner.captured(policy.observe, on_gpu=False)
         seen = zip(envs.task.observation_keys, envs.task.observation_specs, strict=True)
         self._observed = dict(seen) if policy.encoder.normalize else {}
-        envs.start(self.policies, settings.rollout_steps, settings.warmup_steps)
+        # A policy that has been trained already fills the buffer better than random actions would.
+        envs.start(self.policies, settings.rollout_steps, 0 if settings.init else settings.warmup_steps)
 
     def iterate(self) -> Report:
         updates, collector = self.updates.count, self.envs.pool.collector
@@ -44,16 +46,16 @@ class OffPolicyLoop(Loop):
             and self.steps >= self.settings.warmup_steps
             and isinstance(collector, Collector)
         ):
-            returns = self._step_by_step(collector)
+            episodes = self._step_by_step(collector)
         else:
             with self.timing("collect"):
-                batch, returns = self.envs.next_batch(self.steps)
+                batch, episodes = self.envs.next_batch(self.steps)
             self.is_whole = False
             with self.timing("replay"):
                 self.replay.store(batch)
             self._learn(batch[DONE].size, {key: batch[key] for key in self._observed})
         self.is_whole = False  # Until the losses are seen to be finite.
-        report = Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, returns)
+        report = Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, episodes)
         self.is_whole = True
         return report
 
@@ -73,7 +75,7 @@ class OffPolicyLoop(Loop):
                 )
         self.seconds["update"] += time.perf_counter() - start
 
-    def _step_by_step(self, collector: Collector) -> list[float]:
+    def _step_by_step(self, collector: Collector) -> list[Episode]:
         """Several rounds of one step each, learning inside the rollout loop.
 
         A round's bookkeeping would cost more than its update, so they share that. They stop where anything else is due.
@@ -92,11 +94,11 @@ class OffPolicyLoop(Loop):
             self.is_whole = True
 
         with self.timing("collect"):
-            returns = self.envs.account_for(collector.step_by_step(rounds, learn_from), self.steps)
+            episodes = self.envs.account_for(collector.step_by_step(rounds, learn_from), self.steps)
         self.seconds["collect"] -= self.seconds["update"] - learning
-        return returns
+        return episodes
 
-    def evaluate(self, episodes: int, seed: int) -> list[float]:
+    def evaluate(self, episodes: int, seed: int) -> list[Episode]:
         return self.envs.evaluate(self.policies, episodes, seed)
 
     def why_untrained(self) -> str:

@@ -7,6 +7,7 @@ from canter.data.keys import Leaves
 from canter.errors import InputError
 from canter.training.algorithms.learner import StepLearner
 from canter.training.loop.base import ALONE, Loop, Report, Stage, check_finite
+from canter.training.loop.episodes import Episode
 from canter.training.loop.updates import Updates
 from canter.training.settings.base import AgentSettings, DatasetSettings
 from canter.training.sources.datasets import fingerprint
@@ -14,13 +15,14 @@ from canter.training.sources.datasets import fingerprint
 
 class OfflineLoop(Loop):
     settings: DatasetSettings
+    stage: Stage
 
     def __init__(
         self, stage: Stage, learner: StepLearner[AgentSettings], dataset: Leaves, settings: DatasetSettings
     ) -> None:
         super().__init__(settings, learner.device)
         self.stage, self.learner, self._fingerprint = stage, learner, fingerprint(dataset)
-        self.policies = {ALONE: learner.policy}
+        self.policies, self.learners = {ALONE: learner.policy}, {ALONE: learner}
         self.updates = Updates(learner, learner.study(dataset))
 
     def iterate(self) -> Report:
@@ -35,7 +37,7 @@ class OfflineLoop(Loop):
         self.is_whole = True
         return Report(metrics | reviewed)
 
-    def evaluate(self, episodes: int, seed: int) -> list[float]:
+    def evaluate(self, episodes: int, seed: int) -> list[Episode]:
         return self.stage.evaluate(self.policies, episodes, seed)
 
     def state_dict(self) -> State:

@@ -1,6 +1,5 @@
 """The on-policy loop: collect a batch, hand each group's to its learner, and throw it away."""
 
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,18 +8,20 @@ from canter.training.algorithms.learner import has_stepped
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
 from canter.training.loop.base import ALONE, Loop, Report, check_finite
 from canter.training.loop.envs import Envs
+from canter.training.loop.episodes import Episode, means
 from canter.training.loop.groups import Groups
 from canter.training.settings.on_policy import OnPolicySettings
 
 
 class OnPolicyLoop(Loop):
     settings: OnPolicySettings
+    learners: Mapping[str, OnPolicyLearner[OnPolicySettings]]
 
     def __init__(
         self, envs: Envs | Groups, learners: Mapping[str, OnPolicyLearner[OnPolicySettings]], settings: OnPolicySettings
     ) -> None:
         super().__init__(settings, next(iter(learners.values())).device)
-        self.envs, self.learners, self.pool = envs, learners, envs.pool
+        self.envs, self.stage, self.learners, self.pool = envs, envs, learners, envs.pool
         self.policies = {name: learner.policy for name, learner in learners.items()}
         envs.start(self.policies, settings.rollout_steps)
 
@@ -32,17 +33,16 @@ class OnPolicyLoop(Loop):
         self.steps += experience.steps
         report = Report(experience.metrics)
         for name, batch in experience.batches.items():
-            learner, returns = self.learners[name], experience.returns[name]
+            learner, episodes = self.learners[name], experience.episodes[name]
             with self.timing("update"):
-                if self.settings.anneal:
-                    learner.anneal(remaining)
+                learner.anneal(remaining)
                 metrics = learner.update(batch)
             check_finite({key: x for key, x in metrics.items() if key.startswith(("loss_", "grad_"))}, self.steps)
             if len(self.learners) > 1:
-                metrics.update({"return": statistics.fmean(returns)} if returns else {})
+                metrics.update(means(episodes))
                 metrics = {f"{name}/{metric}": value for metric, value in metrics.items()}
             report.metrics.update(metrics)
-            report.returns += returns
+            report.episodes += episodes
         self.is_whole = True
         return report
 
@@ -51,7 +51,7 @@ class OnPolicyLoop(Loop):
             return ""
         return "no agent has completed a step to learn from"
 
-    def evaluate(self, episodes: int, seed: int) -> list[float]:
+    def evaluate(self, episodes: int, seed: int) -> list[Episode]:
         return self.envs.evaluate(self.policies, episodes, seed)
 
     def state_dict(self) -> State:

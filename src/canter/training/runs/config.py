@@ -14,8 +14,10 @@ import tomli_w
 
 from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import asks_for_groups, find_algorithm
-from canter.training.settings.base import Algorithm, Settings, canonical, changed
+from canter.training.settings.base import Algorithm, Settings, canonical, changed, code_in, read_from, recorded
+from canter.training.settings.code import Code, flag_of
 from canter.training.settings.multi_agent import ZOO
+from canter.training.settings.schedules import named_schedule
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,6 +27,11 @@ else:
 FORMAT = 1
 PRESETS = ("default", "zoo")
 _HEADER = ("format", "algorithm", "env")
+# From the run that another starts from.
+_INHERITED = (
+    *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
+    *("frame_stack", "lora", "lora_rank"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class Config:
             "format": FORMAT,
             "algorithm": self.algorithm,
             "env": self.env,
-            **dataclasses.asdict(self.settings),
+            **{name: value for name, value in recorded(self.settings).items() if value is not None},
         }
         return tomli_w.dumps(entries)
 
@@ -109,12 +116,30 @@ def make_config(
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
     settings = changed(settings, overrides)
-    settings.check()
     for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
     # A run's own config.toml names every setting, so of a file's only those that change anything count.
     given = {name for name, value in vars(settings).items() if value != getattr(usual, name)}
     given.update(map(canonical, overrides))
+    (settings := _implied(settings, given)).check()
     return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None, frozenset(given))
+
+
+def _implied(settings: Settings, given: set[str]) -> Settings:
+    """What follows from `init` and `encoder`, for the settings that are not `given`."""
+    own, implied = vars(settings), dict[str, object]()
+    if own.get("encoder"):  # It is told the space, and so should get values of that space.
+        implied["normalize_observations"] = False
+    if settings.init:
+        if not (path := Path(settings.init, "config.toml")).is_file():
+            raise InputError(f"init must name a run folder, and {settings.init} has no config.toml.")
+        theirs = vars(read_config(path).settings)
+        implied |= {name: theirs[name] for name in _INHERITED if name in own and name in theirs}
+        if "hidden" in given:
+            implied = {name: value for name, value in implied.items() if not name.endswith("_hidden")}
+        if "init_skip" in own:
+            skipped = [part for name, part in (("log_std_init", "log_std"), ("alpha", "log_alpha")) if name in given]
+            settings = changed(settings, {"init_skip": [*dict.fromkeys([*own["init_skip"], *skipped])]})
+    return changed(settings, {name: value for name, value in implied.items() if name not in given})
 
 
 def _may_be_pettingzoo(env: str) -> bool:
@@ -137,12 +162,24 @@ def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
 
 def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, object]) -> None:
     """Nor does a file choose code to import, or a cluster to join, which answers with pickles."""
+    chosen = {name: code for name, codes in code_in(settings).items() for code in codes if _imports(name, code)}
     for name, harmless in {"reward": ("",), "ray": ("", "local")}.items():
-        if (value := vars(settings).get(name, "")) not in harmless and name not in map(canonical, overrides):
+        chosen |= {name: value} if (value := vars(settings).get(name, "")) not in harmless else {}
+    for name, value in chosen.items():
+        if name not in map(canonical, overrides):
             raise InputError(
                 f"{file} sets {name} to {value!r}, and a file never chooses code to run or a cluster to join. "
-                f"Give --{name} yourself."
+                f"Give {flag_of(name)} yourself."
             )
+
+
+def _imports(setting: str, code: Code) -> bool:
+    """Rather than name a schedule, a registered env or one of Gymnasium's wrappers."""
+    if setting == "eval_env":
+        return code.startswith("<") or code.partition(":")[0] not in (code, "dmc", "compiled")
+    if setting == "wrappers":
+        return not code.startswith(("gymnasium.wrappers:", "gymnasium.wrappers."))
+    return setting in ("encoder", "hook") or named_schedule(str(code)) is None
 
 
 def _check_version(path: Path, version: int) -> None:
@@ -158,4 +195,5 @@ def read_config(path: Path) -> Config:
     _check_version(path, version)
     if isinstance(scale := entries.get("time_scale"), float):  # Runs could once ask for less, and Unity took it as 1.
         entries["time_scale"] = max(scale, 1.0)
-    return Config(algorithm, env, changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: "))
+    settings = changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: ")
+    return Config(algorithm, env, read_from(settings, path.parent))

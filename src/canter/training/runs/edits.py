@@ -8,21 +8,29 @@ from canter.data.files import State
 from canter.errors import InputError
 from canter.training.algorithms.registry import built_in_settings
 from canter.training.runs.config import Config
-from canter.training.settings.base import changed
+from canter.training.settings.base import changed, read_from, recorded
 
 _NETWORKS = {
     *("hidden", "activation", "normalize_observations", "noise_type", "critics", "fixed_alpha"),
     *("central_critic", "critic_agents", "lora", "lora_rank"),
+    *("actor_hidden", "critic_hidden", "layer_norm", "share_encoder", "frame_stack"),
 }
 _REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
-_FIRST_VALUES = {"log_std_init", "alpha", "noise", "priority_alpha"}  # Of things that the checkpoint now holds.
+_FIRST_VALUES = {
+    "log_std_init",
+    "alpha",
+    "noise",
+    "priority_alpha",
+    "init",
+    "init_best",
+}  # Of things that the checkpoint now holds.
 
 
 def _edits(config: Config, state: State, checkpoint: Path) -> dict[str, object]:
     """The checkpoint's value of each setting that has another now."""
     if state["algorithm"] != config.algorithm:
         raise InputError(f"{checkpoint} was trained by {state['algorithm']}, but config.toml names {config.algorithm}.")
-    now = vars(config.settings)
+    now = recorded(config.settings)
     return {name: value for name, value in state["settings"].items() if now.get(name, value) != value}
 
 
@@ -37,17 +45,21 @@ def _users_own(config: Config) -> set[str]:
 
 def as_trained(config: Config, state: State, checkpoint: Path) -> Config:
     """`config`, but with the checkpoint's own value of whatever decides how its policy acts."""
-    kept = _NETWORKS | _REPLIES | _users_own(config)
+    kept = _NETWORKS | _REPLIES | _users_own(config) | {"encoder"}
     edits = {name: then for name, then in _edits(config, state, checkpoint).items() if name in kept}
     for name, then in edits.items():
         told = _told(name, then, config, checkpoint)
         warnings.warn(f"{told} as config.toml has it. Its policy is as it was trained.", stacklevel=2)
-    return dataclasses.replace(config, settings=changed(config.settings, edits, f"{checkpoint}: "))
+    return dataclasses.replace(
+        config, settings=read_from(changed(config.settings, edits, f"{checkpoint}: "), checkpoint.parents[1])
+    )
 
 
 def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
     """Refuse a change under which what was saved would mean something else, and tell of one that comes too late."""
     fixed, saved = set(_NETWORKS), state["settings"]
+    if bool(saved.get("encoder")) != bool(vars(config.settings).get("encoder")):  # Its name may differ.
+        fixed.add("encoder")
     if "n_steps" in saved:  # They made the rows in the replay buffer.
         spans = [count > 1 for count in (saved["n_steps"], vars(config.settings)["n_steps"])]
         fixed |= {"clip_rewards", "buffer_size", *["gamma"] * spans[0], *["n_steps"] * (spans[0] != spans[1])}

@@ -1,6 +1,7 @@
 """The run folder: config.toml, metrics.jsonl, checkpoints/ and summary.json."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -19,6 +20,7 @@ from canter.training.loop.base import REPLAY, ROWS
 from canter.training.loop.finite import check_weights
 from canter.training.runs.config import Config, read_config
 from canter.training.runs.migrations import CHECKPOINT_FORMAT, migrate
+from canter.training.settings.base import Settings
 
 _KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
 _SPARE_BYTES = 1 << 20  # Of rows that the fallback may always keep for itself.
@@ -106,6 +108,9 @@ class RunFolder:
     @functools.cached_property
     def algorithm(self) -> str:
         return self.config().algorithm
+
+    def write_settings(self, settings: Settings) -> None:
+        self.write_config(dataclasses.replace(self.config(), settings=settings))
 
     def write_config(self, config: Config) -> None:
         write_text(self.path / "config.toml", config.as_toml())

@@ -14,6 +14,7 @@ from torch import Tensor
 from canter.data.files import State
 from canter.errors import InputError
 from canter.training.runs.config import Config
+from canter.training.settings.base import recorded
 
 Tensors = dict[str, Tensor]
 
@@ -163,7 +164,7 @@ def _adam(old: State, trained: list[Tensors]) -> State:
 def _record_settings(state: State, config: Config) -> State:
     """Format 2 to 3. Only config.toml knows what made such a checkpoint, which has no steps awaiting their returns."""
     trainer = {**state["trainer"], "pending": {}} if "collector" in state["trainer"] else state["trainer"]
-    return {**state, "algorithm": config.algorithm, "settings": dict(vars(config.settings)), "trainer": trainer}
+    return {**state, "algorithm": config.algorithm, "settings": recorded(config.settings), "trainer": trainer}
 
 
 _STEPS: dict[int, Callable[[State, Config], State]] = {1: _name_weights, 2: _record_settings}

@@ -24,7 +24,11 @@ _NEEDS = {
     "sampled_actions": "cql_weight",
     "critic_agents": "central_critic",
     "lora_rank": "lora",
-    "activation": "hidden",
+    "init_best": "init",
+    "init_skip": "init",
+    "best_metric": "eval_every",
+    "eval_env": "eval_episodes",
+    "eval_env_kwargs": "eval_episodes",
 }
 
 
@@ -32,6 +36,14 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
     for name, needed in _NEEDS.items():
         if not getattr(settings, needed, True):
             yield name, f"without {needed}"
+    if isinstance(settings, AgentSettings) and not (settings.actor_widths or settings.critic_widths):
+        yield from ((name, "without hidden layers") for name in ("activation", "layer_norm"))
+    if isinstance(settings, AgentSettings) and None not in (settings.actor_hidden, settings.critic_hidden):
+        yield "hidden", "beside actor_hidden and critic_hidden"
+    if isinstance(settings, BCSettings | DQNSettings):
+        yield from ((name, "without a critic") for name in ("critic_hidden", "share_encoder"))
+    if isinstance(settings, GroupPPOSettings) and settings.central_critic and settings.share_encoder:
+        yield "share_encoder", "on a central critic, which has its own"
     if isinstance(settings, AgentSettings) and not (settings.workers or settings.ray):
         yield "worker_timeout", "without workers"
     if isinstance(settings, GRPOSettings):
@@ -51,6 +63,8 @@ def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Ite
         yield "log_std_init", "without continuous actions"
     if getattr(settings, "normalize_observations", False) and not any(each.encoder.normalize for each in policies):
         yield "normalize_observations", "without real-valued observations"
+    if not any(policy.encoder.has_trunk for policy in policies):
+        yield "share_encoder", "without an encoder or images"
     single = isinstance(settings, PPOSettings) and not isinstance(settings, GroupPPOSettings)
     if single and vars(settings)["batch_size"] > (samples := envs * vars(settings)["rollout_steps"]):
         yield "batch_size", f"beyond the {samples} samples of a round, num_envs x rollout_steps"

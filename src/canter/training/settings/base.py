@@ -8,11 +8,18 @@ import pkgutil
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from canter.errors import InputError, suggest
+from canter.training.settings.code import Code
+from canter.training.settings.keywords import Keywords
+from canter.training.settings.schedules import FORMS, Scheduled, named_schedule
 
 SettingsT = TypeVar("SettingsT", bound="Settings")
+Widths = tuple[int, ...] | None
+ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "mish", "leaky_relu", "selu", "softplus", "sigmoid")
+OPTIONAL_PARTS = ("critics", "log_std", "log_alpha")
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -25,8 +32,12 @@ _TRUTH = {
 }
 
 
+class Source(Code):
+    """An env, by its name or as it was passed."""
+
+
 def setting(default: object, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
-    """A field of type bool, int, float, str or tuple[int, ...], with its `default` and a line of `help`.
+    """A field of type bool, int, float or str, or a tuple of one of those, with its `default` and a line of `help`.
 
     Numbers lie from `low` to `high`, and text is one of `choices` if there are any.
     """
@@ -46,6 +57,9 @@ class Settings:
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
     checkpoint_seconds: float = setting(60.0, "seconds between checkpoints")
     tensorboard: bool = setting(False, "also log to TensorBoard, in the run folder")
+    init: str = setting("", "a run whose weights to start from")
+    init_best: bool = setting(False, "take that run's best checkpoint, not its latest")
+    hook: Code = setting(Code(), "module:function, called with the training after each round")
 
     def check(self) -> None:
         """Raise an InputError if settings contradict each other."""
@@ -58,7 +72,21 @@ class AgentSettings(Settings):
     """What every run on an env has."""
 
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", low=1)
-    activation: str = setting("tanh", "between the layers", choices=("tanh", "relu"))
+    actor_hidden: Widths = setting(None, "those of the network that acts, in place of hidden", low=1)
+    critic_hidden: Widths = setting(None, "those of the critics, in place of hidden", low=1)
+    activation: str = setting("tanh", "between the layers", choices=ACTIVATIONS)
+    layer_norm: bool = setting(False, "normalise each hidden layer before its activation")
+    encoder: Code = setting(Code(), "module:function from the observation space to a network that gives features")
+    share_encoder: bool = setting(True, "give the actor and the critics one encoder, or the same convolutions")
+    init_skip: tuple[str, ...] = setting((), "parts not to take from init", choices=OPTIONAL_PARTS)
+    env_kwargs: Keywords = setting(Keywords(), "arguments for making the env, as in g=3.7")
+    wrappers: tuple[Code, ...] = setting((), "to put around the env, innermost first: ClipAction, module:name(x=1)")
+    max_episode_steps: int = setting(0, "steps after which an episode is truncated; 0 leaves the env's own limit")
+    frame_stack: int = setting(1, "latest observations that the policy sees together", low=1, high=1024)
+    eval_env: Source = setting(Source(), "another env to evaluate in")
+    eval_env_kwargs: Keywords = setting(Keywords(), "arguments for eval_env, or changes to env_kwargs for evaluation")
+    info_keys: tuple[str, ...] = setting((), "entries of the info whose means at the ends of episodes are logged")
+    best_metric: str = setting("return", "what makes an evaluation the best: NAME for the most, min:NAME for the least")
     normalize_observations: bool = setting(True, "standardise observations by their running statistics")
     gamma: float = setting(0.99, "discount", high=1)
     graphs: bool = setting(True, "replay each update and each choice of actions as a graph")
@@ -72,6 +100,28 @@ class AgentSettings(Settings):
         super().check()
         if self.restarts and not (self.workers or self.ray):
             raise InputError("restarts replaces workers, and there are none. Set workers or ray too.")
+        known = ("return", "episode_length", "success", *self.info_keys)
+        if (name := self.best_by[0]) not in known:
+            hint = suggest(name, known)
+            raise InputError(
+                f"best_metric is {name!r}, which evaluation does not report. {hint} Or add it to info_keys."
+            )
+
+    @property
+    def best_by(self) -> tuple[str, int]:
+        """The metric's name, and 1 if more of it is better, or else -1."""
+        name = self.best_metric.removeprefix("max:").removeprefix("min:")
+        return name if name in self.info_keys else name.removeprefix("eval_"), 1 - 2 * self.best_metric.startswith(
+            "min:"
+        )
+
+    @property
+    def actor_widths(self) -> tuple[int, ...]:
+        return self.hidden if self.actor_hidden is None else self.actor_hidden
+
+    @property
+    def critic_widths(self) -> tuple[int, ...]:
+        return self.hidden if self.critic_hidden is None else self.critic_hidden
 
 
 @dataclass(frozen=True)
@@ -138,22 +188,109 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
 
 def _parse(value: object, kind: object, rules: Mapping[str, Any]) -> Any:
     """Raises a ValueError whose message is what the value should have been."""
+    if kind == Widths:
+        return None if value is None else _parse(value, tuple[int, ...], rules)
     if typing.get_origin(kind) is tuple:
-        items = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
-        return tuple(_parse(item, int, rules) for item in (items if isinstance(items, list | tuple) else [items]))
+        return tuple(_parse(item, inner, rules) for inner in typing.get_args(kind)[:1] for item in _items(value, inner))
+    if kind is Keywords:
+        return Keywords.of(value)
+    if kind is Source:
+        return Source.of(value)
+    if kind is Code:
+        return _code(value)
+    if kind == Scheduled:
+        return _schedule(value, rules["low"], rules["high"])
     if kind is bool:
         if str(value).strip().lower() not in _TRUTH:
             raise ValueError("true or false")
         return _TRUTH[str(value).strip().lower()]
     if kind is str:
+        if isinstance(value, type) and value.__module__.startswith("torch.nn") and rules["choices"]:
+            value = value.__name__.replace("Leaky", "leaky_")  # An activation's class.
         # A torch.device is known by its name, without importing torch.
         if not isinstance(value, str | os.PathLike) and type(value).__name__ != "device":
             raise ValueError("text")
-        text = str(value).strip().lower() if rules["choices"] else str(value)
+        text = (
+            str(value).strip().lower()
+            if rules["choices"]
+            else os.fsdecode(value)
+            if isinstance(value, os.PathLike)
+            else str(value)
+        )
         if rules["choices"] and text not in rules["choices"]:
             raise ValueError(f"one of {', '.join(rules['choices'])}")
         return text
     return _number(value, kind, rules["low"], rules["high"])
+
+
+def _items(value: object, kind: object) -> Sequence[object]:
+    if isinstance(value, str) and kind is not Code:
+        return value.strip("[]() ").replace(",", " ").split()
+    if isinstance(value, list | tuple):
+        return [item for each in value for item in _items(each, kind)] if kind is not Code else value
+    return [] if kind is not int and value in (None, "") else [value]
+
+
+def _code(value: object) -> Code:
+    """Gymnasium's wrappers go by their bare names too, and any class by its dotted path."""
+    if hasattr(value, "state_dict") and not isinstance(value, type):
+        raise ValueError("what makes a module, such as its class")
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise ValueError("a class, a function or module:name")
+    if not isinstance(value, str) or isinstance(value, Code) or not value.strip() or value.startswith("<"):
+        return Code.of(value)
+    name, bracket, arguments = value.strip().partition("(")
+    module, _, last = name.rpartition(":" if ":" in name else ".")
+    if not (last.isidentifier() and (module or last[0].isupper())):
+        raise ValueError("a class, a function or module:name")
+    return Code(f"{module or 'gymnasium.wrappers'}:{last}{bracket}{arguments}")
+
+
+def _schedule(value: object, low: float, high: float) -> Scheduled:
+    if callable(value) or isinstance(value, Code):
+        return Code.of(value)
+    if not (isinstance(value, str) and any(mark in value for mark in (":", "lin_", "<"))):
+        return _number(value, float, low, high)
+    try:
+        named = named_schedule(value.strip())
+    except ValueError:
+        raise ValueError(f"a number, a function, or one of {FORMS}") from None
+    for end in named[1:] if named else ():
+        _number(end, float, low, high)
+    return Code.of(value)
+
+
+def recorded(settings: Settings) -> dict[str, object]:
+    """The values as plain data, which `changed` reads back. Code stands as its name."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Keywords):
+            return value.recorded()
+        return (
+            str(value) if isinstance(value, Code) else tuple(map(plain, value)) if isinstance(value, tuple) else value
+        )
+
+    return {name: plain(value) for name, value in vars(settings).items()}
+
+
+def code_in(settings: Settings) -> dict[str, tuple[Code, ...]]:
+    """For each setting that names code, what it names."""
+    found = {name: value if isinstance(value, tuple) else (value,) for name, value in vars(settings).items()}
+    return {name: codes for name, codes in found.items() if codes and isinstance(codes[0], Code) and codes[0]}
+
+
+def read_from(settings: SettingsT, run: Path) -> SettingsT:
+    """A copy whose code is not taken on trust, as its names came from that folder."""
+    marked = {name: tuple(code.read_from(run) for code in codes) for name, codes in code_in(settings).items()}
+    return changed(
+        settings, {name: x if isinstance(vars(settings)[name], tuple) else x[0] for name, x in marked.items()}
+    )
+
+
+def portable(settings: SettingsT) -> SettingsT:
+    """A copy for another process, without what only the training one calls."""
+    kept = ("encoder", "wrappers")
+    return changed(settings, {name: str(codes[0]) for name, codes in code_in(settings).items() if name not in kept})
 
 
 def _number(value: object, kind: object, low: float, high: float) -> float:

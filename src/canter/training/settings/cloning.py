@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from canter.training.settings.base import DatasetSettings, setting
 from canter.training.settings.multi_agent import UnitySettings
+from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class BCSettings(DatasetSettings):
     alignment: str = setting(
         "auto", "when a .demo's actions were taken, beside its observations", choices=("auto", "before", "after")
     )
-    lr: float = setting(1e-3, "Adam's learning rate")
+    lr: Scheduled = setting(1e-3, "Adam's learning rate, or its schedule")
     batch_size: int = setting(256, "samples in each gradient step", low=1)
     validation_fraction: float = setting(
         0.1, "share of the data held out; the weights that fit it best are kept. 0 keeps the last", high=0.9

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from canter.errors import InputError
 from canter.training.settings.base import Settings, setting
+from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,12 @@ class GRPOSettings(Settings):
     group_size: int = setting(8, "replies to each prompt", low=2)
     max_new_tokens: int = setting(256, "longest reply", low=1)
     temperature: float = setting(1.0, "of sampling and of scoring", low=0.01)
-    lr: float = setting(1e-5, "Adam's learning rate")
+    lr: Scheduled = setting(1e-5, "Adam's learning rate, or its schedule")
     max_grad_norm: float = setting(1.0, "longest gradient; 0 for no limit")
     epochs: int = setting(1, "gradient steps on each batch", low=1)
-    clip_epsilon: float = setting(0.2, "how far the probability ratio may move from 1", high=1)
+    clip_epsilon: Scheduled = setting(0.2, "how far the probability ratio may move from 1, or its schedule", high=1)
     kl_coeff: float = setting(0.0, "weight of the KL divergence from the model as it was")
-    entropy_coeff: float = setting(0.0, "weight of the entropy bonus")
+    entropy_coeff: Scheduled = setting(0.0, "weight of the entropy bonus, or its schedule")
     micro_batch_tokens: int = setting(4096, "tokens in one backward pass; fewer need less memory", low=1)
     lora: bool = setting(False, "train low-rank adapters on every linear layer, in place of all the weights")
     lora_rank: int = setting(16, "rank of the adapters", low=1)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, DatasetSettings, setting
+from canter.training.settings.base import ACTIVATIONS, AgentSettings, DatasetSettings, setting
+from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,10 @@ class ReplaySettings(AgentSettings):
 
     steps: int = setting(100_000, "env steps to train for", low=1)
     hidden: tuple[int, ...] = setting((256, 256), "widths of the hidden layers", low=1)
-    activation: str = setting("relu", "between the layers", choices=("tanh", "relu"))
+    activation: str = setting("relu", "between the layers", choices=ACTIVATIONS)
+    share_encoder: bool = setting(False, "let the actor read the critics' encoder or convolutions, which they train")
     batch_size: int = setting(256, "samples in each gradient step", low=1)
-    lr: float = setting(1e-3, "Adam's learning rate")
+    lr: Scheduled = setting(1e-3, "Adam's learning rate, or its schedule")
     anneal: bool = setting(False, "let the learning rate fall linearly to 0")
     max_grad_norm: float = setting(0.0, "longest gradient; 0 for no limit")
     tau: float = setting(0.005, "share of the way that target networks move at each of their updates", high=1)
@@ -101,7 +103,7 @@ class REDQSettings(OffPolicySettings):
     fixed_alpha: bool = setting(False, "keep that weight, rather than learn it")
     updates_per_step: float = setting(20.0, "gradient steps for each env step", low=1e-6)
     rollout_steps: int = setting(1, "steps of each env between rounds of updates", low=1)
-    lr: float = setting(3e-4, "Adam's learning rate")
+    lr: Scheduled = setting(3e-4, "Adam's learning rate, or its schedule")
     critics: int = setting(10, "Q-networks", low=1)
     actor_delay: int = setting(20, "gradient steps for each that also moves the actor", low=1)
     target_critics: int = setting(2, "random Q-networks whose least value is the target", low=1)
@@ -115,7 +117,7 @@ class REDQSettings(OffPolicySettings):
 @dataclass(frozen=True)
 class OfflineSettings(ReplaySettings, DatasetSettings):
     steps: int = setting(100_000, "gradient steps to train for", low=1)
-    lr: float = setting(3e-4, "Adam's learning rate")
+    lr: Scheduled = setting(3e-4, "Adam's learning rate, or its schedule")
 
 
 @dataclass(frozen=True)

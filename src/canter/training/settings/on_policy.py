@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from canter.training.settings.base import AgentSettings, setting
+from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
 class OnPolicySettings(AgentSettings):
     num_envs: int = setting(16, "envs stepped side by side", low=1)
     rollout_steps: int = setting(128, "steps of each env between updates", low=1)
-    lr: float = setting(1e-3, "Adam's learning rate")
+    lr: Scheduled = setting(1e-3, "Adam's learning rate, or its schedule")
     anneal: bool = setting(True, "let the learning rate, and PPO's clip, fall linearly to 0")
     max_grad_norm: float = setting(0.5, "longest gradient; 0 for no limit")
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
@@ -26,18 +27,20 @@ class OnPolicySettings(AgentSettings):
 class A2CSettings(OnPolicySettings):
     rollout_steps: int = setting(16, "steps of each env between updates", low=1)
     gae_lambda: float = setting(0.95, "lambda of the advantage estimate", high=1)
-    entropy_coeff: float = setting(0.0, "weight of the entropy bonus")
+    entropy_coeff: Scheduled = setting(0.0, "weight of the entropy bonus, or its schedule")
     critic_coeff: float = setting(0.5, "weight of the critic's loss")
 
 
 @dataclass(frozen=True)
 class PPOSettings(OnPolicySettings):
-    lr: float = setting(5e-4, "Adam's learning rate")
+    lr: Scheduled = setting(5e-4, "Adam's learning rate, or its schedule")
     epochs: int = setting(10, "passes over each batch", low=1)
     batch_size: int = setting(256, "samples in each gradient step", low=2)
-    clip_epsilon: float = setting(0.2, "how far the probability ratio may move from 1", high=1)
+    clip_epsilon: Scheduled = setting(0.2, "how far the probability ratio may move from 1, or its schedule", high=1)
+    clip_value: float = setting(0.0, "how far a value may move in a round and still gain by it; 0 for no limit")
+    target_kl: float = setting(0.0, "a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never")
     gae_lambda: float = setting(0.95, "lambda of the advantage estimate", high=1)
-    entropy_coeff: float = setting(0.0, "weight of the entropy bonus")
+    entropy_coeff: Scheduled = setting(0.0, "weight of the entropy bonus, or its schedule")
     critic_coeff: float = setting(0.5, "weight of the critic's loss")
 
 
@@ -45,4 +48,4 @@ class PPOSettings(OnPolicySettings):
 class ReinforceSettings(OnPolicySettings):
     num_envs: int = setting(8, "envs stepped side by side", low=1)
     rollout_steps: int = setting(256, "steps of each env between updates", low=1)
-    lr: float = setting(3e-3, "Adam's learning rate")
+    lr: Scheduled = setting(3e-3, "Adam's learning rate, or its schedule")

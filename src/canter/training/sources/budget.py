@@ -3,6 +3,7 @@
 Every estimate is the least that the run can need, so that none that fits is refused.
 """
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 CPU = torch.device("cpu")
+_WIDTHS = "hidden", "actor_hidden", "critic_hidden"
 _FLOAT = 4
 _TRAINED = 4 * _FLOAT  # A weight, its gradient, and Adam's two moments.
 _PROCESS = 12 << 20  # What a worker or a player does not share with others.
@@ -68,11 +70,13 @@ def evaluation(episodes: int, *names: str) -> Need:
 
 def networks(settings: AgentSettings, sizes: Sizes, device: torch.device = CPU, training: bool = False) -> Need:
     critics, copies = network_counts(settings) if training else (0, 0)
-    policy, critic = sizes.weights(settings.hidden), sizes.weights(settings.hidden, 1)
-    size = (_TRAINED if training else _FLOAT) * (policy + critics * critic) + _FLOAT * copies * critic
-    size += _LAYER * (1 + critics + copies) * (len(settings.hidden) + 1)
+    if settings.encoder:  # What that makes of the observation is not known yet.
+        sizes = dataclasses.replace(sizes, inputs=1)
+    policy, critic = sizes.weights(settings.actor_widths), sizes.weights(settings.critic_widths, 1)
+    size = (_TRAINED if training else _FLOAT) * (policy + critics * critic) + _FLOAT * copies * min(critic, policy)
+    size += _LAYER * (len(settings.actor_widths) + 1 + (critics + copies) * (len(settings.critic_widths) + 1))
     ends = "" if sizes == Sizes() else f" with {sizes.inputs:,} inputs and {sizes.outputs:,} outputs"
-    return Need(f"networks{ends}", size, ("hidden", "critics"), device)
+    return Need(f"networks{ends}", size, (*_WIDTHS, "critics"), device)
 
 
 def training_needs(settings: AgentSettings, agents: Agents, envs: int, device: torch.device) -> list[Need]:
@@ -87,15 +91,15 @@ def training_needs(settings: AgentSettings, agents: Agents, envs: int, device: t
         # Agents of a group need not act at every step, and only decisions are learnt from.
         updates.append(_update(settings, sizes, batch_rows(settings, envs * steps), counted, device))
         if isinstance(settings, OnPolicySettings):
-            widest = max(2 * max(settings.hidden, default=0), sizes.pixels)
+            widest = max(2 * max(settings.critic_widths, default=0), sizes.pixels)
             values = envs * steps * _FLOAT * (sizes.features + widest + 4)
-            updates.append(Need("the values of a rollout", values, (*counted, "hidden"), device))
+            updates.append(Need("the values of a rollout", values, (*counted, *_WIDTHS), device))
         if isinstance(settings, GroupPPOSettings) and settings.central_critic:
             most = settings.critic_agents
             team = sum(
                 each.features * (most if isinstance(settings, UnitySettings) else min(most, n)) for each, n in agents
             )
-            size = team * (2 * _FLOAT * rows + _TRAINED * (settings.hidden or (1,))[0])
+            size = team * (2 * _FLOAT * rows + _TRAINED * (settings.critic_widths or (1,))[0])
             needs.append(Need("the central critic", size, ("critic_agents", *counted), device))
         if isinstance(settings, OffPolicySettings):
             pending = envs * min(settings.n_steps - 1, settings.steps // envs)
@@ -109,11 +113,11 @@ def training_needs(settings: AgentSettings, agents: Agents, envs: int, device: t
 def _update(settings: AgentSettings, sizes: Sizes, rows: int, counted: tuple[str, ...], device: torch.device) -> Need:
     """A batch, and what the backward pass keeps of the forward one."""
     critics, _ = network_counts(settings)
-    passes = 1 + critics * (1 + 3 * settings.sampled_actions if isinstance(settings, CQLSettings) else 1)
-    kept = sizes.features + sizes.pixels + sizes.convolved + sizes.outputs + passes * sum(settings.hidden)
+    passes = critics * (1 + 3 * settings.sampled_actions if isinstance(settings, CQLSettings) else 1)
+    kept = sizes.features + sizes.pixels + sizes.convolved + sizes.outputs + sum(settings.actor_widths)
     names = ("batch_size",) if "batch_size" in vars(settings) else counted
-    size = rows * _FLOAT * (kept + max(settings.hidden, default=0))
-    return Need(f"an update on {rows:,} samples", size, (*names, "hidden", "critics", "sampled_actions"), device)
+    size = rows * _FLOAT * (kept + passes * sum(settings.critic_widths) + max(settings.actor_widths, default=0))
+    return Need(f"an update on {rows:,} samples", size, (*names, *_WIDTHS, "critics", "sampled_actions"), device)
 
 
 def player_needs(settings: UnitySettings, players: int) -> list[Need]:

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import nn
 
@@ -16,6 +17,7 @@ from canter.envs import EnvBase, SerialEnv
 from canter.envs.serial import member_states
 from canter.graphs.cpu import seal
 from canter.training.settings.base import AgentSettings
+from canter.training.sources.calls import call_each, call_or_catch
 from canter.training.sources.env_watch import EnvWatch
 
 
@@ -68,6 +70,17 @@ class Pool:
             self.env._set_seed(seed)
         else:
             self._remote.set_seed(seed)
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        """Each env's method of that name, or its attribute. What that raises is raised here, and stops no worker."""
+        if self._remote is None:
+            return call_each(self.env, name, args, kwargs)
+        results: list[object] = []
+        for share in self._remote.apply_to_envs(functools.partial(call_or_catch, name=name, args=args, kwargs=kwargs)):
+            if isinstance(share := pickle.loads(share), Exception):
+                raise share
+            results += share
+        return results
 
     def state_dict(self) -> State:
         if self._abandoned:

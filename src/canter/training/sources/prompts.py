@@ -13,8 +13,8 @@ from canter.llm import LLMEnv, TransformersWrapper
 from canter.llm.env import RowFunction
 from canter.llm.prompt_files import numbered_prompts
 from canter.llm.prompts import as_chat, with_reply
+from canter.training.settings.code import import_function
 from canter.training.settings.grpo import GRPOSettings
-from canter.training.sources.envs import import_function
 
 
 class Prompts(Dataset[Mapping[str, object]]):

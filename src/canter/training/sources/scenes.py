@@ -8,8 +8,10 @@ from canter.envs.libs.pettingzoo import is_pettingzoo
 from canter.errors import InputError, require
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings
+from canter.training.settings.code import import_function
 from canter.training.settings.multi_agent import ZOO, UnitySettings
-from canter.training.sources.envs import EnvSource, Watch, import_function
+from canter.training.sources.envs import EnvSource, Watch, call_maker
+from canter.training.sources.recipe import Recipe
 
 EDITOR = "unity:editor"
 
@@ -20,7 +22,7 @@ def function_name(name: str) -> str:
     return rest if ":" in rest else f"{rest}:parallel_env"
 
 
-def _game_maker(source: object) -> Callable[[], object]:
+def _game_maker(source: object) -> Callable[..., object]:
     require("pettingzoo", "pettingzoo")
     if is_pettingzoo(source):
         return Copies(source)
@@ -31,11 +33,12 @@ def _game_maker(source: object) -> Callable[[], object]:
     return source
 
 
-def _games(source: object, count: int, seed: int, watch: Watch) -> EnvBase:
+def _games(source: object, count: int, seed: int, recipe: Recipe, watch: Watch) -> EnvBase:
     make = _game_maker(source)
 
     def member() -> EnvBase:
-        env = PettingZooWrapper(make(), seed=seed)
+        env = PettingZooWrapper(recipe.wrap(call_maker(make, recipe)), seed=seed)
+        env.record_info(recipe.info_keys)
         return with_own_generators(env) if isinstance(make, Copies) else env
 
     first = [watch(member())]
@@ -48,8 +51,9 @@ def make_scenes(
     source: EnvSource, settings: AgentSettings, count: int, seed: int, *, watch: Watch = lambda env: env
 ) -> EnvBase:
     """`count` seeded envs along a batch dimension."""
+    (recipe := Recipe.of(settings)).refuse_transforms("groups of agents. Use the env's own arguments, or a wrapper")
     if not isinstance(settings, UnitySettings):
-        return _games(source, count, seed, watch)
+        return _games(source, count, seed, recipe, watch)
     kind, _, place = str(source).partition(":")
     if kind != "unity" or not place:
         raise InputError(f"This run needs an env of the form unity:PATH or unity:editor, not {source!r}.")

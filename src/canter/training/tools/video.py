@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from canter.data.columns import Row
-from canter.data.files import State, replacing
+from canter.data.files import replacing
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
 from canter.errors import InputError, require
 from canter.training.agents.agent import Agent
+from canter.training.api import Saved
 from canter.training.loop.envs import playing
 from canter.training.runs.folder import check_new_file
+from canter.training.settings.base import AgentSettings
 from canter.training.sources.envs import EnvSource
 
 _MOST_FRAMES = 3000
@@ -33,20 +35,19 @@ def _camera(env: EnvBase) -> Any:
     return member
 
 
-def film(agent: object, source: EnvSource, learnt: State, path: Path, seed: int) -> int:
-    """Write one episode of the deterministic policy as an MP4 or a GIF. Returns the number of frames.
-
-    `learnt` is the training env's state dict.
-    """
+def film(saved: Saved, path: Path, given: EnvSource | None = None, seed: int | None = None) -> int:
+    """Write an episode of evaluation as an MP4 or a GIF. Returns the number of frames."""
     check_new_file(path, (".mp4", ".gif"))
-    if not isinstance(agent, Agent):
+    if not isinstance(agent := saved.agent(), Agent):
         raise InputError("Only a run with a single policy for an env can be filmed.")
+    learnt, (source, settings), seed = saved.state["trainer"].get("env", {}), saved.stage(given), saved.seed(seed)
+    assert isinstance(settings, AgentSettings)
     gif = path.suffix.lower() == ".gif"
     encoder = require("PIL.Image" if gif else "imageio_ffmpeg", "video")
     if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         for name, value in {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "osmesa"}.items():
             os.environ.setdefault(name, value)
-    with playing(source, 1, agent.task, learnt) as env, replacing(path) as scratch:
+    with playing(source, settings, 1, agent.task, learnt) as env, replacing(path) as scratch:
         env.eval()._set_seed(seed)
         camera = _camera(env)
         rate = getattr(camera, "metadata", {}).get("render_fps") or 30

@@ -1,0 +1,41 @@
+"""How likely a policy is to take each option of its discrete actions."""
+
+import torch
+from torch import Tensor
+
+from canter.data.keys import Leaves
+from canter.errors import InputError
+from canter.modules.masks import choice_counts
+from canter.training.agents.decoders import ACTION, MASK, DiscreteAction
+from canter.training.agents.policy import Policy
+
+
+def probabilities_of(policy: Policy, values: Leaves) -> object:
+    """In the form of the action, from what the actor has read and written for one observation."""
+    counts = [choice_counts(spec) for spec in policy.task.action_specs.values()]
+    if not any(counts):
+        raise InputError("Only discrete actions have probabilities, and this agent's are continuous.")
+    if isinstance(policy.decoder, DiscreteAction):
+        choices = iter(_epsilon_greedy(policy, values, policy.decoder.counts))
+        parts = [[next(choices) for _ in own or ()] for own in counts]
+    else:
+        parts = [_softmax(values[f"_output_{i}"], values.get(f"{MASK}_{i}"), own) for i, own in enumerate(counts)]
+    arrays = [[choice.numpy() for choice in part] for part in parts]
+    return policy.task.actions.joined([part[0] if len(part) == 1 else part or None for part in arrays])
+
+
+def _softmax(logits: Tensor, mask: Tensor | None, counts: list[int] | None) -> list[Tensor]:
+    if counts is None:
+        return []
+    allowed = torch.ones_like(logits, dtype=torch.bool) if mask is None else mask.bool()
+    pairs = zip(logits.split(counts), allowed.split(counts), strict=True)
+    return [own.masked_fill(~free & free.any(), -torch.inf).softmax(-1) for own, free in pairs]
+
+
+def _epsilon_greedy(policy: Policy, values: Leaves, counts: list[int]) -> list[Tensor]:
+    """Each choice's share of the chances of all combinations."""
+    assert policy.exploration is not None
+    allowed, epsilon = values.get(MASK, torch.ones_like(values["action_value"])).float(), float(policy.exploration.eps)
+    joint = epsilon * allowed / allowed.sum()
+    joint[values[ACTION]] += 1 - epsilon
+    return [joint.reshape(counts).movedim(at, 0).reshape(count, -1).sum(1) for at, count in enumerate(counts)]

@@ -1,0 +1,98 @@
+"""Starting from the weights of another run."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from canter.data.files import State
+from canter.errors import InputError
+from canter.training.agents.policy import Policy
+from canter.training.agents.task import Task
+from canter.training.agents.weights import Weights, load_weights
+from canter.training.algorithms.learner import Learner
+from canter.training.settings.base import AgentSettings
+
+# These decide what a network computes, and leave no trace in the shapes of its weights.
+_UNSEEN = ("activation", "normalize_observations")
+_CRITICS = ("critic", "critics", "value")
+
+
+def check_alike(settings: AgentSettings, theirs: AgentSettings) -> None:
+    for name in _UNSEEN:
+        if (own := getattr(settings, name)) != (other := getattr(theirs, name)):
+            raise InputError(f"{settings.init} was trained with {name} = {other!r}, not {own!r}. Leave {name} out.")
+
+
+def donors_for(learners: Mapping[str, Learner[AgentSettings]], state: State, init: str) -> dict[str, str]:
+    """For each group that takes weights, the group that gives them. One without a group may give to any that fits."""
+    if "groups" in state:
+        if len(learners) == len(state["groups"]) == 1:
+            return {next(iter(learners)): next(iter(state["groups"]))}
+        found = {name: name for name in learners if name in state["groups"]}
+    else:
+        named = state.get("name", "").partition("?team=")[0]
+        found = {name: "" for name in learners if len(learners) == 1 or name.partition("?team=")[0] == named}
+    if not found:
+        theirs = list(state.get("groups", [state.get("name", "one agent")]))
+        raise InputError(f"{init} has policies for {theirs}, and this run has the groups {list(learners)}.")
+    return found
+
+
+def take_over(learner: Learner[AgentSettings], policy: Policy, theirs: Mapping[str, Tensor]) -> list[str]:
+    """Copy the weights of another run's `policy`, and what else of `theirs` fits. Returns what was taken, in words."""
+    settings, own = learner.settings, learner.weights()
+    _check_policies(learner.policy, policy, settings.init)
+    acting, given = (_part(weights, "actor", "encoder") for weights in (own, theirs))
+    deviations = {name: acting.pop(name) for name in list(acting) if ".log_std." in name}
+    given = {name: tensor for name, tensor in given.items() if ".log_std." not in name}
+    # Layers first, so that a misfit is told by one of those and not by the normaliser.
+    acting = dict(sorted(acting.items(), key=lambda entry: entry[0].startswith("encoder.")))
+    load_weights(acting, given, f"The policy of {settings.init} does not fit this run's")
+    taken = ["the policy", *["the normaliser of observations"] * learner.policy.encoder.normalize]
+    if "log_std" not in settings.init_skip and deviations and deviations.keys() <= theirs.keys():
+        taken += _take(deviations, {name: theirs[name] for name in deviations}, "its deviations")
+    for name in _CRITICS if "critics" not in settings.init_skip else ():
+        taken += _take(_part(own, name), _part(theirs, name), {"value": "the value network"}.get(name, f"the {name}"))
+    if "the critic" in taken:  # Whose values are in the scaler's units.
+        taken += _take(_part(own, "reward_scaler"), _part(theirs, "reward_scaler"), "the scale of rewards")
+    if "log_alpha" not in settings.init_skip and not getattr(settings, "fixed_alpha", False):
+        taken += _take(_part(own, "log_alpha"), _part(theirs, "log_alpha"), "the entropy's weight")
+    learner.follow_policy()
+    return taken
+
+
+def _check_policies(own: Policy, other: Policy, init: str) -> None:
+    if own.kind != other.kind:
+        raise InputError(
+            f"{init} has a {other.kind or 'custom'} policy, and this algorithm a {own.kind or 'custom'} one. Weights "
+            "pass among ppo, a2c, reinforce and bc; among sac, redq and cql; and among ddpg, td3 and iql."
+        )
+    mine, theirs = _reading(own.task), _reading(other.task)
+    for what in mine:
+        if mine[what] != theirs[what] and own.encoder.width == other.encoder.width:
+            raise InputError(f"{init} read its env otherwise: its {what} were {theirs[what]}, not {mine[what]}.")
+
+
+def _reading(task: Task) -> dict[str, object]:
+    """What gives a policy's inputs and outputs their meaning."""
+    seen = [part for part in task.seen.parts if part.spec.dtype is torch.uint8 and part.key not in task.images]
+    return {
+        "observations": [part.path for part in task.seen.parts],
+        "actions": [
+            (part.path, type(part.spec).__name__.replace("Unbounded", "Bounded")) for part in task.actions.parts
+        ],
+        "images": list(task.images.values()),
+        "bytes that were scaled": [part.path for part in seen if task.scale_bytes],
+    }
+
+
+def _part(weights: Mapping[str, Tensor], *names: str) -> Weights:
+    return {name: tensor for name, tensor in weights.items() if name.partition(".")[0] in names}
+
+
+def _take(own: Weights, theirs: Weights, words: str) -> list[str]:
+    if not own or {name: x.shape for name, x in own.items()} != {name: x.shape for name, x in theirs.items()}:
+        return []
+    load_weights(own, theirs)
+    return [words]

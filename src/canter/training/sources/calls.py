@@ -1,0 +1,43 @@
+"""Calling a method of the user's own envs, beneath whatever Canter has put around them."""
+
+from collections.abc import Mapping, Sequence
+
+import cloudpickle
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from canter.envs import EnvBase, GymWrapper, PettingZooWrapper, SerialEnv, TransformedEnv
+from canter.envs.libs.normalizers import layers_of
+from canter.errors import InputError, suggest
+
+
+def call_each(env: EnvBase, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """One result for each env of a batch, or one for a simulator that is a batch itself."""
+    if isinstance(env, SerialEnv):
+        return [result for member in env.envs for result in call_each(member, name, args, kwargs)]
+    if isinstance(env, TransformedEnv) and not hasattr(type(env), name):
+        return call_each(env.base_env, name, args, kwargs)
+    layers: list[object] = [env]
+    if isinstance(env, GymWrapper):
+        layers = [*layers_of(env._env), env]
+    elif isinstance(env, PettingZooWrapper):
+        layers = [env._env, env._env.unwrapped, env]
+    for layer in layers:
+        if hasattr(layer, name):
+            if callable(found := getattr(layer, name)):
+                return [found(*args, **kwargs)]
+            if args or kwargs:
+                raise InputError(f"The env's {name} is no method. To set it, give the env a method that does.")
+            return [found]
+        if isinstance(layer, VectorEnv) and isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            if all(layer.call("has_wrapper_attr", name)):
+                return list(layer.call(name, *args, **kwargs))
+    known = [each for layer in layers[:-1] or layers for each in dir(layer) if not each.startswith("_")]
+    raise InputError(f"The env has no {name!r} to call. {suggest(name, dict.fromkeys(known))}".rstrip())
+
+
+def call_or_catch(env: EnvBase, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> bytes:
+    """For a worker: the results, or the exception, as a pickle."""
+    try:
+        return cloudpickle.dumps(call_each(env, name, args, kwargs))
+    except Exception as error:
+        return cloudpickle.dumps(error)
