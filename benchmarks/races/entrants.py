@@ -9,12 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import gymnasium
 import numpy as np
 
 from benchmarks.episodes import Act
 from benchmarks.races.settings import PPO, SAC, Race
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,29 @@ class Entry:
     seed: int
     folder: Path  # Empty, for whatever the run writes.
     trained: Callable[[], None]
+
+
+def _encoder(space: gymnasium.spaces.Box) -> "nn.Module":
+    """With one more hidden layer after it, for the actor and for the critic."""
+    from torch import nn
+
+    first = nn.Linear(space.shape[0], PPO.width), nn.LayerNorm(PPO.width), nn.GELU()
+    return nn.Sequential(*first, nn.Linear(PPO.width, PPO.width), nn.GELU())
+
+
+def _extractor() -> type:
+    """The same, as SB3 takes it."""
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Extractor(BaseFeaturesExtractor):
+        def __init__(self, space: gymnasium.spaces.Box) -> None:
+            super().__init__(space, PPO.width)
+            self.network = _encoder(space)
+
+        def forward(self, observations: "Tensor") -> "Tensor":
+            return self.network(observations)
+
+    return Extractor
 
 
 def _canter_settings(race: Race) -> dict[str, object]:
@@ -47,6 +74,7 @@ def _canter_settings(race: Race) -> dict[str, object]:
             "max_grad_norm": given.max_grad_norm,
             "anneal": True,
             "normalize_rewards": False,
+            **({"encoder": _encoder, "hidden": (given.width,)} if given.encoder else {}),
         }
     return shared | {
         "activation": "relu",
@@ -103,6 +131,8 @@ def baselines(package: str, entry: Entry) -> Act:
         "device": "cpu",
     }
     if isinstance(given, PPO):
+        if given.encoder:
+            shared["policy_kwargs"] = {"net_arch": [given.width], "features_extractor_class": _extractor()}
         model = library.PPO(
             "MlpPolicy",
             make_vec_env(lambda: gymnasium.make(race.env), given.envs, entry.seed),

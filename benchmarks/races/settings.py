@@ -18,6 +18,7 @@ class PPO:
     gae_lambda: float = 0.8
     critic_weight: float = 0.5
     max_grad_norm: float = 0.5
+    encoder: bool = False  # Whether actor and critic start with one that the user wrote.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Race:
 
 RACES = {
     "ppo": Race("PPO", "CartPole-v1", 100_000, PPO(), {"sb3": 10, "sbx": 6}, 2048),
+    "ppo-encoder": Race("PPO with an encoder", "CartPole-v1", 100_000, PPO(encoder=True), {"sb3": 7}, 2048),
     "small-sac": Race("Small SAC", "Pendulum-v1", 10_000, SAC(64, 100), {"rltools": 1, "sbx": 6, "sb3": 18}, 200),
     "wide-sac": Race("Wide SAC", "Pendulum-v1", 2_000, SAC(256, 256), {"rltools": 1.1, "sb3": 2.5}, 200),
 }
