@@ -97,7 +97,7 @@ def test_an_encoder_is_told_the_space_and_given_its_values(runs):
 
     run = runs("ppo", partial(Mixed, discrete=True), encoder=Spy)
     assert all(space == SPACE for space in told)
-    with pytest.raises(InputError, match="encoder, <Spy>, has no name.* encoder="):
+    with pytest.raises(InputError, match=r"encoder, <Spy>, has no name.* encoder="):
         canter.load(run)
     observation = {**Mixed().observe(), "ids": np.array([2**40 - 1, 3])}
     assert canter.load(run, encoder=Spy).act_batch([observation])[0] in (0, 1)
@@ -164,6 +164,6 @@ def test_a_run_cannot_bring_its_own_code(runs, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(named.path)
     (named.path / "tests").mkdir()
     (named.path / "tests" / "own_tasks.py").touch()
-    with pytest.raises(InputError, match="in the run folder.*--encoder"):
+    with pytest.raises(InputError, match=r"in the run folder.*--encoder"):
         canter.load(named)
     assert canter.load(named, encoder=Dense).act(X).shape == (1,)

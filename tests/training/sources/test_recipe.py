@@ -139,7 +139,8 @@ def test_an_agent_takes_stacks_or_stacks_frames_itself(algorithm, make, runs):
         frame, stack = plain.reset(seed=seed)[0], stacked.reset(seed=seed)[0]
         agent.reset()
         for _ in range(4):
-            assert (action := agent.act(frame)) == agent.act(stack)
+            action = agent.act(frame)
+            assert action == agent.act(stack)
             frame, stack = plain.step(action)[0], stacked.step(action)[0]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import cloudpickle
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from canter.envs import EnvBase, GymWrapper, PettingZooWrapper, SerialEnv, TransformedEnv
 from canter.envs.libs.normalizers import layers_of
@@ -28,9 +28,8 @@ def call_each(env: EnvBase, name: str, args: Sequence[object], kwargs: Mapping[s
             if args or kwargs:
                 raise InputError(f"The env's {name} is no method. To set it, give the env a method that does.")
             return [found]
-        if isinstance(layer, VectorEnv) and isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
-            if all(layer.call("has_wrapper_attr", name)):
-                return list(layer.call(name, *args, **kwargs))
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
+            return list(layer.call(name, *args, **kwargs))
     known = [each for layer in layers[:-1] or layers for each in dir(layer) if not each.startswith("_")]
     raise InputError(f"The env has no {name!r} to call. {suggest(name, dict.fromkeys(known))}".rstrip())
 
