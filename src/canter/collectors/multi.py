@@ -249,11 +249,11 @@ class MultiCollector(BaseCollector):
         for lane, state in zip(self._lanes, states, strict=True):
             lane.env_state = copy.deepcopy(state) if self.restarts else None
 
-    def apply_to_envs(self, function: Callable[[EnvBase], object]) -> list[object]:
+    def _apply_to_envs(self, function: Callable[[EnvBase], bytes]) -> list[bytes]:
         """What `function` returns for each worker's env, in that worker."""
         self._check_open()
         answers = self._ask("apply", [cloudpickle.dumps(function)] * self.num_workers)
-        return [answer and answer["result"] for answer in answers]
+        return [result for answer in answers if answer and isinstance(result := answer["result"], bytes)]
 
     def _ask(self, method: str, values: Sequence[object]) -> list[dict[str, object] | None]:
         with self._stopping_on(BaseException):

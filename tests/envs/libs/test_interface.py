@@ -1,5 +1,7 @@
 """Envs that break Gymnasium's interface or their own spaces, and `canter check`."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -138,3 +140,42 @@ def test_check_notes_what_may_be_a_mistake():
     assert "No episode ended" in doubts
     with pytest.raises(InputError, match="NaN"):
         check(Returning(step=(X, float("nan"), False, False, {})))
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize("env", [env for env, _ in BROKEN[:10]])
+def test_a_broken_env_is_told_of_by_its_id_and_in_a_vector_env(env, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Broken-v0", lambda: copy.deepcopy(env))
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    for source in (spec.id, lambda: SyncVectorEnv([spec.entry_point] * 2)):
+        with pytest.raises(InputError) as raised:
+            check(source, 5)
+        assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("space, value", [(spaces.Box(0, 99, (1,), np.int8), [300]), (spaces.Discrete(3), 1.5)])
+def test_a_vector_env_casts_nothing_in_silence(space, value):
+    with pytest.raises(InputError, match=r"holds (300|1\.5)"):
+        GymWrapper(SyncVectorEnv([lambda: showing(space, np.array(value))] * 2)).reset()
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda x: (*x[:3], x[4]), "step must return"),
+        (lambda x: (x[0], 1.0, *x[2:]), "each a dict by agent"),
+        (lambda x: (x[0], {0: 1.0}, *x[2:]), r"rewards for \[0\]"),
+        (lambda x: (x[0], dict.fromkeys(x[1], np.ones(2)), *x[2:]), "one number as reward"),
+        (lambda x: (dict(list(x[0].items())[1:]), *x[1:]), "no observation for it"),
+    ],
+)
+def test_a_broken_pettingzoo_env_gets_one_line(spoil, cause):
+    spread = pytest.importorskip("mpe2.simple_spread_v4")
+    from pettingzoo.utils import BaseParallelWrapper
+
+    class Spoilt(BaseParallelWrapper):
+        def step(self, actions):
+            return spoil(super().step(actions))
+
+    with pytest.raises(InputError, match=cause):
+        check(lambda: Spoilt(spread.parallel_env()))

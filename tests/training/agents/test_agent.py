@@ -43,7 +43,7 @@ def test_a_batch_of_dicts_under_masks(runs):
     [
         ("ppo", {"steps": 4096, "num_envs": 8, "batch_size": 64, "epochs": 8}),
         ("dqn", {"steps": 1200, "target_interval": 16, "updates_per_step": 1, "batch_size": 32}),
-        ("td3", {"steps": 1200, "tau": 0.2, "updates_per_step": 1, "batch_size": 32, "anneal": True}),
+        ("td3", {"steps": 2400, "noise": 0.5, "tau": 0.2, "updates_per_step": 1, "batch_size": 32, "anneal": True}),
     ],
 )
 def test_values_are_returns_in_the_envs_own_units(algorithm, settings, runs):

@@ -183,3 +183,43 @@ def test_a_target_takes_its_maximum_over_what_is_allowed(tmp_path):
     first = GymWrapper(Tempting(), True, action_mask=True).reset()
     features = policy.encoder(*[first[key] for key in policy.in_keys])
     assert policy.actor.module[0].module(features).tolist() == pytest.approx([-5, -5], abs=0.3)
+
+
+class Sparse(Told):
+    """Its mask is a method's, which cannot be asked once the episode is over."""
+
+    def __init__(self):
+        self.action_space, self.info, self.time = spaces.Discrete(2), {}, 0
+
+    def action_mask(self):
+        return [[0, 1], [1, 0]][self.time]
+
+    def reset(self, **options):
+        self.time = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        assert self.action_mask()[action]
+        self.time += 1
+        return np.zeros(1, np.float32), 1.0, self.time == 2, False, {}
+
+
+def test_a_method_is_not_asked_at_the_end_of_an_episode(tmp_path):
+    assert (
+        canter.train("dqn", Sparse, out=tmp_path / "run", **SETTINGS["dqn"], **SHARED).summary["eval_return_mean"] == 2
+    )
+
+
+def test_a_mask_that_goes_missing_or_is_additive_is_told_of(tmp_path):
+    class Forgetful(Told):
+        def step(self, action):
+            return *super().step(action)[:4], {}
+
+    with pytest.warns(UserWarning, match="no action mask in this step"):
+        GymWrapper(Forgetful(spaces.Discrete(2), [1, 0]), action_mask=True).rollout(2)
+    space = spaces.Dict(action_mask=spaces.Box(-np.inf, 0, (2,)))
+    additive = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda _: {"action_mask": np.float32([0, -1e9])}, space
+    )
+    with pytest.raises(InputError, match="but had -1e"):
+        canter.train("ppo", additive, out=tmp_path / "run", **SETTINGS["ppo"], **SHARED)

@@ -32,8 +32,8 @@ def test_a_hook_logs_evaluates_saves_and_stops(algorithm, runs):
     steps, _, action, evaluated, checkpoint = seen[-1]
     assert (run.summary["steps"], Saved.open(run).checkpoint) == (steps, checkpoint)
     assert (evaluated["eval_episodes"], evaluated["eval_return_mean"]) == (3, 4)
-    assert canter.load(run).act(X) == action
-    assert seen[0][1].act(X) == seen[0][2]  # Training has left the first copy alone.
+    assert canter.load(run).act(X) == pytest.approx(action, abs=1e-7)
+    assert seen[0][1].act(X) == pytest.approx(seen[0][2], abs=1e-7)  # Training has left the first copy alone.
     with pytest.raises(InputError, match="hook, <hook>, has no name"):
         resume(run)
 

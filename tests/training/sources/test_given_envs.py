@@ -1,9 +1,11 @@
 """The env that trains is the env that was given."""
 
+import functools
 import json
 import random
 import warnings
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ import canter
 from canter.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 from canter.errors import InputError
 from canter.training.api import evaluate, resume
-from canter.training.sources.envs import make_batch
+from canter.training.sources.envs import make_batch, repeatable
 from canter.training.tools.collect import collect
 from canter.training.tools.export import export
 from tests.toy_envs import Counting, Matching
@@ -88,6 +90,7 @@ class Dice(Counting):
     [
         (np.random.default_rng(1), lambda own: own.random()),
         (np.random.RandomState(1), lambda own: own.rand()),
+        (functools.partial(np.random.default_rng(1).uniform, 0), lambda own: own(1)),
         (random.Random(1), lambda own: own.random()),
         (torch.Generator().manual_seed(1), lambda own: torch.rand((), generator=own).item()),
     ],
@@ -197,3 +200,104 @@ def test_a_scaled_reward_is_what_is_learnt_from_and_the_true_one_is_logged(algor
     run = canter.train(algorithm, lambda: wrappers.NormalizeReward(Counting(7)), **{**settings, "eval_episodes": 3})
     rows = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
     assert {row["return"] for row in rows if "return" in row} == {7} == {run.summary["eval_return_mean"]}
+
+
+class Viewing(Counting):
+    def __init__(self):
+        super().__init__(100)
+        self.whole = np.zeros(3, np.float32)
+        self.count = self.whole[1:2]
+
+    def step(self, action):
+        return self.whole[1:2].copy(), *super().step(action)[1:]
+
+
+def through_a_default():
+    inner = Counting(100)
+    return wrappers.TransformObservation(inner, lambda _, env=inner: env.count - 1, None)
+
+
+def through_a_part():
+    count = (inner := Counting(100)).count
+    return wrappers.TransformObservation(inner, lambda _: count - 1, None)
+
+
+@pytest.mark.parametrize("sent", [False, True])
+@pytest.mark.parametrize("make", [Viewing, through_a_default, through_a_part])
+def test_what_shares_memory_in_the_env_does_so_in_its_copies(make, sent):
+    source = cloudpickle.loads(cloudpickle.dumps(repeatable(make()))) if sent else make()
+    assert make_batch(source, 2).rollout(3)["next", "observation"].flatten().tolist() == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize("sent", [False, True])
+def test_views_of_mujoco_follow_the_copys_own_edited_simulation(sent):
+    pytest.importorskip("mujoco")
+    from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
+
+    class Cached(InvertedPendulumEnv):
+        def __init__(self):
+            super().__init__()
+            gymnasium.utils.EzPickle.__init__(self)
+            self.qpos, self.hinge = self.data.qpos, self.data.joint("hinge")
+
+        def _get_obs(self):
+            return np.concatenate([self.qpos, self.hinge.qpos, self.hinge.qvel])
+
+    def edited():
+        env = Cached()
+        env.model.opt.gravity[2], env.model.opt.timestep, env.model.dof_damping[:], data = -30, 0.01, 3, env.data
+        return wrappers.TransformReward(env, lambda _: data.qpos[1])
+
+    def played(source):
+        torch.manual_seed(0)
+        (batch := make_batch(source, 2)).set_seed(0)
+        return batch.rollout(6, break_when_any_done=False)["next"].select("observation", "reward")
+
+    source = cloudpickle.loads(cloudpickle.dumps(repeatable(edited()))) if sent else edited()
+    assert (played(source) == played(edited)).all()
+
+
+def test_a_normaliser_without_statistics_learns_in_evaluation_and_says_so():
+    teacher = canter.train("ppo", normalized, **LEARN)
+    dataset = collect(teacher, steps=400, deterministic=True)["path"]
+    with pytest.warns(UserWarning, match="NormalizeObservation has no statistics"):
+        clone = canter.train("bc", normalized, dataset=dataset, steps=100, eval_episodes=20)
+    assert clone.summary["eval_return_mean"] > 28  # 20 by chance.
+    with pytest.raises(InputError, match="raw needs"):
+        canter.load(clone).act(np.float32([100]), raw=True)
+
+
+def test_statistics_are_found_beneath_transforms_and_not_above_a_wrapper_that_reshapes():
+    class Padded(gymnasium.Wrapper):
+        observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+        def reset(self, **options):
+            return self.env.reset(**options)[0].repeat(2), {}
+
+        def step(self, action):
+            observation, *rest = self.env.step(action)
+            return observation.repeat(2), *rest
+
+    agent = canter.load(canter.train("ppo", lambda: TransformedEnv(GymWrapper(normalized()), StepCounter()), **QUICK))
+    assert agent.normalizer.mean.item() == pytest.approx(100.5, abs=0.2)
+    agent = canter.load(canter.train("ppo", lambda: Padded(normalized()), **QUICK))
+    assert agent.act(np.zeros(2, np.float32), mask=[0, 1]) == 1
+    with pytest.raises(InputError, match="Padded lies above"):
+        agent.act(np.zeros(2, np.float32), raw=True)
+
+
+def test_statistics_that_an_observation_has_spoilt_are_not_saved():
+    class Swelling(Offset):
+        def step(self, action):
+            self.taken = getattr(self, "taken", 0) + 1
+            observation, *rest = super().step(action)
+            return observation[None] if self.taken == 20 else observation, *rest
+
+    with pytest.raises(InputError, match="shape"):
+        canter.train("ppo", lambda: wrappers.NormalizeObservation(Swelling()), out="run", **QUICK)
+    assert canter.load("run").normalizer.mean.shape == (1,)
+
+
+def test_an_on_policy_run_resumes_with_more_envs():
+    run = canter.train("ppo", normalized, **QUICK)
+    assert resume(run, steps=256, num_envs=8).summary["steps"] == 256

@@ -144,7 +144,7 @@ def test_a_nan_in_evaluation_is_no_best_return(tmp_path):
         def __init__(self):
             super().__init__(length=400)
 
-    with pytest.raises(DivergedError, match="'eval_return' became NaN by step 64"):
+    with pytest.raises(DivergedError, match="'reward'. became NaN in evaluation"):
         canter.train("ppo", Endless, out=tmp_path, eval_every=64, **SHORT)
 
 

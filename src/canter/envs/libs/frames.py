@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import OneHot
@@ -22,7 +23,7 @@ class Frames:
     """The last `count` observations, oldest first. Before an episode's start stand copies of its first."""
 
     def __init__(self, stacks: Codec, count: int) -> None:
-        self._stacks, self._held = stacks, deque[list[object]](maxlen=count)
+        self._stacks, self._held = stacks, deque[list[ArrayLike]](maxlen=count)
         self._stacked = [not (is_mask(part.key) or isinstance(part.spec, NonTensor)) for part in stacks.parts]
         self._count = count
 
@@ -52,7 +53,9 @@ def _stacked(space: spaces.Space, count: int) -> spaces.Space:
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([_stacked(inner, count) for inner in space])
     if isinstance(space, spaces.MultiDiscrete):
-        return spaces.MultiDiscrete([space.nvec] * count, space.nvec.dtype.type, start=[space.start] * count)
+        return spaces.MultiDiscrete(
+            np.stack([space.nvec] * count), space.nvec.dtype.type, start=np.stack([space.start] * count)
+        )
     if isinstance(space, spaces.MultiBinary):
         return spaces.MultiBinary([count, *space.shape])
     return batch_space(space, count) if isinstance(space, spaces.Box | spaces.Discrete) else space

@@ -89,7 +89,7 @@ class GymWrapper(ArrayEnv):
         """Whether there is an action mask beside the observation. Finding one in the info takes a reset."""
         if not self._mask_is_apart or self.records_mask or self._method is not None:
             return self._mask_is_apart
-        info = self._env.reset(seed=0)[1] if self.batch_size else interface.reset(self._env, {"seed": 0})[1]
+        info = interface.reset(self._env, {"seed": 0})[1]
         return mask_in(info, 0 if self.batch_size else None) is not None
 
     def record_mask(self) -> None:
@@ -115,9 +115,14 @@ class GymWrapper(ArrayEnv):
                 column = out[key] = np.zeros((*out["done"].shape[:-1], 2))
             column[index] = number, 1
 
-    def _note_mask(self, info: object, out: Row, index: Index) -> None:
+    def _note_mask(self, info: object, out: Row, index: Index, terminated: bool = False, done: bool = False) -> None:
         if self.records_mask:
-            out[MASK][index] = self._masks(self._method() if self._method else mask_in(info))
+            mask = None if terminated else self._method() if self._method else mask_in(info)
+            if mask is None and self._method and not terminated:
+                raise InputError("The env's action_masks() returned None. It must return the mask.")
+            if mask is None and not done:
+                warnings.warn("The env gave no action mask in this step, so everything is allowed.", stacklevel=2)
+            out[MASK][index] = self._masks(mask)
         elif self._method or mask_in(info) is not None:
             self._watching = False
             warnings.warn(
@@ -153,6 +158,8 @@ class GymWrapper(ArrayEnv):
             observation, info = interface.reset(self._env, {"seed": self._seed, **self._reset_keywords})
             self._seed = None
             self.observation_codec.write(observation, out, ...)
+            if self._watching and mask_in(observation) is not None:
+                warnings.warn("The observation's action mask is not used: add it to the space.", stacklevel=2)
             if self.records_mask or self._watching:
                 self._note_mask(info, out, ...)
         return {**out, SCORE: np.zeros(out["done"].shape)} if self._tallies else out
@@ -181,7 +188,7 @@ class GymWrapper(ArrayEnv):
         action = self.action_codec.read(row, index)
         try:
             observation, reward, terminated, truncated, info = self._env.step(action)
-        except (TypeError, ValueError) as error:
+        except interface.FAULTS as error:
             interface.explain(error, "step")
             raise
         if not (isinstance(reward, _NUMBERS) and type(terminated) in _BOOLS and type(truncated) in _BOOLS):
@@ -191,7 +198,7 @@ class GymWrapper(ArrayEnv):
         if terminated or truncated:  # The flags start out False.
             out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated
         if self.records_mask or (info and self._watching):
-            self._note_mask(info, out, index)
+            self._note_mask(info, out, index, terminated, terminated or truncated)
         if info and self._info_keys is not None:
             self._note_info(info, out, index)
         if self._tallies:
@@ -298,3 +305,6 @@ def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
         raise MissingExtraError(f"{env_name} needs a package that is missing: {error}") from error
     except gymnasium.error.Error as error:
         raise InputError(f"Gymnasium cannot make {env_name!r}: {error}") from error
+    except interface.FAULTS as error:
+        interface.explain(error, "__init__")
+        raise

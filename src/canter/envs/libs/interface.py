@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from canter.errors import InputError
 
 _STEP = "step must return (observation, reward, terminated, truncated, info)"
 _OLD_STEP = f"{_STEP}. This one returns four values, as in old Gym: split its done into terminated and truncated."
 _RESET = "reset must return (observation, info). Where there is nothing to tell, return observation, {}."
+FAULTS = TypeError, ValueError, AssertionError, LookupError, AttributeError, NotImplementedError  # For `explain`.
 
 
 def not_an_env(made: object) -> InputError:
@@ -39,22 +41,23 @@ def space_of(env: object, name: str) -> gymnasium.Space:
     raise InputError(f"The env's {name} {found}. Set self.{name} to one of gymnasium.spaces in __init__.")
 
 
-def reset(env: gymnasium.Env, keywords: Mapping[str, object]) -> tuple[object, object]:
+def reset(env: gymnasium.Env | VectorEnv, keywords: Mapping[str, object]) -> tuple[object, object]:
     """`env.reset`, held to its interface."""
     try:
         result = env.reset(**keywords)  # type: ignore[arg-type]
-    except (TypeError, ValueError, AssertionError) as error:
+    except FAULTS as error:
         explain(error, "reset")
         raise
-    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | list | None):
         raise InputError(_RESET)
     return result[0], result[1]
 
 
 def explain(error: Exception, method: str) -> None:
     """Raise in place of an `error` that a wrapper met in calling the env, and not the env in its own work."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if frame.f_globals.get("__name__", "").partition(".")[0] not in ("gymnasium", "canter"):
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = next(name for name in reversed(modules) if name.partition(".")[0] not in ("numpy", "functools"))
+    if isinstance(error, InputError) or module.partition(".")[0] not in ("gymnasium", "canter"):
         return
     text = str(error)
     if "unexpected keyword argument 'seed'" in text or "unexpected keyword argument 'options'" in text:
@@ -66,6 +69,15 @@ def explain(error: Exception, method: str) -> None:
         raise InputError(_OLD_STEP) from error
     if "unpack" in text:
         raise InputError(_RESET if method == "reset" or "expected 2" in text else f"{_STEP}: {text}.") from error
+    if isinstance(error, NotImplementedError) and module == "gymnasium.core":
+        raise InputError(f"The env has no {method} method of its own. Write one.") from error
+    if module.endswith("passive_env_checker") or (module == "gymnasium.wrappers.common" and "space" in text):
+        raise InputError(f"Gymnasium finds fault with the env: {' '.join(text.split())}") from error
+    if module.startswith("gymnasium.vector."):
+        raise InputError(
+            f"What a member of the vector env returned from {method} does not fit ({error!r}). "
+            "Run canter check on a single one."
+        ) from error
 
 
 def check_outcome(reward: object, terminated: object, truncated: object, info: object) -> None:

@@ -1,6 +1,7 @@
 """Action masks that a Gymnasium env gives beside its observation: in `info`, or from `action_masks()`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 
 import gymnasium
@@ -39,12 +40,19 @@ def mask_method(env: gymnasium.Env | VectorEnv) -> Callable[[], object] | None:
     """What gives the present mask, or one for each row of a vector env."""
     layer: object = env
     while layer is not None:
-        if callable(method := getattr(layer, _METHOD, None)):
-            return method
+        if isinstance(getattr(type(layer), _METHOD, None), property):
+            return functools.partial(getattr, layer, _METHOD)
+        for name in (_METHOD, MASK):
+            if callable(method := getattr(layer, name, None)) and (name == _METHOD or _takes_nothing(method)):
+                return method
         if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", _METHOD)):
             return functools.partial(layer.call, _METHOD)
         layer = vars(layer).get("env")
     return None
+
+
+def _takes_nothing(method: Callable[..., object]) -> bool:
+    return not inspect.signature(method).parameters  # Unlike Taxi's, which is of a state.
 
 
 class MaskReader:

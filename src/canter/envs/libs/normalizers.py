@@ -12,7 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObs
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from canter.data.files import State
+from canter.envs.libs import interface
+from canter.envs.libs.frames import FrameStack
 
+BLANK_COUNT = 2  # Statistics of fewer observations than this have seen only a reset.
 Layer = gymnasium.Env | VectorEnv
 _Observations = wrappers.NormalizeObservation | wrappers.vector.NormalizeObservation
 _Rewards = wrappers.NormalizeReward | wrappers.vector.NormalizeReward
@@ -47,7 +50,13 @@ class Normalizers:
 
     def train(self, mode: bool) -> None:
         for layer in self._learning:
-            layer.update_running_mean = mode
+            # As after offline training, or from a checkpoint without statistics. Frozen, it would not normalise at all.
+            is_blank = isinstance(layer, _Observations) and layer.obs_rms.count < BLANK_COUNT * getattr(
+                layer, "num_envs", 1
+            )
+            layer.update_running_mean = mode or is_blank
+            if is_blank and not mode:
+                warnings.warn("NormalizeObservation has no statistics from training, and learns anew.", stacklevel=2)
 
     def state_dict(self) -> State:
         states = []
@@ -78,13 +87,18 @@ def _moments(layer: _Observations | _Rewards) -> RunningMeanStd:
 def _recipe(layer: _Observations, above: Sequence[Layer]) -> State:
     """What it takes to get from a raw observation to the env's, or else the wrapper that stands in the way."""
     recipe: State = {"epsilon": float(layer.epsilon), "low": -np.inf, "high": np.inf, "obstacle": ""}
+    if layer.obs_rms.count < BLANK_COUNT * getattr(layer, "num_envs", 1):
+        return recipe | {"is_blank": True}
     for outer in above:
         if isinstance(outer, wrappers.TransformObservation | wrappers.vector.TransformObservation):
             if bounds := _clip_bounds(outer, np.shape(layer.obs_rms.var)):
                 recipe |= {"low": max(recipe["low"], bounds[0]), "high": min(recipe["high"], bounds[1])}
                 continue
+        elif isinstance(outer, wrappers.FrameStackObservation | FrameStack):
+            continue  # Each frame is normalised alike.
         elif not isinstance(outer, gymnasium.ObservationWrapper | VectorObservationWrapper):
-            continue  # Among these is a stack of frames, which are each normalised alike.
+            if outer.observation_space == getattr(outer, "env", outer).observation_space:
+                continue
         recipe["obstacle"] = type(outer).__name__
     return recipe
 
@@ -143,9 +157,10 @@ class _Scored(gymnasium.Wrapper):
         return super().reset(seed=seed, options=options)
 
     def step(self, action: object) -> tuple[Any, ...]:
-        result = self.env.step(action)
-        self.tally.add(result[1], np.logical_or(result[2], result[3]))
-        return result
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        interface.check_outcome(reward, terminated, truncated, info)
+        self.tally.add(reward, np.logical_or(terminated, truncated))
+        return observation, reward, terminated, truncated, info
 
 
 class _VectorScored(VectorWrapper):

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+import warnings
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -14,17 +15,20 @@ from canter.data.columns import Row
 from canter.data.keys import inside, key_of, path_of, under
 from canter.data.specs import Binary, Categorical, Device
 from canter.envs.base import forwarded
+from canter.envs.libs import interface
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.infos import INFO, SUCCESS, numbers_in
 from canter.envs.libs.masks import MaskReader, mask_in
 from canter.envs.libs.spaces import Codec, Part
-from canter.envs.libs.turns import Infos, Turns
+from canter.envs.libs.turns import Infos, Outcome, Turns
 from canter.envs.spec_set import FLAGS, blank_row
 from canter.errors import InputError, require
 from canter.modules.masks import is_mask
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
+
+_LATE = "Give it from reset on, in the info or the observation, for a discrete action."
 
 
 def is_pettingzoo(env: object) -> "TypeGuard[ParallelEnv | AECEnv]":
@@ -77,10 +81,12 @@ class PettingZooWrapper(GroupEnv):
             raise InputError(f"group_map must put each of {agents} in one group, and leave none empty.")
         self._places = {agent: (name, i) for name, members in self.group_map.items() for i, agent in enumerate(members)}
         # Whether action masks come in the infos is only known from seeing some.
-        _, infos = self._game.reset(seed=seed)
+        _, infos = self._start(seed=seed)
         self._info_keys: Sequence[str] | None = None
         self._masks_in_info: dict[str, MaskReader] = {}
         self._set_groups({name: self._group(name, infos, categorical_actions) for name in self.group_map})
+        if callable(getattr(env, "action_masks", None)) and not any(map(is_mask, self.observation_keys)):
+            warnings.warn(f"The env's action_masks() is not used. {_LATE}", stacklevel=2)
         self._state = Codec.of_space(env.state_space, "state", True, ()) if return_state else None
         if self._state is not None:
             self.observation_spec.update(self._state.spec)
@@ -119,6 +125,23 @@ class PettingZooWrapper(GroupEnv):
         # Reaches the simulator's own attributes, such as `render` and `possible_agents`.
         return forwarded(self, name, "_env")
 
+    def _start(self, **options: object) -> tuple[Mapping[Hashable, object], Infos]:
+        result = self._game.reset(**options)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(x, Mapping) for x in result)):
+            raise InputError("reset must return (observations, infos), each a dict by agent.")
+        return result[0], result[1]
+
+    def _checked(self, result: object) -> Outcome:
+        if not (isinstance(result, tuple | list) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)):
+            raise InputError(f"step must return ({', '.join(Outcome._fields)}), each a dict by agent.")
+        outcome = Outcome(*result)
+        if outcome.rewards and self._places.keys().isdisjoint(outcome.rewards):
+            raise InputError(f"step gave rewards for {list(outcome.rewards)}, but the agents are {list(self._places)}.")
+        for agent, reward in outcome.rewards.items():
+            if agent in self._places and not isinstance(reward, float | int):
+                interface.check_outcome(reward, False, False, None)
+        return outcome
+
     def record_info(self, names: Sequence[str]) -> None:
         """Add (GROUP, "collector", "info", NAME) for "success" and for these `names`, from each agent's info."""
         self._info_keys = names
@@ -144,12 +167,16 @@ class PettingZooWrapper(GroupEnv):
                 if name in self._masks_in_info:
                     mask = self._masks_in_info[name](mask_in(infos.get(agent)))
                     observation = {"observation": observation, "action_mask": mask}
+                elif "action_mask" not in parts[name] and mask_in(infos.get(agent)) is not None:
+                    warnings.warn(f"The action mask in the info of {agent!r} is not used. {_LATE}", stacklevel=2)
                 self.group_layouts[name].observations.write(observation, parts[name], index, agent in ended)
                 if "present" in self.group_layouts[name].extras:
                     parts[name]["present"][index] = True
         for agent in self._game.agents:
             if agent not in self._places:
                 raise InputError(f"The env has an agent, {agent!r}, that is not among its possible_agents.")
+            if agent not in observations:
+                raise InputError(f"The agent {agent!r} is to act, but the env gave no observation for it.")
             name, index = self._places[agent]
             parts[name]["mask"][index] = True
         for part in parts.values():
@@ -166,14 +193,14 @@ class PettingZooWrapper(GroupEnv):
         out = blank_row(self.row_layout.after_reset)
         if mask:
             seed, self._seed = self._seed, None
-            self._observe(out, *self._game.reset(**{"seed": seed, **self._reset_keywords}))
+            self._observe(out, *self._start(**{"seed": seed, **self._reset_keywords}))
         return out
 
     def _step_arrays(self, row: Row) -> Row:
         chosen = {name: inside({key: row[key] for key in self.row_layout.actions}, name) for name in self.group_layouts}
         places = {agent: self._places[agent] for agent in self._game.agents}
         actions = {agent: self.group_layouts[name].actions.read(chosen[name], i) for agent, (name, i) in places.items()}
-        observations, rewards, terminations, truncations, infos = self._game.step(actions)
+        observations, rewards, terminations, truncations, infos = self._checked(self._game.step(actions))
         out = blank_row(self.row_layout.after_step)
         parts = self._observe(out, observations, infos, [agent for agent, over in terminations.items() if over])
         ends = []

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from canter.data.columns import Row, objects, root_of
 from canter.data.composite import Composite
@@ -58,7 +59,7 @@ class Codec:
     def spec(self) -> Composite:
         return Composite({part.key: part.spec for part in self.parts})
 
-    def leaves(self, value: object) -> list[object]:
+    def leaves(self, value: object) -> list[ArrayLike]:
         """Each part of a `value`, as it stands."""
         return [_leaf(value, part) for part in self.parts]
 
@@ -66,11 +67,18 @@ class Codec:
         """The way back."""
         return _assemble([(part.path, leaf) for part, leaf in zip(self.parts, leaves, strict=True)])
 
+    def check_whole(self, value: object) -> object:
+        """`value` itself, if it would lose nothing in the dtypes of its space."""
+        for part in self.parts:
+            if type(part.spec) is not NonTensor and not part.spec.dtype.is_floating_point:
+                _as_array(_leaf(value, part), part, tuple(part.spec.shape), np.dtype(part.dtype or "int64"))
+        return value
+
     def write(self, value: object, out: Row, index: Index, terminal: bool | np.ndarray = False) -> None:
         """Refuses an observation that would not arrive as it is. Only a `terminal` one may leave its discrete space."""
         if self._bare_array and type(value) is np.ndarray and value.shape == self._bare_array[1]:
             column = out[self._bare_array[0]]
-            if value.dtype is column.dtype:
+            if value.dtype is column.dtype and (index is not ... or value.ndim == column.ndim):
                 column[index] = value
                 return
         elif self._bare_index is not None and isinstance(value, int | np.integer) and 0 <= value < self._counts[0]:

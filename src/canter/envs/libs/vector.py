@@ -18,6 +18,7 @@ from gymnasium.wrappers.vector import NormalizeObservation
 
 from canter.data.columns import Row, where
 from canter.data.files import State
+from canter.data.non_tensor import NonTensor
 from canter.envs.libs import interface
 from canter.envs.libs.masks import MASK, mask_in
 from canter.envs.libs.normalizers import layers_of
@@ -45,6 +46,10 @@ class VectorStepper:
             raise InputError("A vector env must step all its envs at once: leave its batch_size out.")
         if isinstance(inner, SyncVectorEnv):
             check_distinct(inner.envs)
+            own = Codec.of_space(inner.envs[0].observation_space, "observation", True)
+            if not all(type(part.spec) is NonTensor or part.spec.dtype.is_floating_point for part in own.parts):
+                # Its members' observations are cast as they are stacked.
+                inner.envs = [TransformObservation(member, own.check_whole, None) for member in inner.envs]
         if isinstance(inner, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
             # Its "final_obs" is not a copy, so an env that reuses an array would show the reset in it.
             inner.envs = [TransformObservation(member, copy.deepcopy, None) for member in inner.envs]
@@ -61,7 +66,7 @@ class VectorStepper:
         if wanted.any():
             try:
                 observation, info = self.env.reset(seed=self._seeds(seed)) if wanted.all() else self._reset_some(wanted)
-            except (TypeError, ValueError) as error:
+            except interface.FAULTS as error:
                 interface.explain(error, "reset")
                 raise
             self._take(observation, info, wanted)
@@ -116,7 +121,7 @@ class VectorStepper:
         actions = self._actions.read(row, ...)
         try:
             observation, reward, terminated, truncated, info = self.env.step(actions)
-        except (TypeError, ValueError) as error:
+        except interface.FAULTS as error:
             interface.explain(error, "step")
             raise
         if np.shape(reward) != self.restarted.shape:

@@ -14,6 +14,7 @@ from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
 from canter.graphs.arrays import on_arrays
 from canter.graphs.cpu import Replayed, is_sealed
+from canter.graphs.effects import is_understood
 from canter.modules.program.flattening import flatten
 from canter.modules.program.steps import BatchShape, Call, Step, inputs_of, run
 from canter.modules.random_policy import RandomPolicy, lacking_dims, mask_keys, random_actions
@@ -69,7 +70,9 @@ def row_policy(
         replay = graphs.capture(choose_actions, device)
     elif inputs is not None and device.type == "cpu" and isinstance(policy, nn.Module):
         sealed = is_sealed(policy)  # By a trainer, which will call it often and wants to hear of a failure.
-        replay = Replayed(choose_actions, 3 if sealed else warmup, owner=policy, sealed=sealed, quiet=not sealed)
+        # A user's own code is recorded only where a graph is asked for, and then as part of ordinary calls.
+        owner = None if (sealed or not warmup) and not is_understood(policy) else policy
+        replay = Replayed(choose_actions, 3 if sealed else warmup, owner=owner, sealed=sealed, quiet=not sealed)
 
     def act(row: Mapping[Key, np.ndarray]) -> Row:
         given: Leaves = {

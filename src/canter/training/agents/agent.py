@@ -15,6 +15,7 @@ from canter.envs.libs.frames import Frames
 from canter.envs.libs.masks import MASK, MaskReader, mask_in
 from canter.errors import InputError
 from canter.modules.program import BatchShape, flatten, row_policy, run
+from canter.training.agents.decoders import DiscreteAction
 from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
 from canter.training.agents.probabilities import probabilities_of
@@ -119,7 +120,7 @@ class Agent:
             values.update(zip(decoder.draws, decoder.encode([*map(torch.from_numpy, taken.values())]), strict=True))
         with torch.no_grad():
             found = self._valuing().q_values(values)
-        if "action_value" in values:
+        if isinstance(decoder, DiscreteAction):
             found = found.reshape(decoder.counts) if action is None else found[values[decoder.draws[0]]]
         return found.numpy()
 
@@ -149,6 +150,8 @@ class Agent:
         return self._obeying if mask is not None and self.task.apart is None else self
 
     def _row(self, observation: object, mask: object, raw: bool | None, size: tuple[int, ...] = ()) -> Row:
+        if raw and self.normalizer is None:
+            raise InputError("raw needs the statistics of a NormalizeObservation, and this run has none.")
         row = self._written(observation if self.normalizer is None else self._normalized(observation, raw, size), size)
         if self.task.apart is not None:
             row[self.task.apart][...] = self._read_masks(mask, size[0]) if size else self._read_mask(mask)

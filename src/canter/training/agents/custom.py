@@ -16,14 +16,15 @@ from canter.training.settings.code import Code
 def space_of(observations: Codec) -> spaces.Space:
     """The Gymnasium space that has these parts."""
 
-    def nested(inner: object) -> object:
+    def nested(inner: object) -> spaces.Space:
         if isinstance(inner, dict):
             return spaces.Dict([(name, nested(each)) for name, each in inner.items()])
-        return spaces.Tuple(map(nested, inner)) if isinstance(inner, tuple) else inner
+        if isinstance(inner, tuple):
+            return spaces.Tuple(map(nested, inner))
+        assert isinstance(inner, spaces.Space)
+        return inner
 
-    space = nested(observations.joined([_leaf_space(part) for part in observations.parts]))
-    assert isinstance(space, spaces.Space)
-    return space
+    return nested(observations.joined([_leaf_space(part) for part in observations.parts]))
 
 
 def _leaf_space(part: Part) -> spaces.Space:

@@ -58,11 +58,13 @@ class GroupAgents(Mapping[str, Agent]):
         known = self._group_of
         if not isinstance(observations, Mapping) or (observations and known.keys().isdisjoint(observations)):
             raise InputError(f"act needs a dictionary of observations, with keys among {list(known)}.")
-        return {
-            name: self[known[name]].act(_with_mask(self[known[name]].task, name, seen, infos), deterministic)
-            for name, seen in observations.items()
-            if name in known
-        }
+        actions = {}
+        for name, seen in observations.items():
+            if name in known:
+                agent = self[known[name]]
+                mask = None if agent.task.masks or infos is None else mask_in(infos.get(name))
+                actions[name] = agent.act(_with_mask(agent.task, name, seen, infos), deterministic, mask=mask)
+        return actions
 
 
 def _with_mask(task: Task, name: Name, seen: object, infos: Mapping[Name, Mapping[str, object]] | None) -> object:

@@ -21,8 +21,7 @@ class Normalizer:
     @classmethod
     def of(cls, learnt: State) -> "Normalizer | None":
         """From the training envs' state dict. Each env kept its own statistics, and these are of them all."""
-        members = [learnt] if "normalizers" in learnt else [x for x in learnt.values() if isinstance(x, dict)]
-        found = [state for member in members for state in member.get("normalizers", ()) if "epsilon" in state]
+        found = [state for state in _normalizers_in(learnt) if "epsilon" in state and "is_blank" not in state]
         if not found:
             return None
         means, variances, counts = (torch.stack([x[name].double() for x in found]) for name in ("mean", "var", "count"))
@@ -34,3 +33,10 @@ class Normalizer:
 
     def __call__(self, raw: Tensor) -> Tensor:
         return ((raw.double() - self.mean) / self.deviation).clamp(self.low, self.high).float()
+
+
+def _normalizers_in(state: State) -> list[State]:
+    """Beneath any batches and transforms."""
+    if "normalizers" in state:
+        return list(state["normalizers"])
+    return [found for inner in state.values() if isinstance(inner, dict) for found in _normalizers_in(inner)]

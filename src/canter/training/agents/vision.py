@@ -64,8 +64,8 @@ def white_of(spec: TensorSpec, peak: float | None = None) -> float | None:
         return None
     if spec.dtype is not torch.uint8:
         return 1.0
-    top = min(float(spec.high.max()) if isinstance(spec, Bounded) else 255.0, peak or 255.0)
-    if top >= BRIGHT:
+    high = float(spec.high.max()) if isinstance(spec, Bounded) else 255.0
+    if (top := min(high, peak or 255.0)) >= BRIGHT and high == 255:
         return 255.0
     return max(top, 1.0) if min(image.height, image.width) >= _LARGE_SIDE else None
 

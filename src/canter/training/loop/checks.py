@@ -40,6 +40,8 @@ class StepCheck:
                 if (outside := values[(values < 0) | (values >= counts)]).size:
                     raise InputError(f"The observation {key!r} was {outside[0]} by step {steps}, outside its spec.")
         masks = [torch.from_numpy(columns[key]) for key in self._masks.masks]
+        if negative := [mask.min().item() for mask in masks if mask.min() < 0]:
+            raise InputError(f"An action mask holds 1 for what is allowed and 0 for the rest, but had {negative[0]:g}.")
         if masks and not self._masks.allows_any(*masks).all():
             raise InputError(f"An action mask allowed no action by step {steps}. Allow one, or end the episode.")
 

@@ -28,7 +28,7 @@ def metric_of(info_key: str) -> str:
 
 def told_at(following: Mapping[Key, np.ndarray], place: tuple[int, ...], names: Iterable[str], own: bool) -> Episode:
     """What the env said after the step at `place`. An env of Canter's `own` has no info, but entries of those names."""
-    told = {}
+    told: Episode = {}
     for name in (SUCCESS, *names):
         if (noted := following.get((*INFO, name))) is not None:
             told |= {metric_of(name): float(noted[place][0])} if noted[place][1] else {}
@@ -56,7 +56,7 @@ class EpisodeTracker:
         reward, done = (x.reshape(len(x), -1) for x in (columns[self._reward], columns["next", "done"]))
         totals = reward.cumsum(1, dtype=np.float64) + self._returns
         scores, episodes, spent = columns.get(under("next", SCORE)), [], np.zeros(len(totals))
-        following = {key: columns[at] for key, at in self._read.items() if at in columns}
+        following: Row = {key: columns[at] for key, at in self._read.items() if at in columns}
         for env, step in np.argwhere(done).tolist():
             earned = totals[env, step] - spent[env] if scores is None else scores[env, step].item()
             length = self._steps + step + 1 - self._starts[env]

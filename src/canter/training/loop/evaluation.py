@@ -55,6 +55,7 @@ def play(
         watched = [*env.observation_keys, *env.action_keys, under("next", reward_key)]
         while len(played) < episodes:
             _check_finite(loop.run(64, stop=tally), watched)
+    env.train()  # It may be the user's own object.
     return played
 
 

@@ -39,7 +39,8 @@ class Keywords(dict[str, object]):
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.item() if hasattr(value, "item") and type(value).__module__ == "numpy" and not value.shape else value
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return value.item() if is_scalar and hasattr(value, "item") else value
 
 
 def _fits_toml(value: object) -> bool:

@@ -81,7 +81,10 @@ def evaluated_in(source: EnvSource, settings: SettingsT) -> tuple[EnvSource, Set
     if not (other := settings.eval_env):
         return source, changed(settings, {"env_kwargs": settings.env_kwargs | settings.eval_env_kwargs})
     other.check_named("eval_env")
-    found = repeatable(str(other) if other.given is None else other.given)
+    given = str(other) if other.given is None else other.given
+    if not (isinstance(given, str | AnyEnv) or callable(given) or is_pettingzoo(given)):
+        raise InputError(f"eval_env must be an env, its name or what makes it, not a {type(given).__name__}.")
+    found = repeatable(given)
     return found, changed(settings, {"env_kwargs": settings.eval_env_kwargs})
 
 

@@ -5,6 +5,7 @@ import copy
 import functools
 import math
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import nn
@@ -76,10 +77,10 @@ class Pool:
         if self._remote is None:
             return call_each(self.env, name, args, kwargs)
         results: list[object] = []
-        for share in self._remote.apply_to_envs(functools.partial(call_or_catch, name=name, args=args, kwargs=kwargs)):
-            if isinstance(share := pickle.loads(share), Exception):
-                raise share
-            results += share
+        for share in self._remote._apply_to_envs(functools.partial(call_or_catch, name=name, args=args, kwargs=kwargs)):
+            if isinstance(answer := pickle.loads(share), Exception):
+                raise answer
+            results += answer
         return results
 
     def state_dict(self) -> State:
@@ -98,7 +99,7 @@ class Pool:
     def abandon(self, is_sound: Callable[[State], bool]) -> None:
         """After a fault the envs may be gone or spoilt. If so, `state_dict` gives what was last remembered."""
         with contextlib.suppress(Exception):
-            if self._learns and is_sound(state := self.state_dict()):
+            if self._learns and is_sound(state := self.state_dict()) and _shapes(state) == _shapes(self._last_state):
                 self._last_state = state
         self._abandoned = True
 
@@ -109,15 +110,15 @@ class Pool:
         return {f"worker{index}": state for index, state in enumerate(states)}
 
     def load_state_dict(self, state: State) -> None:
-        if self._remote is None:
-            return self.env.load_state_dict(state)
-        shares = [state] * self._workers
+        shares = [state] * (workers := max(self._workers, 1))
         if isinstance(self.env, SerialEnv):
             states, count = member_states(state, len(state)), self.env.num_workers
             shares = [
                 {f"worker{index}": states[(start + index) % len(states)] for index in range(count)}
-                for start in range(0, count * self._workers, count)
+                for start in range(0, count * workers, count)
             ]
+        if self._remote is None:
+            return self.env.load_state_dict(shares[0])
         by_worker = {f"worker{index}": share for index, share in enumerate(shares)}
         self._remote.load_state_dict({**self._remote.counters(), "env": by_worker})
 
@@ -125,4 +126,12 @@ class Pool:
         if self._remote is not None:
             self._remote.shutdown()
         elif not self._workers:
-            self.env.close()
+            # What ended the run may have felled the env's own processes too, and it is the one to tell of.
+            with contextlib.suppress(*[Exception] * (sys.exc_info()[0] is not None)):
+                self.env.close()
+
+
+def _shapes(state: object) -> object:
+    if isinstance(state, dict | list):
+        return [_shapes(inner) for inner in (state.values() if isinstance(state, dict) else state)]
+    return getattr(state, "shape", None)

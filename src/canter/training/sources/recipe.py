@@ -1,6 +1,5 @@
 """What a run does to each env that it makes: arguments, a time limit, wrappers and a stack of frames."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,8 +36,7 @@ class Recipe:
     @classmethod
     def of(cls, settings: AgentSettings) -> "Recipe":
         wrappers = [(str(code), code.function("wrappers")) for code in settings.wrappers]
-        values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(cls)}
-        return cls(**values | {"wrappers": wrappers})
+        return cls(settings.env_kwargs, wrappers, settings.max_episode_steps, settings.frame_stack, settings.info_keys)
 
     def call(self, make: Callable[..., object], name: str) -> object:
         """`make` with the env's arguments."""

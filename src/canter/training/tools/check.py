@@ -44,6 +44,7 @@ def check(source: EnvSource, steps: int = 400, seed: int = 0) -> Findings:
         taken, episodes, seconds, strays = 0, 0, 0.0, dict[str, str]()
         say_text_is_left_out(env)
         tasks = with_images(tasks, env, None)
+        Rollout(env).run(2)  # Or a normaliser would have nothing to be frozen at.
         opening = [next(_batches(env, _CHUNK, seed))[0] for _ in range(2)]
         for columns, spent in _batches(env, steps, seed):
             taken, seconds = taken + columns[DONE].size, seconds + spent
