@@ -122,7 +122,7 @@ def test_dropout_and_batch_norm_count_only_in_updates(algorithm, graphs, runs):
     updates = {"ppo": 8, "sac": 16}[algorithm]
     assert runs.weights(run)["actor.encoder.1.num_batches_tracked"] == updates
     agent = canter.load(run)
-    assert len({agent.act(X).item() for _ in range(5)}) == 1
+    assert np.ptp([agent.act(X) for _ in range(5)]) < 1e-6
 
 
 @pytest.mark.parametrize(

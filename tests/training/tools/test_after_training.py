@@ -87,7 +87,7 @@ def test_a_one_hot_action_comes_as_its_index(tmp_path):
 
     agent = canter.load(canter.train("ppo", Choosing, out=tmp_path, **{**SHORT, "steps": 1}))
     assert {int(agent.act(np.zeros(1), deterministic=False)) for _ in range(100)} == set(range(5))
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match="not the tuple that also holds the info"):
         agent.act((np.zeros(1), {}))
 
 
@@ -144,7 +144,7 @@ def test_a_nan_in_evaluation_is_no_best_return(tmp_path):
         def __init__(self):
             super().__init__(length=400)
 
-    with pytest.raises(DivergedError, match="'reward'. became NaN in evaluation"):
+    with pytest.raises(DivergedError, match=r"'reward'\) became NaN in evaluation"):
         canter.train("ppo", Endless, out=tmp_path, eval_every=64, **SHORT)
 
 

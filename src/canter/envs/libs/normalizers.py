@@ -96,9 +96,10 @@ def _recipe(layer: _Observations, above: Sequence[Layer]) -> State:
                 continue
         elif isinstance(outer, wrappers.FrameStackObservation | FrameStack):
             continue  # Each frame is normalised alike.
-        elif not isinstance(outer, gymnasium.ObservationWrapper | VectorObservationWrapper):
-            if outer.observation_space == getattr(outer, "env", outer).observation_space:
-                continue
+        elif not isinstance(outer, gymnasium.ObservationWrapper | VectorObservationWrapper) and (
+            outer.observation_space == getattr(outer, "env", outer).observation_space
+        ):
+            continue
         recipe["obstacle"] = type(outer).__name__
     return recipe
 
