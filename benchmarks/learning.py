@@ -27,6 +27,7 @@ TARGETS = {
     ("sac", "Pendulum-v1"): -180,
     ("redq", "Pendulum-v1"): -180,
 }
+SHORTENED = {"MiniGrid-Empty-5x5-v0": {"steps": 60_000}}  # It has no preset, and its simulator is slow.
 
 
 def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:
@@ -41,7 +42,9 @@ def main(targets: dict[tuple[str, str], float] = TARGETS) -> None:
         scores, seconds = [], []
         for seed in args.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                run = canter.train(algorithm, env, seed=seed, eval_episodes=0, out=Path(folder))
+                run = canter.train(
+                    algorithm, env, seed=seed, eval_episodes=0, out=Path(folder), **SHORTENED.get(env, {})
+                )
                 scores.append(play(canter.load(run).act, env))
             seconds.append(run.summary["train_seconds"])
             print(f"{algorithm} {env} seed {seed}: {scores[-1]:.4g} after {seconds[-1]:.1f} s", flush=True)

@@ -194,3 +194,18 @@ def test_a_generation_config_that_transformers_would_not_save(model, prompts, tm
     run = train(str(tmp_path / "odd"), prompts, "run", steps=1, lora=lora)
     assert json.loads((run.path / "model" / "generation_config.json").read_text()).items() >= odd.items()
     assert weights(run.path / "model").keys() == weights(model).keys()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": True}])
+def test_a_run_starts_from_another_under_a_schedule_and_a_hook(model, prompts, settings):
+    first, lengths = train(model, prompts, "first", **settings), []
+
+    def hook(training):
+        lengths.append(training.metrics["episode_length"])
+        training.stop()
+
+    second = train(model, prompts, "second", init=first, lr="linear:0:1", hook=hook, steps=5)
+    torch.testing.assert_close(weights(second.path / "model"), weights(first.path / "model"), atol=0, rtol=0)
+    assert lengths == [RunFolder(second).metrics()[0]["reply_tokens"]]
+    api.resume(second, hook=None)
+    assert any((x != weights(first.path / "model")[name]).any() for name, x in weights(second.path / "model").items())

@@ -167,3 +167,17 @@ def test_a_run_cannot_bring_its_own_code(runs, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"in the run folder.*--encoder"):
         canter.load(named)
     assert canter.load(named, encoder=Dense).act(X).shape == (1,)
+
+
+def test_torchs_transformer_acts_as_it_was_trained(runs):
+    class Transformer(nn.Module):
+        def __init__(self, space):
+            super().__init__()
+            self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
+
+        def forward(self, observation):
+            padding = torch.arange(2).expand(len(observation), 2) > 0
+            return self.layers(observation[..., None] * torch.arange(4), src_key_padding_mask=padding).mean(1)
+
+    rows = runs.rows(runs("ppo", encoder=Transformer, lr=0, graphs=True))
+    assert [row["max_ratio"] for row in rows] == pytest.approx([1, 1], abs=1e-5)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.backends import mha
 
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot
 from canter.envs.libs.spaces import Codec, Part
@@ -77,7 +78,7 @@ class CustomEncoder(nn.Module):
     @torch.no_grad()
     def _try(self, make: Code, space: spaces.Space, batch: Tensor) -> int:
         try:
-            features = self.module(self._observation(batch))
+            features = self._encode(self._observation(batch))
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
             told = " ".join(str(error).split())
             raise InputError(f"The encoder {make} failed on a batch of 3 observations of {space}: {told}") from error
@@ -102,11 +103,18 @@ class CustomEncoder(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         # A copy, since the module may work in place, and others read the same features.
         observation = self._observation(features.reshape(-1, features.shape[-1]).clone())
+        return self._encode(observation).float().reshape(*features.shape[:-1], self.out_features)
+
+    def _encode(self, observation: object) -> Tensor:
         if learning := self.training and torch.is_grad_enabled():
             self.module.train()
+        # Without gradients, torch's attention would take another path, which gives padded items other values.
+        had_fast_path = mha.get_fastpath_enabled()
+        mha.set_fastpath_enabled(False)
         try:
-            return self.module(observation).float().reshape(*features.shape[:-1], self.out_features)
+            return self.module(observation)
         finally:
+            mha.set_fastpath_enabled(had_fast_path)
             if learning:
                 self.module.eval()
 

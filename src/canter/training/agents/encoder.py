@@ -64,7 +64,10 @@ class Encoder(nn.Module):
     def custom(self, make: Code) -> CustomEncoder:
         """A new one of the user's encoders."""
         example = self(
-            *[part.spec.project(part.spec.zero()).to(self.scale.device) for part in self._observations.parts]
+            *[
+                part.spec.project(torch.ones_like(part.spec.zero())).to(self.scale.device)
+                for part in self._observations.parts
+            ]
         )
         made = CustomEncoder(make, self._observations, [*self._images, *self._specs], example.cpu())
         if _OWNERS.get(made.module) == id(self):
