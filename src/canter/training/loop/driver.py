@@ -4,23 +4,22 @@ import contextlib
 import math
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from canter.data.files import State
-from canter.envs.libs.infos import SUCCESS
 from canter.errors import DivergedError
 from canter.training.loop.base import LOG_ROWS, Loop, check_finite
-from canter.training.loop.episodes import RETURN, Episode, evaluation_summary, means, metric_of
+from canter.training.loop.episodes import RETURN, Episode, evaluation_summary
 from canter.training.loop.finite import check_state, nan_in
 from canter.training.loop.hooks import Training
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
+from canter.training.loop.scoreboard import Scoreboard
 from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.loop.tensorboard import TensorBoardLog
-from canter.training.settings.base import AgentSettings, Settings, recorded
+from canter.training.settings.base import Settings, recorded
 
 _LOG_SECONDS = 30.0  # The longest wait for one.
 
@@ -65,12 +64,7 @@ class Driver:
         self.loop, self.folder, self.watch, self._agent = loop, folder, watch, agent
         self._hook = loop.settings.hook.function("hook") if loop.settings.hook else None
         self.train_seconds = 0.0
-        self.episodes = 0
-        self.recent: deque[Episode] = deque(maxlen=100)
-        self._recent_means: dict[str, float] = {}
-        self._has_success = self._has_checked_info = False
-        self.best: State | None = None  # The step, the return and any other score of the best evaluation.
-        self._unlogged: list[Episode] = []
+        self.scores = Scoreboard(loop.settings)
         self._board: TensorBoardLog | None = None
 
     @property
@@ -89,10 +83,7 @@ class Driver:
             "settings": recorded(self.settings),
             "steps": loop.steps,
             "train_seconds": self.train_seconds,
-            "episodes": self.episodes,
-            "recent_returns": [episode[RETURN] for episode in self.recent],
-            "has_success": self._has_success,
-            "best": self.best,
+            **self.scores.state_dict(),
             "random": random_state(loop.device),
             "trainer": (trainer := loop.state_dict()),
         }
@@ -103,9 +94,7 @@ class Driver:
 
     def restore(self, checkpoint: Path, state: State) -> None:
         self.loop.steps, self.train_seconds = state["steps"], state["train_seconds"]
-        self.episodes, self.best = state["episodes"], self.folder.standing_best(state["best"])
-        self.recent.extend({RETURN: value} for value in state["recent_returns"])
-        self._has_success = state.get("has_success", False)
+        self.scores.load_state_dict({**state, "best": self.folder.standing_best(state["best"])})
         self.loop.load_state_dict(state["trainer"], checkpoint)
         restore_random_state(state["random"], self.loop.device)
         self.folder.rewind(state["steps"])
@@ -143,9 +132,7 @@ class Driver:
             self._note(error, saved=True)
             raise
         summary = {"steps": loop.steps, "train_seconds": self.train_seconds, **evaluated}
-        if self.best is not None:
-            summary.update(best_step=self.best["step"], best_return_mean=self.best["return"])
-            summary.update({f"best_{name}_mean": value for name, value in self.best.get("others", {}).items()})
+        summary |= self.scores.summary()
         if reason := loop.why_untrained():
             summary["untrained"] = reason
             warnings.warn(f"The policy has had no update, so the agent is untrained: {reason}.", stacklevel=2)
@@ -183,7 +170,7 @@ class Driver:
         return episodes
 
     def summarize(self, episodes: int) -> State:
-        return evaluation_summary(self._play(episodes), self._has_success)
+        return evaluation_summary(self._play(episodes), self.scores.has_success)
 
     def _train(self, stop: Stop) -> None:
         loop, saved_at = self.loop, time.monotonic()
@@ -193,7 +180,7 @@ class Driver:
             report = loop.iterate()
             now, step, total, interval = time.monotonic(), loop.steps, self.settings.steps, self.settings.eval_every
             self.train_seconds += now - start
-            self._count(report.episodes)
+            self.scores.count(report.episodes)
             due = interval and (step // interval > before // interval or step >= total)
             scores: dict[str, float] = {}
             try:
@@ -206,11 +193,11 @@ class Driver:
             if scores or logged or ends or is_due:
                 row, logged_at = self._log({**report.metrics, **scores, **logged}), now
             self._remember_envs()
-            if now - saved_at >= self.settings.checkpoint_seconds or (self.best and self.best["step"] == step):
+            if now - saved_at >= self.settings.checkpoint_seconds or (self.scores.best or {}).get("step") == step:
                 self.save()
                 saved_at = time.monotonic()
             if self.watch is not None:
-                recent = dict(self._means())
+                recent = self.scores.recent()
                 progress = Progress(
                     self.folder.path, step, total, recent.pop(RETURN, None), dict(loop.seconds), row, recent
                 )
@@ -218,34 +205,10 @@ class Driver:
             if ends:
                 break
 
-    def _count(self, episodes: list[Episode]) -> None:
-        if not episodes:
-            return
-        self.episodes += len(episodes)
-        self.recent.extend(episodes)
-        self._unlogged += episodes
-        self._recent_means = {}
-        self._has_success = self._has_success or any(SUCCESS in episode for episode in episodes)
-        if not self._has_checked_info:
-            self._has_checked_info = True
-            self._warn_of_absent(episodes)
-
-    def _warn_of_absent(self, episodes: list[Episode]) -> None:
-        for name in getattr(self.settings, "info_keys", ()):
-            if not any(metric_of(name) in episode for episode in episodes):
-                warnings.warn(
-                    f"{name!r} is among the info_keys, but no episode has ended with it so far.", stacklevel=2
-                )
-
-    def _means(self) -> dict[str, float]:
-        """Over the latest episodes."""
-        self._recent_means = self._recent_means or means(self.recent, self._has_success)
-        return self._recent_means
-
     def _call_hook(self, metrics: dict[str, float]) -> tuple[dict[str, float], bool]:
         if self._hook is None:
             return {}, False
-        training = Training(self, self.folder.path, self._means() | metrics, self._agent)
+        training = Training(self, self.folder.path, self.scores.recent() | metrics, self._agent)
         try:
             with self.loop.timing("hook"):
                 self._hook(training)
@@ -255,35 +218,11 @@ class Driver:
 
     def _evaluate(self, stop: Stop) -> dict[str, float]:
         with self.loop.timing("evaluate"), stop.at_once():
-            episodes = self._play(self.settings.eval_episodes)
-        if not episodes:
-            return {}
-        if not self._has_checked_info:
-            self._has_checked_info = True
-            self._warn_of_absent(episodes)
-        self._has_success = self._has_success or any(SUCCESS in episode for episode in episodes)
-        found = means(episodes, self._has_success)
-        name, sign = self.settings.best_by if isinstance(self.settings, AgentSettings) else (RETURN, 1)
-        name = metric_of(name) if name in getattr(self.settings, "info_keys", ()) else name
-        others = {name: found[name]} if name != RETURN and math.isfinite(found.get(name, math.nan)) else {}
-        if name != RETURN and not others:
-            warnings.warn(
-                f"best_metric is {name}, which no evaluated episode has, so the return decides.", stacklevel=2
-            )
-
-        def rank(best: State) -> tuple[float, float]:
-            score = best["return"] if name == RETURN else best.get("others", {}).get(name)
-            return -math.inf if score is None else sign * score, best["return"]
-
-        # A tie goes to the higher return, and then to the policy that has trained for longer.
-        this = {"step": self.loop.steps, "return": found[RETURN], **({"others": others} if others else {})}
-        if self.best is None or rank(this) >= rank(self.best):
-            self.best = this
-        return {f"eval_{name}": value for name, value in found.items()}
+            return self.scores.judge(self._play(self.settings.eval_episodes), self.loop.steps)
 
     def _log(self, metrics: dict[str, float]) -> dict[str, float]:
-        row = {"step": self.loop.steps, "seconds": round(self.train_seconds, 3), "episodes": self.episodes}
-        metrics, self._unlogged = means(self._unlogged, self._has_success) | metrics, []
+        row = {"step": self.loop.steps, "seconds": round(self.train_seconds, 3), "episodes": self.scores.episodes}
+        metrics = self.scores.to_log() | metrics
         row.update({name: value for name, value in metrics.items() if math.isfinite(value)})  # JSON has no NaN.
         self.folder.log(row)
         if self._board is not None:
