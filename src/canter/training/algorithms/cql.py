@@ -34,9 +34,4 @@ class CQL(ReplayLearner[CQLSettings]):
         return terms
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
-        loss = self.loss
-        return {
-            "log_alpha": loss.log_alpha,
-            "critics": loss.qvalue_network,
-            "target_critics": loss.target_qvalue_network,
-        }
+        return {**super().parts(), "log_alpha": self.loss.log_alpha}

@@ -39,9 +39,4 @@ class IQL(ReplayLearner[IQLSettings]):
         return terms
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
-        loss = self.loss
-        return {
-            "critics": loss.qvalue_network,
-            "target_critics": loss.target_qvalue_network,
-            "value": loss.value_network,
-        }
+        return {**super().parts(), "value": self.loss.value_network}

@@ -38,9 +38,4 @@ class REDQ(ReplayLearner[REDQSettings]):
         return terms
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
-        loss = self.loss
-        return {
-            "log_alpha": loss.log_alpha,
-            "critics": loss.qvalue_network,
-            "target_critics": loss.target_qvalue_network,
-        }
+        return {**super().parts(), "log_alpha": self.loss.log_alpha}

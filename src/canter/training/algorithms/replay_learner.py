@@ -4,6 +4,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from canter.data.keys import Leaves
 from canter.modules.program import BatchShape
@@ -34,6 +35,9 @@ class ReplayLearner(StepLearner[S]):
         """A step down the sum of the loss's terms, but for an `unused` one. Returns them as they were before it."""
         terms = {name: term for name, term in self._terms(batch, with_actor).items() if name != unused}
         return {**terms, "grad_norm": torch.as_tensor(self.optimizer.minimize(*losses_in(terms)))}
+
+    def parts(self) -> dict[str, nn.Module | Tensor]:
+        return {"critics": self.loss.qvalue_network, "target_critics": self.loss.target_qvalue_network}
 
     def follow_policy(self) -> None:
         self.targets.init_()

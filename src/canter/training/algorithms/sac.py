@@ -37,9 +37,4 @@ class SAC(ReplayLearner[SACSettings]):
         return terms
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
-        loss = self.loss
-        return {
-            "log_alpha": loss.log_alpha,
-            "critics": loss.qvalue_network,
-            "target_critics": loss.target_qvalue_network,
-        }
+        return {**super().parts(), "log_alpha": self.loss.log_alpha}

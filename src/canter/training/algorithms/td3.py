@@ -30,9 +30,4 @@ class TD3(ReplayLearner[TD3Settings]):
         return terms
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
-        loss = self.loss
-        return {
-            "critics": loss.qvalue_network,
-            "target_critics": loss.target_qvalue_network,
-            "target_actor": loss.target_actor_network,
-        }
+        return {**super().parts(), "target_actor": self.loss.target_actor_network}
