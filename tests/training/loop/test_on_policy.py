@@ -32,7 +32,7 @@ def test_learns(tmp_path, algorithm, steps, env):
 def test_tuple_observations(tmp_path):
     agent = canter.load(canter.train("ppo", "Blackjack-v1", steps=8000, out=tmp_path, **{**QUICK, "gamma": 1}))
     assert [agent.act((total, 10, 0)) for total in (20, 21)] == [0, 0]
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match="has 1 items, fewer than its space"):
         agent.act((20,))
 
 

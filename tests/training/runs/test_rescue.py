@@ -102,7 +102,7 @@ def test_an_exception_is_raised_once_the_last_whole_round_is_saved(monkeypatch, 
     with monkeypatch.context() as patch:
         if where == "evaluation":
             options = {"eval_every": reached}
-            patch.setattr(Driver, "_play", lambda driver: arm() or play(driver))
+            patch.setattr(Driver, "_play", lambda *given: arm() or play(*given))
         with pytest.raises(Exception, match="the gripper jammed") as raised:
             train(name, "run", **options)
     assert raised.value.__notes__[-1] == f"Saved at step {reached}. Carry on with: canter resume run"
@@ -182,7 +182,7 @@ def test_sigterm_to_the_trainer_and_its_workers_saves(tmp_path, restarts):
 @posix
 def test_a_signal_cuts_an_evaluation_short_and_its_echo_does_not_stop_the_save(monkeypatch):
     save = Driver.save
-    monkeypatch.setattr(Driver, "_play", lambda _: signal.raise_signal(signal.SIGTERM) or pytest.fail("it went on"))
+    monkeypatch.setattr(Driver, "_play", lambda *_: signal.raise_signal(signal.SIGTERM) or pytest.fail("it went on"))
     monkeypatch.setattr(Driver, "save", lambda d: (d.loop.steps and signal.raise_signal(signal.SIGTERM), save(d)))
     with pytest.raises(KeyboardInterrupt, match="Saved at step 32"):
         train("a2c", "run", eval_every=32)

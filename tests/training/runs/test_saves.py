@@ -130,7 +130,7 @@ def test_a_kill_before_any_change_to_the_disk_leaves_whole_checkpoints(monkeypat
 
 def scored(monkeypatch, scores):
     """Evaluations give the score of their round."""
-    monkeypatch.setattr(Driver, "_play", lambda driver: [float(scores[driver.loop.steps // 16 - 1])])
+    monkeypatch.setattr(Driver, "_play", lambda driver, _: [{"return": float(scores[driver.loop.steps // 16 - 1])}])
 
 
 @pytest.mark.parametrize("seed", range(4))

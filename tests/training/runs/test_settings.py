@@ -19,6 +19,7 @@ from canter.training.algorithms.registry import summaries
 from canter.training.api import evaluate, resume
 from canter.training.runs.folder import RunFolder
 from tests.make_fixtures import ENVS, GAMES, GRPO, OFF, OFFLINE, ON, PPO, furnish
+from tests.own_tasks import Dense
 from tests.training.algorithms.test_graphs import weights
 
 QUICK = {"graphs": False, "eval_episodes": 0}
@@ -39,9 +40,12 @@ ELSEWHERE = {
     *("device", "threads", "graphs", "compile", "workers", "ray", "restarts", "worker_timeout", "micro_batch_tokens"),
     *("eval_every", "eval_episodes", "eval_max_steps", "eval_prompts", "checkpoint_seconds", "tensorboard"),
     *("dataset", "prompts", "reward"),
+    *("init", "hook", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "info_keys"),
 }
 OTHER = {"hidden": (3,), "max_grad_norm": 1e-3, "buffer_size": 16, "critic_agents": 1, "prefill": "a", "seed": 1}
 OTHER |= {"clip_epsilon": 1e-3, "target_noise_clip": 0.01, "target_interval": 8, "target_critics": 1}
+OTHER |= {"actor_hidden": (3,), "critic_hidden": (3,), "encoder": Dense, "max_episode_steps": 2, "target_kl": 1e-12}
+OTHER |= {"best_metric": "success", "clip_value": 1e-6}
 NEEDS = {"priority_alpha": "prioritized", "priority_beta": "prioritized", "lora_rank": "lora"}
 
 

@@ -122,6 +122,8 @@ def _leaf(value: Any, part: Part) -> Any:
             holder = "The observation" + "".join(f"[{step!r}]" for step in part.path[:depth])
             if isinstance(value, Mapping) and isinstance(step, str):
                 raise InputError(f"{holder} lacks the entry {step!r} of its space. It has {list(value)}.") from None
+            if isinstance(value, tuple | list) and isinstance(step, int):
+                raise InputError(f"{holder} has {len(value)} items, fewer than its space.") from None
             form = f"a dict with the entry {step!r}" if isinstance(step, str) else f"a tuple with an item {step}"
             raise InputError(f"{holder} must be {form}, as its space is, not a {type(value).__name__}.") from None
     return value

@@ -67,7 +67,11 @@ class CustomEncoder(nn.Module):
         self._observations, self._order = observations, list(order)
         self._widths = [observations.parts[place].spec.shape.numel() for place in order]
         space = space_of(observations)
-        if not isinstance(module := make.function("encoder")(space), nn.Module):
+        try:
+            module = make.function("encoder")(space)
+        except (TypeError, LookupError, AttributeError) as error:
+            raise InputError(f"The encoder {make} cannot be made from the space {space} alone: {error}") from error
+        if not isinstance(module, nn.Module):
             raise InputError(f"The encoder {make} must return an nn.Module, not a {type(module).__name__}.")
         self.module = module.eval()
         for place, part in enumerate(observations.parts):

@@ -21,7 +21,7 @@ from canter.training.loop.base import ALONE
 from canter.training.loop.checks import StepCheck, check_one_reward
 from canter.training.loop.episodes import Episode, EpisodeTracker
 from canter.training.loop.evaluation import play
-from canter.training.settings.base import AgentSettings
+from canter.training.settings.base import AgentSettings, DatasetSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import OnPolicySettings
 from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, repeatable
@@ -54,7 +54,9 @@ class Envs:
     ) -> None:
         self.source, self.settings = repeatable(source), settings
         self._recipe, apart = Recipe.of(settings), None if task is None else task.apart is not None
-        make = partial(make_batch, self.source, mask_apart=apart, recipe=self._recipe)
+        # Such an env only lends its spaces. It may have no simulator, or be a robot.
+        is_idle = isinstance(settings, DatasetSettings) and not settings.eval_episodes
+        make = partial(make_batch, self.source, mask_apart=bool(apart) if is_idle else apart, recipe=self._recipe)
         self.pool = stack.enter_context(contextlib.closing(Pool(make, count, settings)))
         env, remote = self.pool.env, bool(settings.workers or settings.ray)
         check_one_reward(env)
@@ -63,7 +65,7 @@ class Envs:
             self._check_count(count)
             say_text_is_left_out(env)
             (found := Task.of(env)).action_masks()
-            task = with_images({ALONE: found}, env, partial(make, 1) if remote else None)[ALONE]
+            task = found if is_idle else with_images({ALONE: found}, env, partial(make, 1) if remote else None)[ALONE]
         task.check_same(Task.of(env))
         self.task, self.reward_key = task, env.reward_key
         self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)

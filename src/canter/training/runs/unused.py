@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from canter.training.agents.heads import WithScale
 from canter.training.agents.policy import Policy
 from canter.training.runs.config import Config
-from canter.training.settings.base import AgentSettings, Settings
+from canter.training.settings.base import AgentSettings, DatasetSettings, Settings
 from canter.training.settings.cloning import BCSettings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
@@ -40,6 +40,8 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield from ((name, "without hidden layers") for name in ("activation", "layer_norm"))
     if isinstance(settings, AgentSettings) and None not in (settings.actor_hidden, settings.critic_hidden):
         yield "hidden", "beside actor_hidden and critic_hidden"
+    if isinstance(settings, DatasetSettings) and not settings.eval_episodes:
+        yield from ((name, "offline without an evaluation") for name in ("max_episode_steps", "info_keys"))
     if isinstance(settings, BCSettings | DQNSettings):
         yield from ((name, "without a critic") for name in ("critic_hidden", "share_encoder"))
     if isinstance(settings, GroupPPOSettings) and settings.central_critic and settings.share_encoder:

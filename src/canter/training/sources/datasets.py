@@ -37,7 +37,12 @@ def demo_in(settings: DatasetSettings) -> Demo | None:
 def load_dataset(settings: DatasetSettings, task: Task, demo: Demo | None = None) -> Leaves:
     """A saved buffer, Minari dataset or Unity recording, as a learner's batch of [rows, ...]."""
     if demo is None or not isinstance(settings, BCSettings):
-        batch = checked(data := _read(settings.dataset), task, settings.dataset)
+        data = _read(settings.dataset)
+        try:
+            batch = checked(data, task, settings.dataset)
+        except InputError as error:
+            hint = " With frame_stack, its observations must be stacks already." * (settings.frame_stack > 1)
+            raise InputError(f"{error}{hint}") from None
         if STEPS in batch and not isinstance(settings, BCSettings):
             _check_gamma(
                 settings, batch[STEPS], data.get("gamma", None) if task.free_name("gamma") == "gamma" else None
