@@ -23,6 +23,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 
 api: .venv/.dev
+	$(BIN)/python scripts/setting_hints.py
 	$(BIN)/python scripts/api_reference.py $(ARGS)
 
 bench: .venv-bench/.ready

@@ -31,7 +31,14 @@ PACKAGES = [
 ]
 # Public, but in no `__all__`. The flag says whether users construct it, or are only handed one.
 UNLISTED = {
-    "canter": [("canter.training.api", "Run", False), ("canter.training.agents.agent", "Agent", False)],
+    "canter": [
+        ("canter.training.api", "Run", False),
+        ("canter.training.tools.compare", "Comparison", False),
+        ("canter.training.tools.compare", "Scores", False),
+        ("canter.training.search.tune", "Search", False),
+        ("canter.training.search.study", "Trial", False),
+        ("canter.training.agents.agent", "Agent", False),
+    ],
     "canter.envs": [("canter.envs.base", "ArrayEnv", True)],
 }
 NOTICE = "<!-- Written from the docstrings by `make api`. -->"

@@ -36,6 +36,10 @@ def atari():
     train("ALE/Pong-v5")
 
 
+def box2d():
+    train("LunarLander-v3")
+
+
 def dmc():
     train("dmc:cartpole-swingup")
 
@@ -100,6 +104,11 @@ def ray():
 def tensorboard():
     train(tensorboard=True)
     assert any(Path("run").rglob("events.out.tfevents.*"))
+
+
+def tune():
+    search = canter.tune("ppo", "CartPole-v1", trials=10, jobs=1, eval_episodes=1, **BRIEF)
+    assert search.config.exists()
 
 
 def unity():

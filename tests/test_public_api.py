@@ -61,8 +61,8 @@ class Forgetful(set):
 
 
 def public_api(seen):
-    for name, value in {"train": canter.train, "load": canter.load, "register": canter.register}.items():
-        yield from describe(f"canter.{name}", value, seen)
+    for name in canter.__all__:
+        yield from describe(f"canter.{name}", getattr(canter, name), seen)
     for name, returned in {"canter.train()": Run, "canter.load()": Agent}.items():  # Users never construct these.
         yield from (line for line in describe(name, returned, seen) if not line.startswith(f"{name}("))
     yield from (f"canter.train().{field.name}" for field in dataclasses.fields(Run))

@@ -15,16 +15,16 @@ _MARKS = ("allow_in_graph", "assume_constant_result")
 
 
 def import_trainers(freeze: bool = False) -> ModuleType:
-    """`canter.training.api`. With `freeze`, what is alive by then is never again searched for garbage."""
+    """`canter.training.front`. With `freeze`, what is alive by then is never again searched for garbage."""
     if "tensordict" in sys.modules:
-        return importlib.import_module("canter.training.api")
+        return importlib.import_module("canter.training.front")
     with _without_collecting():
         with _deferred_marks():
             importlib.import_module("tensordict")
-        api = importlib.import_module("canter.training.api")
+        front = importlib.import_module("canter.training.front")
         if freeze:
             gc.freeze()
-    return api
+    return front
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from canter.training.runs.folder import RunFolder
 from tests.training.algorithms.test_graphs import weights
 
 TRAIN = "train a2c CartPole-v1 --steps 48 --num-envs 2 --rollout-steps 8 --hidden 4 --eval-episodes 1 --no-graphs"
-SEEDS = f"{TRAIN} --out run --seeds 3 10 4"
+SEEDS = f"{TRAIN} --out run --seeds 3 10 4 --jobs 1"
 
 
 def canter(command):
@@ -39,7 +39,7 @@ def rounds(tmp_path, monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("again, order", [("resume run", [4] * 3 + [10]), (SEEDS, [10] + [4] * 3)])
+@pytest.mark.parametrize("again, order", [("resume run --jobs 1", [4] * 3 + [10]), (SEEDS, [10] + [4] * 3)])
 def test_the_seeds_that_are_left_are_trained_and_no_round_twice(rounds, capsys, again, order):
     assert canter(SEEDS) == 130
     assert capsys.readouterr().err == "Saved at step 32. Carry on with: canter resume run\n"
@@ -54,8 +54,8 @@ def test_the_seeds_that_are_left_are_trained_and_no_round_twice(rounds, capsys, 
 
 def test_more_steps_reach_every_seed_though_that_is_stopped_too(rounds):
     assert canter(SEEDS) == 130
-    assert canter("resume run --steps 96") == 130
-    assert canter("resume run") == 0
+    assert canter("resume run --steps 96 --jobs 1") == 130
+    assert canter("resume run --jobs 1") == 0
     assert ended() == {3: 96, 10: 96, 4: 96}
     assert len(rounds) == 18
 

@@ -5,108 +5,75 @@ import contextlib
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 from canter._startup import import_trainers
-from canter.cli.display import display
 from canter.cli.parser import parse
 from canter.errors import CanterError, InputError
 from canter.training.runs.config import make_config
 
-if TYPE_CHECKING:
-    from canter.training.api import Run
 
-
-def _print_return(summary: Mapping[str, object]) -> None:
-    if summary["eval_episodes"]:
-        mean, std = summary["eval_return_mean"], summary["eval_return_std"]
-        print(f"Return {mean:.2f} +/- {std:.2f} over {summary['eval_episodes']} episodes")
-
-
-def _print_run(run: "Run") -> None:
-    took = f"{run.summary['steps']:,} steps in {run.summary['train_seconds']:.1f} s"
-    print(f"Took {took}, with no update" if "untrained" in run.summary else f"Trained for {took}", end=", ")
-    print(f"into {run.path}")
-    _print_return(run.summary)
+def _options(args: argparse.Namespace, *names: str) -> dict[str, object]:
+    """The arguments of those names, and the settings that were given."""
+    return {**{name: getattr(args, name) for name in names}, **args.settings}
 
 
 def _train(args: argparse.Namespace) -> None:
-    if args.seeds and "seed" in args.settings:
-        raise InputError("Give --seed or --seeds, not both.")
-    changes = [{**args.settings, "seed": seed} for seed in args.seeds] if args.seeds else [args.settings]
-    configs = [make_config(args.algorithm, args.env, args.preset, args.config, change) for change in changes]
-    import_trainers(freeze=True)
-    from canter.training.api import start
-    from canter.training.seeds import train_seeds
+    make_config(args.algorithm, args.env, args.preset, args.config, args.settings)
+    options = _options(args, "out", "preset", "config", "seeds", "jobs")
+    import_trainers(freeze=True).train(args.algorithm, args.env, progress=True, **options)
 
-    title = f"{args.algorithm} on {args.env}"
-    if args.seeds:
-        for run in train_seeds(configs, args.env, args.out, lambda path: display(f"{title}, {path.name}")):
-            _print_run(run)
-        return
-    with display(title) as watch:
-        run = start(configs[0], args.env, args.out, watch)
-    _print_run(run)
+
+def _tune(args: argparse.Namespace) -> None:
+    make_config(args.algorithm, args.env, args.preset, args.config, args.settings)
+    options = _options(args, "out", "preset", "config", "trials", "jobs")
+    import_trainers(freeze=True).tune(args.algorithm, args.env, progress=True, **options)
 
 
 def _resume(args: argparse.Namespace) -> None:
-    import_trainers(freeze=True)
-    from canter.training.seeds import resume_all
-
-    for run in resume_all(args.run, env=args.env, watching=lambda path: display(f"resuming {path}"), **args.settings):
-        _print_run(run)
+    import_trainers(freeze=True).resume(args.run, progress=True, **_options(args, "env", "jobs"))
 
 
 def _eval(args: argparse.Namespace) -> None:
-    import_trainers(freeze=True)
-    from canter.training.api import Saved, evaluate
-    from canter.training.tools.video import film
+    options = _options(args, "episodes", "seed", "env", "best", "video")
+    summary = import_trainers(freeze=True).evaluate(args.run, **options)
+    from canter.training.display import evaluation_lines
 
-    if args.video is not None:
-        frames = film(Saved.open(args.run, args.best, **args.settings), args.video, args.env, args.seed)
-        print(f"Filmed {frames} steps into {args.video}")
-    options = {name: getattr(args, name) for name in ("episodes", "seed", "env", "best")}
-    _print_return(evaluate(args.run, **options, **args.settings))
+    print(*[f"Filmed an episode into {args.video}"] * bool(args.video), *evaluation_lines(summary), sep="\n")
 
 
 def _collect(args: argparse.Namespace) -> None:
-    import_trainers(freeze=True)
-    from canter.training.tools.collect import collect
-
-    options = {
-        name: getattr(args, name) for name in ("steps", "random_fraction", "deterministic", "seed", "env", "best")
-    }
-    saved = collect(args.run, args.out, **options)
+    options = _options(args, "steps", "random_fraction", "deterministic", "seed", "env", "best")
+    saved = import_trainers(freeze=True).collect(args.run, args.out, **options)
     mean = f", with a mean return of {saved['return_mean']:.2f}" if saved["episodes"] else ""
     print(f"Saved {saved['steps']:,} steps in {saved['path']}: {saved['episodes']} whole episodes{mean}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    import_trainers(freeze=True)
-    from canter.training.api import load
-    from canter.training.tools.export import export
-
-    inputs, outputs = export(load(args.run, best=args.best), args.file, args.group)
-    print(f"Wrote {args.file}, from a batch of {', '.join(inputs)} to {', '.join(outputs)}")
+    names = import_trainers(freeze=True).export(args.run, args.file, **_options(args, "best", "group"))
+    print(f"Wrote {args.file}, from a batch of {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")
 
 
 def _check(args: argparse.Namespace) -> None:
     import_trainers(freeze=True)
     from canter.training.tools.check import check
 
-    findings = check(args.env, args.steps, args.seed)
+    findings = check(args.env, args.steps, args.seed, **args.settings)
     print(*findings.lines, *(f"Note: {doubt}" for doubt in findings.doubts), f"{args.env} can be trained on.", sep="\n")
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from canter.training.tools.plot import plot
-
-    plot(args.runs, args.out, args.metric)
+    import_trainers(freeze=True).plot(args.runs, args.out, metric=args.metric)
     print(f"Wrote {args.out}")
 
 
-_COMMANDS = {run.__name__[1:]: run for run in (_train, _check, _resume, _eval, _collect, _export, _plot)}
+def _compare(args: argparse.Namespace) -> None:
+    print(import_trainers(freeze=True).compare(args.runs, metric=args.metric))
+
+
+_COMMANDS = {
+    run.__name__[1:]: run for run in (_train, _tune, _check, _resume, _eval, _collect, _export, _plot, _compare)
+}
 
 
 @contextlib.contextmanager

@@ -11,16 +11,44 @@ import canter
 from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import algorithms, asks_for_groups, find_algorithm, summaries
 from canter.training.runs.config import PRESETS
+from canter.training.settings.base import Algorithm, Source, Widths, canonical
+from canter.training.settings.code import Code, flag_of
+from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.keywords import Keywords
 from canter.training.settings.multi_agent import ZOO
+from canter.training.settings.on_policy import PPOSettings
+from canter.training.settings.sb3 import sb3_hint
+from canter.training.settings.schedules import Scheduled
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
 _GIVEN = "given"  # The words that each flag was last given in.
-_RESUME_FLAGS = [
-    ("steps", "N", "a new total of steps"),
-    ("device", "TEXT", "another device"),
-    ("workers", "N", "another number of workers"),
-    ("ray", "ADDRESS", "the Ray cluster to run on"),
-]
+_FIELDS = {field.name: field for kind in (GRPOSettings, PPOSettings) for field in dataclasses.fields(kind)}
+_ENVS = ("env_kwargs", "wrappers", "max_episode_steps")
+# The settings that each command other than train and tune has flags for.
+_SETTINGS_OF = {
+    "check": _ENVS,
+    "resume": (
+        *("steps", "device", "workers", "ray", "graphs", "lr", "clip_epsilon", "entropy_coeff"),
+        *("hook", "encoder", "env_kwargs", "wrappers", "eval_env", "reward"),
+    ),
+    "eval": ("encoder", *_ENVS, "eval_env", "reward"),
+    "collect": ("encoder", *_ENVS),
+    "export": ("encoder",),
+}
+_METAVARS = {
+    int: "N",
+    float: "X",
+    Scheduled: "X",
+    Code: "MODULE:NAME",
+    Source: "ENV",
+    Keywords: "NAME=VALUE",
+    Widths: "N",
+    tuple[int, ...]: "N",
+    tuple[float, ...]: "X",
+    tuple[Code, ...]: "NAME",
+}
+_ADDING_UP = (Keywords, tuple[str, ...], tuple[Code, ...])
+_JOBS = "runs to train at a time (as many as the cores have room for)"
 
 
 def _note_repeat(action: argparse.Action, namespace: argparse.Namespace, words: str) -> None:
@@ -72,39 +100,39 @@ def count(text: str) -> int:
     return int(float(text))
 
 
-def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any]) -> None:
-    default, name = field.default, field.name.replace("_", "-")
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any], with_default: bool = True) -> None:
+    default = field.default
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else "" if default in (None, {}) else str(default)
     choices = f": {', '.join(field.metadata['choices'])}" if field.metadata["choices"] else ""
-    text = f"{field.metadata['help']}{choices}".replace("%", "%%") + (f" ({shown})" if shown else "")
-    options: dict[str, Any] = {"metavar": "N" if field.type is int else "X" if field.type is float else "TEXT"}
+    text = f"{field.metadata['help']}{choices}" + (f" ({shown})" if shown and with_default else "")
+    options: dict[str, Any] = {"metavar": _METAVARS.get(field.type, "TEXT"), "help": text.replace("%", "%%")}
     if field.type is bool:
-        options = {"action": _Switch}
-    elif isinstance(default, tuple):
-        options = {"nargs": "*", "metavar": "N"}
-    parser.add_argument(f"--{name}", dest=SETTING + field.name, default=argparse.SUPPRESS, help=text, **options)
+        options = {"action": _Switch, "help": options["help"]}
+    elif field.type in _ADDING_UP:
+        options |= {"nargs": "*", "action": "extend"}
+    elif field.type == Widths or isinstance(default, tuple):
+        options |= {"nargs": "*"}
+    parser.add_argument(flag_of(field.name), dest=SETTING + field.name, default=argparse.SUPPRESS, **options)
 
 
-def _add_train(commands: "argparse._SubParsersAction[Parser]", algorithm: str | None, env: str) -> Parser:
-    listing = "".join(f"\n  {name:<10} {summary}" for name, summary in summaries().items())
-    parser = commands.add_parser(
-        "train",
-        help="train an agent",
-        epilog=None if algorithm else f"algorithms:{listing}\n\nFor an algorithm's settings: canter train ppo --help",
-    )
+def _add_trainer(
+    commands: "argparse._SubParsersAction[Parser]", name: str, summary: str, own: Algorithm | None
+) -> Parser:
+    listing = "".join(f"\n  {each:<10} {text}" for each, text in summaries().items())
+    epilog = f"algorithms:{listing}\n\nFor an algorithm's settings: canter {name} ppo --help"
+    parser = commands.add_parser(name, help=summary, epilog=None if own else epilog)
     parser.add_argument("algorithm", metavar="ALGO", help=", ".join(summaries()))
     parser.add_argument(
         "env",
         metavar="ENV",
         help="a Gymnasium id, module:function, dmc:NAME, compiled:ID, unity:PATH, pettingzoo:MODULE, or grpo's model",
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)")
     parser.add_argument("--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")
-    parser.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into DIR/seed-N")
-    if algorithm is not None:
-        group = parser.add_argument_group("settings", "In brackets, the value for envs that have no preset.")
-        for field in dataclasses.fields(find_algorithm(algorithm, env).settings):
+    if own is not None:
+        held = " Those that are given are held fixed." * (name == "tune")
+        group = parser.add_argument_group("settings", f"In brackets, the value for envs that have no preset.{held}")
+        for field in dataclasses.fields(own.settings):
             _add_setting(group, field)
     return parser
 
@@ -121,7 +149,16 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     parser = Parser(prog="canter", description="Fast reinforcement learning for PyTorch.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _add_train(commands, algorithm, env)
+    own = None if algorithm is None else find_algorithm(algorithm, env)
+
+    train = _add_trainer(commands, "train", "train an agent", own)
+    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)")
+    train.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into DIR/seed-N")
+
+    tune = _add_trainer(commands, "tune", "search for the best settings, and write them to a config file", own)
+    text = "the search's folder: a new one, or one to carry on (runs/tune-ALGO-ENV-N)"
+    tune.add_argument("--out", type=Path, metavar="DIR", help=text)
+    tune.add_argument("--trials", type=count, default=40, metavar="N", help="the total of trials (40)")
 
     text = "take random steps in an env, under the checks that training makes"
     check = commands.add_parser("check", help="try an env before training on it", description=f"{text.capitalize()}.")
@@ -130,20 +167,13 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     check.add_argument("--seed", type=count, default=0, metavar="N", help="seed of the episodes (0)")
 
     resume = _add_run_command(commands, "resume", "carry on a run, or a folder of seeds, from the latest checkpoint")
-    for name, metavar, text in _RESUME_FLAGS:
-        resume.add_argument(f"--{name}", dest=SETTING + name, default=argparse.SUPPRESS, metavar=metavar, help=text)
-
-    resume.add_argument(
-        "--graphs", dest=SETTING + "graphs", default=argparse.SUPPRESS, action=_Switch, help="use graphs"
-    )
+    for command in (train, tune, resume):
+        command.add_argument("--jobs", type=count, metavar="N", help=_JOBS)
 
     play = _add_run_command(commands, "eval", "measure a trained agent's return")
     play.add_argument("--episodes", type=count, default=100, metavar="N", help="episodes to play (100)")
     play.add_argument("--seed", type=count, metavar="N", help="seed of the episodes (the run's)")
     play.add_argument("--video", type=Path, metavar="FILE", help="film an episode, as .mp4 or .gif")
-    for command in (resume, play):
-        text = "module:function to use in place of a grpo run's reward"
-        command.add_argument("--reward", dest=SETTING + "reward", default=argparse.SUPPRESS, metavar="NAME", help=text)
 
     collect = _add_run_command(commands, "collect", "save a trained agent's transitions as a dataset")
     collect.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (RUN/dataset)")
@@ -163,6 +193,19 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     plot.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders of them")
     plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)")
     plot.add_argument("--metric", default="return", metavar="NAME", help="a name in metrics.jsonl (return)")
+
+    text = "print the mean, the interquartile mean and their intervals, for runs that differ only in their seed"
+    compare = commands.add_parser("compare", help="compare groups of runs", description=f"{text.capitalize()}.")
+    compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders of them")
+    text = "a metric of the final evaluation, or else one whose last logged value counts (return)"
+    compare.add_argument("--metric", default="return", metavar="NAME", help=text)
+
+    for name, settings in _SETTINGS_OF.items():
+        group = commands.choices[name].add_argument_group(
+            "settings", None if name == "check" else "In place of the run's."
+        )
+        for setting in settings:
+            _add_setting(group, _FIELDS[setting], with_default=False)
     return parser, dict(commands.choices)
 
 
@@ -171,7 +214,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     # --num_envs is as good as --num-envs.
     words = [_dashed(word) for word in arguments]
     algorithm, env = None, ""
-    if words[:1] == ["train"]:
+    if words[:1] in (["train"], ["tune"]):
         named = len(words) > 1 and not words[1].startswith("-")
         algorithm = words[1] if named else next((word for word in words if word in summaries()), None)
         # Some kinds of env, such as unity:, bring settings of their own.
@@ -189,12 +232,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if not word.startswith("-"):
             raise InputError(f"Unexpected argument {word!r}. See 'canter {parsed.command} --help'.")
         names = [flag.lstrip("-") for flag in commands[parsed.command].flags()]
-        hint = suggest(word.lstrip("-"), names).replace("mean '", "mean '--")
+        hint = sb3_hint(canonical(word.lstrip("-")), set(map(canonical, names)), flag_of)
+        hint = hint or suggest(word.lstrip("-"), names).replace("mean '", "mean '--")
         raise InputError(f"Unknown setting {word!r}. {hint}".rstrip())
     parsed.settings = {
-        name.removeprefix(SETTING): " ".join(value) if isinstance(value, list) else value
-        for name, value in vars(parsed).items()
-        if name.startswith(SETTING)
+        name.removeprefix(SETTING): value for name, value in vars(parsed).items() if name.startswith(SETTING)
     }
     return parsed
 

@@ -30,7 +30,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _context(method: str | None) -> "multiprocessing.context.SpawnContext | multiprocessing.context.ForkServerContext":
+def context_for(
+    method: str | None, preload: str = "canter.collectors"
+) -> "multiprocessing.context.SpawnContext | multiprocessing.context.ForkServerContext":
     if method not in (None, "spawn", "forkserver"):
         raise ValueError(f"mp_start_method must be 'forkserver' or 'spawn', not {method!r}: torch is not safe to fork.")
     # macOS has a fork server, but its system libraries crash in a forked process.
@@ -41,7 +43,7 @@ def _context(method: str | None) -> "multiprocessing.context.SpawnContext | mult
 
     # The server imports torch and Canter once, and each worker then starts in milliseconds.
     others = getattr(forkserver._forkserver, "_preload_modules", [])
-    context.set_forkserver_preload(list(dict.fromkeys([*others, "canter.collectors"])))
+    context.set_forkserver_preload(list(dict.fromkeys([*others, preload])))
     absent = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
     try:
@@ -65,7 +67,7 @@ class Process(Remote):
         use_buffers: bool = True,
     ) -> None:
         super().__init__(index, name, timeout)
-        context = _context(start_method)
+        context = context_for(start_method)
         self._started = False
         self._outbox, self._inbox = Mailbox(use_buffers), Mailbox(use_buffers)
         self._pipe, theirs = context.Pipe()
@@ -103,12 +105,9 @@ class Process(Remote):
         return message, row
 
     def _cause_of_death(self) -> str:
-        self._process.join(1)
-        code = self._process.exitcode
-        if code is not None and code < 0:
-            return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}."
-        hint = " A script must start workers under `if __name__ == '__main__':`." * (not self._started)
-        return f"exited with code {code}.{hint}"
+        cause = how_it_ended(self._process)
+        unguarded = not self._started and (self._process.exitcode or 0) >= 0
+        return cause + " A script must start workers under `if __name__ == '__main__':`." * unguarded
 
     @classmethod
     def ready(cls, remotes: Sequence["Process"], seconds: float) -> list["Process"]:
@@ -136,8 +135,15 @@ class Process(Remote):
                 remote._process.join(max(deadline - time.monotonic(), 0))
         finally:
             for remote in remotes:
-                _kill(remote._process)
+                kill_group(remote._process)
                 remote._finish()
+
+
+def how_it_ended(process: BaseProcess) -> str:
+    process.join(1)
+    if (code := process.exitcode) is not None and code < 0:
+        return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}."
+    return f"exited with code {code}."
 
 
 def _dismiss(pipe: Connection) -> None:
@@ -149,7 +155,7 @@ def _dismiss(pipe: Connection) -> None:
 def _finish(process: BaseProcess, pipe: Connection, *mailboxes: Mailbox) -> None:
     _dismiss(pipe)
     process.join(ABORT_SECONDS)
-    _kill(process)
+    kill_group(process)
     process.join(ABORT_SECONDS)
     pipe.close()
     for mailbox in mailboxes:
@@ -158,7 +164,7 @@ def _finish(process: BaseProcess, pipe: Connection, *mailboxes: Mailbox) -> None
         process.close()
 
 
-def _kill(process: BaseProcess) -> None:
+def kill_group(process: BaseProcess) -> None:
     """Kill a worker and whatever it started."""
     if _POSIX and process.pid:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -197,7 +203,7 @@ def _work(pipe: Connection, inbox: Mailbox, outbox: Mailbox) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent is not None
-    threading.Thread(target=_outlive_briefly, args=(parent,), daemon=True).start()
+    threading.Thread(target=outlive_briefly, args=(parent,), daemon=True).start()
     try:
         signal.signal(signal.SIGTERM, _terminate)
         with contextlib.ExitStack() as cleanup:
@@ -247,7 +253,7 @@ def _tether(sentinel: int) -> Callable[[bool], object]:
     return lambda on: fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC if on else 0)
 
 
-def _outlive_briefly(parent: BaseProcess) -> None:
+def outlive_briefly(parent: BaseProcess) -> None:
     parent.join()
     time.sleep(ABORT_SECONDS)
     _die()

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -22,11 +21,11 @@ from canter.training.agents.task import Task
 from canter.training.loop import tensorboard
 from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, present_agent, saved_tasks, start_from
 from canter.training.loop.base import Loop, check_finite
-from canter.training.loop.driver import Driver, Progress, Watch
+from canter.training.loop.driver import Driver, Watch
 from canter.training.loop.episodes import RETURN, evaluation_summary
 from canter.training.loop.randomness import eval_seed, seed_everything
 from canter.training.runs import trust
-from canter.training.runs.config import Config, make_config
+from canter.training.runs.config import Config
 from canter.training.runs.edits import as_trained, check_resumable
 from canter.training.runs.folder import RunFolder, check_unused
 from canter.training.runs.unused import warn_of_unused
@@ -51,35 +50,6 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
-
-
-def train(
-    algorithm: str,
-    env: EnvSource,
-    *,
-    out: PathLike | None = None,
-    preset: str = "default",
-    config: PathLike | None = None,
-    callback: Callable[[dict[str, float]], object] | None = None,
-    **settings: object,
-) -> Run:
-    """Train an agent with the `algorithm` of that name, into a new run folder, `out` or one under runs/.
-
-    `env` is a name as on the command line, a function that makes a Gymnasium, PettingZoo or Canter env, or an
-    env to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
-    `callback` is given each row of metrics as it is logged, and ends training early by returning True.
-    An exception in it, in an env or in an evaluation is raised once the training so far has been saved.
-    """
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback must be a function of a row of metrics, not a {type(callback).__name__}.")
-    chosen = make_config(algorithm, name_of(env), preset, None if config is None else Path(config), settings)
-
-    def watch(progress: Progress) -> bool:
-        verdict = None if callback is None or progress.metrics is None else callback(progress.metrics)
-        # A logger may return a count or a handle, which is no request to stop.
-        return (verdict.tolist() if isinstance(verdict, np.generic | torch.Tensor) else verdict) is True
-
-    return start(chosen, env, None if out is None else Path(out), watch)
 
 
 def load(run: PathLike, *, best: bool = False, encoder: Encoder = None) -> Any:

@@ -137,7 +137,7 @@ def test_each_round_of_an_annealed_run_has_the_rate_of_its_start(monkeypatch):
     "words, kept",
     [
         ("train ppo E --lr 1 --lr 2", {"lr": "2"}),
-        ("train ppo E --hidden 1 2 --hidden 3", {"hidden": "3"}),
+        ("train ppo E --hidden 1 2 --hidden 3", {"hidden": ["3"]}),
         ("train ppo E --anneal --no-anneal", {"anneal": False}),
         ("resume run --steps 1 --steps 2", {"steps": "2"}),
         ("eval run --episodes 1 --episodes 2", {}),

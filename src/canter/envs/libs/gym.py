@@ -300,8 +300,8 @@ def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise InputError(f"Unknown env {env_name!r}. {suggest(env_name, gymnasium.registry)}".rstrip()) from error
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        if "gymnasium[mujoco]" in str(error):
-            raise MissingExtraError(f"{env_name} needs Canter's 'mujoco' extra: pip install '.[mujoco]'.") from error
+        if extra := next((name for name in ("mujoco", "box2d") if f"gymnasium[{name}]" in str(error)), ""):
+            raise MissingExtraError(f"{env_name} needs Canter's {extra!r} extra: pip install '.[{extra}]'.") from error
         raise MissingExtraError(f"{env_name} needs a package that is missing: {error}") from error
     except gymnasium.error.Error as error:
         raise InputError(f"Gymnasium cannot make {env_name!r}: {error}") from error

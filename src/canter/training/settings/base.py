@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from canter.errors import InputError, suggest
 from canter.training.settings.code import Code
 from canter.training.settings.keywords import Keywords
+from canter.training.settings.sb3 import sb3_hint
 from canter.training.settings.schedules import FORMS, Scheduled, named_schedule
 
 SettingsT = TypeVar("SettingsT", bound="Settings")
@@ -176,7 +177,8 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
     for written, value in changes.items():
         name = canonical(written)
         if name not in fields:
-            raise InputError(f"{source}Unknown setting {written!r}. {suggest(name, fields)}".rstrip())
+            hint = sb3_hint(name, fields) or suggest(name, fields)
+            raise InputError(f"{source}Unknown setting {written!r}. {hint}".rstrip())
         if name in parsed:
             raise InputError(f"{source}The setting {name} is given twice.")
         try:

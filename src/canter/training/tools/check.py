@@ -19,8 +19,10 @@ from canter.errors import DivergedError, InputError
 from canter.training.agents.task import DONE, Task
 from canter.training.loop.base import ALONE, check_finite
 from canter.training.loop.checks import StepCheck, check_one_reward
+from canter.training.settings.base import AgentSettings, changed
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.sources.envs import EnvSource, GroupsError, gives_one_env, make_batch
+from canter.training.sources.recipe import Recipe
 from canter.training.sources.scenes import make_scenes, tasks_in
 from canter.training.sources.survey import say_text_is_left_out, with_images
 
@@ -35,12 +37,18 @@ class Findings:
     doubts: list[str]
 
 
-def check(source: EnvSource, steps: int = 400, seed: int = 0) -> Findings:
-    """Take random steps under the checks that training makes. An InputError says what would stop it."""
+def check(source: EnvSource, steps: int = 400, seed: int = 0, **changes: object) -> Findings:
+    """Take random steps under the checks that training makes. An InputError says what would stop it.
+
+    `changes` are settings that say how envs are made, such as `env_kwargs` and `wrappers`.
+    """
     if steps < 1 or not 0 <= seed < 2**32:
         raise InputError("A check needs at least one step, and a seed of 32 bits.")
-    with keeping_generators(), contextlib.closing(_made(source, seed)) as env:
-        tasks, checked = _tasks(source, env)
+    kind = UnitySettings if isinstance(source, str) and source.startswith("unity:") else GroupPPOSettings
+    settings: AgentSettings = changed(kind(), changes)
+    settings.check()
+    with keeping_generators(), contextlib.closing(_made(source, settings, seed)) as env:
+        tasks, checked = _tasks(source, env, Recipe.of(settings))
         taken, episodes, seconds, strays = 0, 0, 0.0, dict[str, str]()
         say_text_is_left_out(env)
         tasks = with_images(tasks, env, None)
@@ -64,23 +72,23 @@ def check(source: EnvSource, steps: int = 400, seed: int = 0) -> Findings:
     return Findings(lines, doubts)
 
 
-def _made(source: EnvSource, seed: int) -> EnvBase:
+def _made(source: EnvSource, settings: AgentSettings, seed: int) -> EnvBase:
     if isinstance(source, str) and source.startswith(("unity:", "pettingzoo:")):
-        return make_scenes(source, UnitySettings() if source.startswith("unity:") else GroupPPOSettings(), 1, seed)
+        return make_scenes(source, settings, 1, seed)
     try:
-        return make_batch(source, 1)
+        return make_batch(source, 1, recipe=Recipe.of(settings))
     except GroupsError:
-        return make_scenes(source, GroupPPOSettings(), 1, seed)
+        return make_scenes(source, settings, 1, seed)
 
 
-def _tasks(source: EnvSource, env: EnvBase) -> tuple[dict[str, Task], Callable[[Row, int], None]]:
+def _tasks(source: EnvSource, env: EnvBase, recipe: Recipe) -> tuple[dict[str, Task], Callable[[Row, int], None]]:
     if isinstance(env.envs[0] if isinstance(env, SerialEnv) else env, GroupEnv):
         tasks = tasks_in(env)
         for task in tasks.values():
             task.action_masks()
         return tasks, check_finite
     check_one_reward(env)
-    if env.batch_size.numel() == 1 and gives_one_env(source, env):
+    if env.batch_size.numel() == 1 and gives_one_env(source, env, recipe):
         raise InputError("The function returns the same env each time. Each call must make a new one.")
     return {ALONE: Task.of(env)}, StepCheck(Task.of(env), env.reward_key)
 

@@ -1,0 +1,382 @@
+"""What `import canter` offers: each command of the command line, as a function."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, overload
+
+import numpy as np
+import torch
+
+from canter.data.files import State
+from canter.errors import InputError, suggest
+from canter.training import api
+from canter.training.api import Encoder, PathLike, Run, Saved, load
+from canter.training.display import displaying
+from canter.training.jobs import check_jobs
+from canter.training.loop.driver import Progress
+from canter.training.runs.config import make_config
+from canter.training.runs.folder import seeds_in
+from canter.training.search import tune as tuning
+from canter.training.search.study import FILE
+from canter.training.seeds import Callback, resume_all, train_seeds
+from canter.training.settings.base import canonical
+from canter.training.settings.code import name_of
+from canter.training.settings.sb3 import sb3_hint
+from canter.training.sources.envs import EnvSource
+from canter.training.tools import collect as collecting
+from canter.training.tools import compare as comparing
+from canter.training.tools import export as exporting
+from canter.training.tools import plot as plotting
+from canter.training.tools.video import film
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from typing_extensions import Unpack
+
+    from canter.training.settings.hints import AnySettings
+
+__all__ = ["collect", "compare", "evaluate", "export", "load", "plot", "resume", "train", "tune"]
+
+RowReader = Callable[[dict[str, float]], object] | None
+Runs = PathLike | Iterable[PathLike]
+_PLAYING = ("encoder", "wrappers", "env_kwargs", "max_episode_steps")
+_EVALUATING = (*_PLAYING, "eval_env", "eval_env_kwargs", "eval_max_steps", "info_keys", "reward", "eval_prompts")
+
+
+# An editor completes Canter's own settings from the first two forms. Any others are a registered algorithm's.
+@overload
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = ...,
+    preset: str = ...,
+    config: PathLike | None = ...,
+    callback: RowReader = ...,
+    seeds: None = ...,
+    progress: bool | None = ...,
+    **settings: "Unpack[AnySettings]",
+) -> Run: ...
+@overload
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = ...,
+    preset: str = ...,
+    config: PathLike | None = ...,
+    callback: RowReader = ...,
+    seeds: Iterable[int],
+    jobs: int | None = ...,
+    progress: bool | None = ...,
+    **settings: "Unpack[AnySettings]",
+) -> list[Run]: ...
+@overload
+def train(algorithm: str, env: EnvSource, *, seeds: None = ..., **settings: object) -> Run: ...
+@overload
+def train(algorithm: str, env: EnvSource, *, seeds: Iterable[int], **settings: object) -> list[Run]: ...
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = None,
+    preset: str = "default",
+    config: PathLike | None = None,
+    callback: RowReader = None,
+    seeds: Iterable[int] | None = None,
+    jobs: int | None = None,
+    progress: bool | None = None,
+    **settings: object,
+) -> Run | list[Run]:
+    """Train an agent with the `algorithm` of that name, into a new run folder, `out` or one under runs/.
+
+    `env` is a name as on the command line, a function that makes a Gymnasium, PettingZoo or Canter env, or an
+    env to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
+    `canter.settings` lists them.
+
+    `callback` is given each row of metrics as it is logged, and ends training early by returning True.
+    An exception in it, in an env or in an evaluation is raised once the training so far has been saved.
+    `progress` says whether to show how training goes. By default a terminal or a notebook does, and nothing else.
+
+    With `seeds`, there is a run for each in out/seed-N, and a list of them is returned. `jobs` of them train at a time,
+    by default as many as the cores have room for, and each row that `callback` gets has its "seed".
+    """
+    reader, folder, file = _checked(callback), _path(out, "out"), _path(config, "config")
+    check_jobs(jobs)
+    title = _title(algorithm, env)
+    if seeds is not None:
+        if "seed" in map(canonical, settings):
+            raise InputError("Give --seed or --seeds, not both.")
+        if isinstance(seeds, str) or not isinstance(seeds, Iterable) or not (numbers := list(seeds)):
+            raise InputError(f"seeds must list one or more, as range(5) does, and is {seeds!r}.")
+        configs = [make_config(algorithm, name_of(env), preset, file, {**settings, "seed": seed}) for seed in numbers]
+        with displaying(title, progress) as display:
+            return train_seeds(configs, env, folder, jobs, display, reader)
+    if jobs is not None:
+        raise InputError("--jobs says how many of --seeds train at a time. For one run's processes, set --workers.")
+    chosen = make_config(algorithm, name_of(env), preset, file, settings)
+    with displaying(title, progress) as display:
+
+        def watch(news: Progress) -> bool:
+            display.show(news)
+            return reader is not None and news.metrics is not None and reader(news.metrics)
+
+        run = api.start(chosen, env, folder, watch)
+        display.report(run.path, run.summary)
+    return run
+
+
+@overload
+def resume(
+    run: Run,
+    *,
+    env: EnvSource | None = ...,
+    callback: RowReader = ...,
+    jobs: int | None = ...,
+    progress: bool | None = ...,
+    **settings: object,
+) -> Run: ...
+@overload
+def resume(
+    run: list[Run] | list[Path] | list[str],
+    *,
+    env: EnvSource | None = ...,
+    callback: RowReader = ...,
+    jobs: int | None = ...,
+    progress: bool | None = ...,
+    **settings: object,
+) -> list[Run]: ...
+@overload
+def resume(
+    run: Runs,
+    *,
+    env: EnvSource | None = ...,
+    callback: RowReader = ...,
+    jobs: int | None = ...,
+    progress: bool | None = ...,
+    **settings: object,
+) -> Run | list[Run]: ...
+def resume(
+    run: Runs,
+    *,
+    env: EnvSource | None = None,
+    callback: RowReader = None,
+    jobs: int | None = None,
+    progress: bool | None = None,
+    **settings: object,
+) -> Run | list[Run]:
+    """Carry a `run` on from its latest checkpoint. For a folder of seeds or a list of runs, a list is returned.
+
+    `env` and `settings`, such as a larger total of `steps`, replace the run's own, for later commands too. Code that
+    cannot be imported by its name, such as a lambda for `hook`, `encoder` or `lr`, is given again in that way.
+    `callback`, `jobs` and `progress` are as for `train`.
+    """
+    reader, folders = _checked(callback), _paths(run)
+    check_jobs(jobs)
+    for folder in folders:
+        if (folder / FILE).is_file():
+            raise InputError(f"{folder} is a search. To carry it on, repeat its canter tune with --out {folder}.")
+    is_one = _is_one(run) and not seeds_in(folders[0])
+    if is_one and jobs is not None:
+        warnings.warn("jobs has no effect on a single run.", stacklevel=2)
+    changes = {canonical(name): value for name, value in settings.items()}
+    with displaying(f"resuming {', '.join(map(str, folders))}", progress) as display:
+        runs = resume_all(folders, env, changes, jobs, display, reader)
+    return runs[0] if is_one else runs
+
+
+@overload
+def evaluate(
+    run: PathLike,
+    *,
+    episodes: int = ...,
+    seed: int | None = ...,
+    env: EnvSource | None = ...,
+    best: bool = ...,
+    video: PathLike | None = ...,
+    **settings: object,
+) -> State: ...
+@overload
+def evaluate(
+    run: list[Run] | list[Path] | list[str],
+    *,
+    episodes: int = ...,
+    seed: int | None = ...,
+    env: EnvSource | None = ...,
+    best: bool = ...,
+    video: PathLike | None = ...,
+    **settings: object,
+) -> list[State]: ...
+def evaluate(
+    run: Runs,
+    *,
+    episodes: int = 100,
+    seed: int | None = None,
+    env: EnvSource | None = None,
+    best: bool = False,
+    video: PathLike | None = None,
+    **settings: object,
+) -> State | list[State]:
+    """Play `episodes` with the deterministic policy of a `run`'s latest checkpoint, or its `best`.
+
+    Returns a dict of `steps` and what `summary.json` holds of an evaluation, or a list of those for a list of runs.
+    `seed` and `env` replace the run's own. `video` is an .mp4 or .gif file to film an episode into.
+    `settings` give an `encoder`, `wrappers`, `eval_env` or `reward` again, or set `env_kwargs`, `eval_env_kwargs`,
+    `max_episode_steps`, `eval_max_steps`, `info_keys` or `eval_prompts`.
+    """
+    folders, changes = _paths(run), _among(settings, _EVALUATING, evaluate)
+    if (file := _path(video, "video")) is not None:
+        if len(folders) > 1:
+            raise InputError("A video shows one run, and several are given.")
+        film(Saved.open(folders[0], best, **changes), file, env, seed)
+    results = [api.evaluate(folder, episodes=episodes, seed=seed, env=env, best=best, **changes) for folder in folders]
+    return results[0] if _is_one(run) else results
+
+
+def collect(
+    run: PathLike,
+    out: PathLike | None = None,
+    *,
+    steps: int = 100_000,
+    random_fraction: float = 0.0,
+    deterministic: bool = False,
+    seed: int = 0,
+    env: EnvSource | None = None,
+    best: bool = False,
+    **settings: object,
+) -> State:
+    """Play a `run`'s latest or `best` policy for `steps`, and save the transitions in `out` or in its dataset/.
+
+    About the first `random_fraction` of the steps take random actions. The rest explore as training last did, unless
+    `deterministic`. `seed` starts the episodes, and `env` replaces the run's own. `settings` may be `encoder`,
+    `wrappers`, `env_kwargs` and `max_episode_steps`. Returns a dict of the `path`, which training takes as its
+    `dataset`, the `steps`, and the number and mean return of the whole `episodes`.
+    """
+    return collecting.collect(
+        _one(run),
+        _path(out, "out"),
+        steps=steps,
+        random_fraction=random_fraction,
+        deterministic=deterministic,
+        seed=seed,
+        env=env,
+        best=best,
+        **_among(settings, _PLAYING, collect),
+    )
+
+
+def export(
+    run: PathLike, file: PathLike, *, best: bool = False, group: str | None = None, encoder: Encoder = None
+) -> dict[str, list[str]]:
+    """Write the deterministic policy of a `run`'s latest checkpoint, or its `best`, as an .onnx or .pt2 `file`.
+
+    `group` chooses among groups of agents, and `encoder` is as for `load`. The file needs neither Canter nor that code.
+    Returns the names of its `inputs` and its `outputs`, in a dict.
+    """
+    inputs, outputs = exporting.export(load(_one(run), best=best, encoder=encoder), Path(file), group)
+    return {"inputs": inputs, "outputs": outputs}
+
+
+def plot(runs: Runs, out: PathLike | None = "curves.png", *, metric: str = "return") -> "Figure":
+    """Draw any `metric` of metrics.jsonl against steps, and return Matplotlib's figure.
+
+    `runs` is a run, a folder of runs, or a list of those. Runs that differ only in their seed share a line. `out` is a
+    .png, .svg or .pdf file, or None to write none.
+    """
+    return plotting.plot(_paths(runs), _path(out, "out"), metric)
+
+
+def compare(*runs: Runs, metric: str = "return") -> comparing.Comparison:
+    """The mean, the interquartile mean and bootstrap intervals, for each group of `runs` that differ only in seed.
+
+    Each argument is a run, a folder of runs, or a list of those. `metric` is read from the final evaluation or the
+    summary, and if it is in neither, its last logged value counts. The result prints as a table.
+    """
+    return comparing.compare(_paths([path for each in runs for path in _paths(each)]), metric)
+
+
+def tune(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    trials: int = 40,
+    out: PathLike | None = None,
+    preset: str = "default",
+    config: PathLike | None = None,
+    jobs: int | None = None,
+    progress: bool | None = None,
+    **settings: object,
+) -> tuning.Search:
+    """Search for the settings with which `algorithm` does best on `env`, by the final evaluation's `best_metric`.
+
+    The first of the `trials` has the `preset`'s values. `settings` and those in the `config` file are held fixed.
+    The search is kept in `out`, or a folder under runs/. If `out` has one already, it is carried on to that total of
+    trials. `jobs` and `progress` are as for `train`. It needs the `tune` extra.
+    """
+    check_jobs(jobs)
+    changes = {canonical(name): value for name, value in settings.items()}
+    request = tuning.Request(algorithm, env, preset, _path(config, "config"), changes)
+    with displaying(f"tuning {_title(algorithm, env)}", progress) as display:
+        return tuning.tune(request, trials, _path(out, "out"), jobs, display)
+
+
+def _title(algorithm: str, env: EnvSource) -> str:
+    return f"{algorithm} on {name_of(env) or getattr(env, '__name__', type(env).__name__)}"
+
+
+def _checked(callback: RowReader) -> Callback:
+    if callback is None:
+        return None
+    try:
+        inspect.signature(callback).bind({})
+    except TypeError:
+        raise InputError(
+            f"callback must be a function of a row of metrics, which this {type(callback).__name__} is not. "
+            "For what a Stable-Baselines3 callback does, give hook=."
+        ) from None
+    except ValueError:  # It has no signature to read.
+        pass
+
+    def ends(row: dict[str, float]) -> bool:
+        verdict = callback(row)
+        # A logger may return a count or a handle, which is no request to stop.
+        return (verdict.tolist() if isinstance(verdict, np.generic | torch.Tensor) else verdict) is True
+
+    return ends
+
+
+def _among(settings: Mapping[str, object], allowed: Sequence[str], function: Callable[..., object]) -> State:
+    """Any other setting would be accepted by the run, and do nothing."""
+    known = [*allowed, *(name for name in inspect.signature(function).parameters if name != "settings")]
+    for name in settings:
+        if name not in allowed:
+            hint = sb3_hint(name, known) or suggest(name, known)
+            raise InputError(f"canter.{function.__name__} takes no {name!r}. {hint}".rstrip())
+    return dict(settings)
+
+
+def _is_one(runs: object) -> bool:
+    return isinstance(runs, str | os.PathLike)
+
+
+def _path(given: PathLike | None, name: str) -> Path | None:
+    if not (given is None or _is_one(given)):
+        raise InputError(f"{name} must be a path, not a {type(given).__name__}.")
+    return None if given is None else Path(given)
+
+
+def _one(run: object) -> Path:
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"Expected a run or its folder, not a {type(run).__name__}.")
+    return Path(run)
+
+
+def _paths(runs: Runs) -> list[Path]:
+    if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable):
+        return [_one(runs)]
+    if not (paths := [_one(run) for run in runs]):
+        raise InputError("No run is given.")
+    return paths

@@ -1,0 +1,1 @@
+"""Searching for an algorithm's best settings on a task."""

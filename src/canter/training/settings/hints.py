@@ -1,0 +1,218 @@
+"""For editors, what `canter.train` takes. Written from the settings by `make api`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import TypedDict
+
+
+class AnySettings(TypedDict, total=False):
+    steps: float
+    """steps to train for"""
+    seed: float
+    """seed of every random choice"""
+    device: str | PathLike[str]
+    """where the networks live: cpu, cuda, cuda:1, mps, or auto"""
+    threads: float
+    """torch's threads; 0 chooses by the work of an update"""
+    eval_every: float
+    """steps between evaluations, whose best checkpoint is kept; 0 for none"""
+    eval_episodes: float
+    """episodes of each evaluation; 0 skips them"""
+    eval_max_steps: float
+    """steps after which an evaluation episode is cut short"""
+    checkpoint_seconds: float
+    """seconds between checkpoints"""
+    tensorboard: bool
+    """also log to TensorBoard, in the run folder"""
+    init: str | PathLike[str]
+    """a run whose weights to start from"""
+    init_best: bool
+    """take that run's best checkpoint, not its latest"""
+    hook: str | Callable[..., object] | None
+    """module:function, called with the training after each round"""
+    hidden: Sequence[int]
+    """widths of the hidden layers"""
+    actor_hidden: Sequence[int] | None
+    """those of the network that acts, in place of hidden"""
+    critic_hidden: Sequence[int] | None
+    """those of the critics, in place of hidden"""
+    activation: str | PathLike[str]
+    """between the layers"""
+    layer_norm: bool
+    """normalise each hidden layer before its activation"""
+    encoder: str | Callable[..., object] | None
+    """module:function from the observation space to a network that gives features"""
+    share_encoder: bool
+    """give the actor and the critics one encoder, or the same convolutions"""
+    init_skip: Sequence[str]
+    """parts not to take from init"""
+    env_kwargs: Mapping[str, object]
+    """arguments for making the env, as in g=3.7"""
+    wrappers: Sequence[str | Callable[..., object]]
+    """to put around the env, innermost first: ClipAction, module:name(x=1)"""
+    max_episode_steps: float
+    """steps after which an episode is truncated; 0 leaves the env's own limit"""
+    frame_stack: float
+    """latest observations that the policy sees together"""
+    eval_env: object
+    """another env to evaluate in"""
+    eval_env_kwargs: Mapping[str, object]
+    """arguments for eval_env, or changes to env_kwargs for evaluation"""
+    info_keys: Sequence[str]
+    """entries of the info whose means at the ends of episodes are logged"""
+    best_metric: str | PathLike[str]
+    """what makes an evaluation the best: NAME for the most, min:NAME for the least"""
+    normalize_observations: bool
+    """standardise observations by their running statistics"""
+    gamma: float
+    """discount"""
+    graphs: bool
+    """replay each update and each choice of actions as a graph"""
+    compile: bool
+    """compile the update with torch.compile"""
+    workers: float
+    """processes that share the envs and act in them; 0 keeps the envs in this one"""
+    ray: str | PathLike[str]
+    """run the workers on the Ray cluster at this address: HOST:PORT, auto, or local to start one"""
+    restarts: float
+    """workers that may be replaced after a fault, before one stops the run"""
+    worker_timeout: float
+    """seconds that a worker may take over a batch; 0 for no limit"""
+    num_envs: float
+    """envs stepped side by side"""
+    rollout_steps: float
+    """steps of each env between updates"""
+    lr: float | str | Callable[[float], float]
+    """Adam's learning rate, or its schedule"""
+    anneal: bool
+    """let the learning rate, and PPO's clip, fall linearly to 0"""
+    max_grad_norm: float
+    """longest gradient; 0 for no limit"""
+    normalize_rewards: bool
+    """divide rewards by the running deviation of the return"""
+    clip_rewards: bool
+    """learn from rewards clipped to [-1, 1]; returns are reported unclipped"""
+    log_std_init: float
+    """first log-deviation of continuous actions, bounds being 1"""
+    epochs: float
+    """passes over each batch"""
+    batch_size: float
+    """samples in each gradient step"""
+    clip_epsilon: float | str | Callable[[float], float]
+    """how far the probability ratio may move from 1, or its schedule"""
+    clip_value: float
+    """how far a value may move in a round and still gain by it; 0 for no limit"""
+    target_kl: float
+    """a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never"""
+    gae_lambda: float
+    """lambda of the advantage estimate"""
+    entropy_coeff: float | str | Callable[[float], float]
+    """weight of the entropy bonus, or its schedule"""
+    critic_coeff: float
+    """weight of the critic's loss"""
+    central_critic: bool
+    """let the critic see each agent's team as well (MAPPO)"""
+    critic_agents: float
+    """most agents of each group that a central critic sees"""
+    time_scale: float
+    """how much faster than real time the scene runs"""
+    no_graphics: bool
+    """run the player without rendering, which cameras need"""
+    env_parameters: str | PathLike[str]
+    """the scene's environment parameters, as in gravity=9.8,mass=uniform:1:2"""
+    num_areas: float
+    """copies that the scene's TrainingAreaReplicator makes"""
+    max_agents: float
+    """slots for each behaviour, if more agents come than the probe sees"""
+    probe_steps: float
+    """steps taken at the start to find the behaviours and count their agents"""
+    port: float
+    """port to listen on; 0 takes 5004 for the Editor and free ones for players"""
+    timeout: float
+    """seconds to wait for Unity"""
+    tau: float
+    """share of the way that the target network moves at each of its updates"""
+    updates_per_step: float
+    """gradient steps for each env step"""
+    warmup_steps: float
+    """steps of random actions before the first update"""
+    buffer_size: float
+    """most transitions to keep"""
+    n_steps: float
+    """rewards to add up before bootstrapping"""
+    prioritized: bool
+    """replay transitions in proportion to their TD errors"""
+    priority_alpha: float
+    """exponent of the priorities"""
+    priority_beta: float
+    """first exponent of the importance weights, which rises to 1"""
+    target_interval: float
+    """env steps between updates of the target network"""
+    loss: str | PathLike[str]
+    """of the TD error"""
+    double: bool
+    """choose the next action by the network, and value it by the target"""
+    final_epsilon: float
+    """last chance of a random action; the first is 1"""
+    exploration_fraction: float
+    """share of the steps over which that chance falls"""
+    noise: float
+    """deviation of the exploration noise, bounds being 1"""
+    noise_type: str | PathLike[str]
+    """ou is correlated in time"""
+    actor_delay: float
+    """gradient steps for each that also moves the actor and the targets"""
+    target_noise: float
+    """deviation of the noise on the target's action"""
+    target_noise_clip: float
+    """limit of that noise"""
+    alpha: float
+    """first weight of the entropy"""
+    fixed_alpha: bool
+    """keep that weight, rather than learn it"""
+    critics: float
+    """Q-networks"""
+    target_critics: float
+    """random Q-networks whose least value is the target"""
+    dataset: str | PathLike[str]
+    """a Minari id, or the folder of a saved buffer"""
+    cql_weight: float
+    """weight of the penalty on actions outside the data"""
+    sampled_actions: float
+    """actions drawn from each of the penalty's three sources"""
+    expectile: float
+    """which expectile of Q the value follows"""
+    temperature: float
+    """how sharply actions are weighted by their advantage; 0 clones the data"""
+    alignment: str | PathLike[str]
+    """when a .demo's actions were taken, beside its observations"""
+    validation_fraction: float
+    """share of the data held out; the weights that fit it best are kept. 0 keeps the last"""
+    group: str | PathLike[str]
+    """the group or behaviour that the clone plays, if several could be meant"""
+    prompts: str | PathLike[str]
+    """file of prompts: .jsonl, .json, .csv, .tsv or .txt"""
+    reward: str | PathLike[str]
+    """module:function that takes a prompt, a response and any of the file's fields"""
+    eval_prompts: str | PathLike[str]
+    """file of held-out prompts to evaluate on, in place of the training prompts"""
+    chat: bool
+    """give text as a user's message, if the model has a chat template"""
+    prefill: str | PathLike[str]
+    """words that every reply starts with"""
+    prompts_per_step: float
+    """prompts in a batch"""
+    group_size: float
+    """replies to each prompt"""
+    max_new_tokens: float
+    """longest reply"""
+    kl_coeff: float
+    """weight of the KL divergence from the model as it was"""
+    micro_batch_tokens: float
+    """tokens in one backward pass; fewer need less memory"""
+    lora: bool
+    """train low-rank adapters on every linear layer, in place of all the weights"""
+    lora_rank: float
+    """rank of the adapters"""
+    bf16: bool
+    """compute in bfloat16, with the weights still in float32"""
