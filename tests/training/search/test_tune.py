@@ -52,7 +52,9 @@ def search(trials, out="search", hook=judge, **settings):
     def first(training):  # An evaluation comes before its round's hook, so the first is in the second round.
         hook(training)
 
-    return canter.tune("a2c", lambda: Judged(), trials=trials, out=out, hook=first, **{"eval_every": 16, **SMALL, **settings})
+    return canter.tune(
+        "a2c", lambda: Judged(), trials=trials, out=out, hook=first, **{"eval_every": 16, **SMALL, **settings}
+    )
 
 
 def test_it_improves_on_the_defaults_prunes_and_keeps_what_is_fixed():
@@ -169,7 +171,8 @@ def test_groups_of_agents_start_from_their_own_defaults():
 @pytest.mark.parametrize("entry", algorithms(), ids=lambda entry: entry.settings.__name__)
 def test_every_space_has_the_defaults_and_only_valid_values(entry):
     settings = entry.settings()
-    assert len(space := space_for(settings, ())) >= 3
+    space = space_for(settings, ())
+    assert len(space) >= 3
     for name, ladder in space.items():
         assert value_of(settings, name) in ladder
         assert [value_of(changed(settings, {name: value}), name) for value in ladder] == ladder

@@ -56,7 +56,9 @@ def test_the_interquartile_mean_is_scipys(values):
 def test_the_intervals_are_scipys_and_depend_only_on_the_values(count):
     stats = pytest.importorskip("scipy.stats")
     values = np.random.default_rng(count).exponential(size=count)
-    for ours, statistic in zip(bootstrap(values), (np.mean, lambda x, axis: stats.trim_mean(x, 0.25, axis)), strict=True):
+    for ours, statistic in zip(
+        bootstrap(values), (np.mean, lambda x, axis: stats.trim_mean(x, 0.25, axis)), strict=True
+    ):
         theirs = stats.bootstrap([values], statistic, n_resamples=40_000, method="percentile", random_state=1)
         assert ours == pytest.approx(tuple(theirs.confidence_interval), abs=0.03 * (ours[1] - ours[0]))
     assert bootstrap(values) == bootstrap(values[::-1])
