@@ -13,6 +13,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import TextIO
 
@@ -59,7 +60,8 @@ class Job:
         if kind == "error":
             return self._end(self._exception(*values))
         try:
-            reply = True, self._answer(values[0]) if kind == "question" else _show(kind, *values)
+            handle: Callable[..., object] = self._answer if kind == "question" else partial(_show, kind)
+            reply = True, handle(*values)
         except BaseException as error:
             reply, self._raised = (False, None), self._raised or error
         with contextlib.suppress(OSError):  # It is dead, which the next call finds.

@@ -75,9 +75,32 @@ def train(
     **settings: "Unpack[AnySettings]",
 ) -> list[Run]: ...
 @overload
-def train(algorithm: str, env: EnvSource, *, seeds: None = ..., **settings: object) -> Run: ...
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = ...,
+    preset: str = ...,
+    config: PathLike | None = ...,
+    callback: RowReader = ...,
+    seeds: None = ...,
+    progress: bool | None = ...,
+    **settings: object,
+) -> Run: ...
 @overload
-def train(algorithm: str, env: EnvSource, *, seeds: Iterable[int], **settings: object) -> list[Run]: ...
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = ...,
+    preset: str = ...,
+    config: PathLike | None = ...,
+    callback: RowReader = ...,
+    seeds: Iterable[int],
+    jobs: int | None = ...,
+    progress: bool | None = ...,
+    **settings: object,
+) -> list[Run]: ...
 def train(
     algorithm: str,
     env: EnvSource,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from canter.data.files import State
 from canter.errors import InputError
 from canter.training.api import Run, reopened, resume, start
 from canter.training.display import Display
@@ -111,8 +112,10 @@ def resume_all(
                     folder.write_config(configs[path])
 
     def resumer(path: Path) -> Callable[..., Run]:
-        own = {"hook": own_copy(changes["hook"])} if "hook" in changes and len(configs) > 1 else {}
-        return partial(resume, path, env=source, **{**changes, **own})
+        own: State = dict(changes)
+        if "hook" in own and len(configs) > 1:
+            own["hook"] = own_copy(own["hook"])
+        return partial(resume, path, env=source, **own)
 
     return _Seeds(configs, roots, ended, display, callback).train(resumer, pass_on, jobs)
 

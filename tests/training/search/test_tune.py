@@ -49,12 +49,9 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 def search(trials, out="search", hook=judge, **settings):
-    def first(training):  # An evaluation comes before its round's hook, so the first is in the second round.
-        hook(training)
-
-    return canter.tune(
-        "a2c", lambda: Judged(), trials=trials, out=out, hook=first, **{"eval_every": 16, **SMALL, **settings}
-    )
+    """An evaluation comes before its round's hook, so the first is in the second round."""
+    settings = {"eval_every": 16, **SMALL, **settings}
+    return canter.tune("a2c", lambda: Judged(), trials=trials, out=out, hook=hook, **settings)
 
 
 def test_it_improves_on_the_defaults_prunes_and_keeps_what_is_fixed():

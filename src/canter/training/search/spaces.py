@@ -26,6 +26,7 @@ _GAMMAS: list[Value] = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
 _WIDTHS: list[Value] = [[32, 32], [64, 64], [128, 128], [256, 256]]
 _BATCHES: list[Value] = [32, 64, 128, 256, 512]
 _TAUS: list[Value] = [0.002, 0.005, 0.01, 0.02, 0.05]
+_SOFT: Space = {"tau": _TAUS, "alpha": [0.01, 0.05, 0.2, 1.0]}
 _ADVANTAGES: Space = {"gae_lambda": [0.8, 0.9, 0.95, 0.98, 1.0], "entropy_coeff": [0.0, 1e-4, 1e-3, 3e-3, 0.01, 0.03]}
 # An algorithm has those of every class that its settings are, the later over the earlier.
 _SPACES: list[tuple[type[Settings], Space]] = [
@@ -58,7 +59,8 @@ _SPACES: list[tuple[type[Settings], Space]] = [
         },
     ),
     (DeterministicSettings, {"tau": _TAUS, "noise": [0.05, 0.1, 0.2, 0.3, 0.5]}),
-    *((kind, {"tau": _TAUS, "alpha": [0.01, 0.05, 0.2, 1.0]}) for kind in (SACSettings, REDQSettings)),
+    (SACSettings, _SOFT),
+    (REDQSettings, _SOFT),
     (OfflineSettings, {"lr": _RATES, "gamma": _GAMMAS, "hidden": _WIDTHS[1:], "tau": _TAUS}),
     (CQLSettings, {"cql_weight": [0.1, 0.3, 1.0, 2.0, 5.0, 10.0]}),
     (IQLSettings, {"expectile": [0.6, 0.7, 0.8, 0.9], "temperature": [0.5, 1.0, 3.0, 10.0]}),

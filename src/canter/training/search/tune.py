@@ -215,7 +215,7 @@ class _Searcher:
         settings = as_started(asked, env).settings
         usual = {name: each.default for name, each in listed(asked.algorithm, env).items()}
         kept = {name: x for name, x in recorded(settings).items() if name in self._fixed or x != usual[name]}
-        values = {"algorithm": asked.algorithm, "env": asked.env, **kept, **best.settings}
+        values = {"algorithm": asked.algorithm, "env": env, **kept, **best.settings}
         written = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
         write_text(self._root / BEST, f"# The settings of trial {best.number}.\n{written}")
 
