@@ -57,6 +57,7 @@ def train(
     config: PathLike | None = ...,
     callback: RowReader = ...,
     seeds: None = ...,
+    jobs: None = ...,
     progress: bool | None = ...,
     **settings: "Unpack[AnySettings]",
 ) -> Run: ...
@@ -84,6 +85,7 @@ def train(
     config: PathLike | None = ...,
     callback: RowReader = ...,
     seeds: None = ...,
+    jobs: None = ...,
     progress: bool | None = ...,
     **settings: object,
 ) -> Run: ...
