@@ -73,7 +73,7 @@ def test_every_preset_is_valid():
     for path in files:
         for preset, tables in config.read_toml(path).items():
             for env in tables:
-                values = config.preset_values(path.stem, env, preset)
+                values = config.preset_values(path.stem, env.replace("[45]", "5"), preset)
                 settings = changed(find_algorithm(path.stem, env).settings(), values)
                 assert all(
                     getattr(settings, name) in (value, tuple(np.atleast_1d(value))) for name, value in values.items()

@@ -126,18 +126,20 @@ def test_a_stopped_search_goes_on_as_if_it_had_not_been():
         search(5, hook=pressing)
     before = Path("search/study.json").read_bytes()
     assert [trial["state"] for trial in json.loads(before)["trials"]] == ["complete", "complete", "running"]
+    with pytest.raises(InputError, match="hook = '<pressing>', not"):
+        search(5)
     for changes, message in [({"steps": 48}, "steps = 40, not 48"), ({"lr": 1e-3}, "these settings fixed")]:
         with pytest.raises(InputError, match=message):
-            search(5, **changes)
+            search(5, hook=pressing, **changes)
     with pytest.raises(InputError, match="env = '', not 'CartPole-v1'"):
         canter.tune("a2c", "CartPole-v1", out="search", **SMALL)
     with pytest.raises(InputError, match="is a search"):
         canter.resume("search")
     assert Path("search/study.json").read_bytes() == before
-    resumed, whole = search(5), search(5, out="whole")
+    resumed, whole = search(5, hook=pressing), search(5, out="whole")
     assert [(x.settings, x.score) for x in resumed.trials] == [(x.settings, x.score) for x in whole.trials]
     with pytest.warns(UserWarning, match="has its 5 trials"):
-        assert search(5).best.number == whole.best.number
+        assert search(5, hook=pressing).best.number == whole.best.number
     Path("search/study.json").write_bytes(before[:-20])
     with pytest.raises(InputError, match=r"study\.json is damaged"):
         search(5)
