@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from canter.training.algorithms.registry import algorithms
-from canter.training.settings.base import Source, Widths
-from canter.training.settings.code import Code
+from canter.training.settings.code import Code, Source
 from canter.training.settings.keywords import Keywords
+from canter.training.settings.parsing import Widths
 from canter.training.settings.schedules import Scheduled
 
 FILE = Path(__file__).parents[1] / "src/canter/training/settings/hints.py"

@@ -11,12 +11,13 @@ import canter
 from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import algorithms, asks_for_groups, find_algorithm, summaries
 from canter.training.runs.config import PRESETS
-from canter.training.settings.base import Algorithm, Source, Widths, canonical
-from canter.training.settings.code import Code, flag_of
+from canter.training.settings.base import Algorithm, canonical
+from canter.training.settings.code import Code, Source, flag_of
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.multi_agent import ZOO
 from canter.training.settings.on_policy import PPOSettings
+from canter.training.settings.parsing import Widths
 from canter.training.settings.sb3 import sb3_hint
 from canter.training.settings.schedules import Scheduled
 

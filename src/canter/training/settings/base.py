@@ -2,39 +2,21 @@
 
 import dataclasses
 import math
-import numbers
-import os
 import pkgutil
-import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from canter.errors import InputError, suggest
-from canter.training.settings.code import Code
+from canter.training.settings.code import Code, Source
 from canter.training.settings.keywords import Keywords
+from canter.training.settings.parsing import Widths, parse
 from canter.training.settings.sb3 import sb3_hint
-from canter.training.settings.schedules import FORMS, Scheduled, named_schedule
 
 SettingsT = TypeVar("SettingsT", bound="Settings")
-Widths = tuple[int, ...] | None
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "mish", "leaky_relu", "selu", "softplus", "sigmoid")
 OPTIONAL_PARTS = ("critics", "log_std", "log_alpha")
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
-
-
-class Source(Code):
-    """An env, by its name or as it was passed."""
 
 
 def setting(default: object, help: str, *, low: float = 0, high: float = math.inf, choices: Sequence[str] = ()) -> Any:
@@ -112,9 +94,8 @@ class AgentSettings(Settings):
     def best_by(self) -> tuple[str, int]:
         """The metric's name, and 1 if more of it is better, or else -1."""
         name = self.best_metric.removeprefix("max:").removeprefix("min:")
-        return name if name in self.info_keys else name.removeprefix("eval_"), 1 - 2 * self.best_metric.startswith(
-            "min:"
-        )
+        sign = -1 if self.best_metric.startswith("min:") else 1
+        return name if name in self.info_keys else name.removeprefix("eval_"), sign
 
     @property
     def actor_widths(self) -> tuple[int, ...]:
@@ -182,84 +163,10 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
         if name in parsed:
             raise InputError(f"{source}The setting {name} is given twice.")
         try:
-            parsed[name] = _parse(value, fields[name].type, fields[name].metadata)
+            parsed[name] = parse(value, fields[name].type, fields[name].metadata)
         except ValueError as error:
             raise InputError(f"{source}The setting {name} must be {error}, not {value!r}.") from None
     return dataclasses.replace(settings, **parsed)
-
-
-def _parse(value: object, kind: object, rules: Mapping[str, Any]) -> Any:
-    """Raises a ValueError whose message is what the value should have been."""
-    if kind == Widths:
-        return None if value is None else _parse(value, tuple[int, ...], rules)
-    if typing.get_origin(kind) is tuple:
-        return tuple(_parse(item, inner, rules) for inner in typing.get_args(kind)[:1] for item in _items(value, inner))
-    if kind is Keywords:
-        return Keywords.of(value)
-    if kind is Source:
-        return Source.of(value)
-    if kind is Code:
-        return _code(value)
-    if kind == Scheduled:
-        return _schedule(value, rules["low"], rules["high"])
-    if kind is bool:
-        if str(value).strip().lower() not in _TRUTH:
-            raise ValueError("true or false")
-        return _TRUTH[str(value).strip().lower()]
-    if kind is str:
-        if isinstance(value, type) and value.__module__.startswith("torch.nn") and rules["choices"]:
-            value = value.__name__.replace("Leaky", "leaky_")  # An activation's class.
-        # A torch.device is known by its name, without importing torch.
-        if not isinstance(value, str | os.PathLike) and type(value).__name__ != "device":
-            raise ValueError("text")
-        text = (
-            str(value).strip().lower()
-            if rules["choices"]
-            else os.fsdecode(value)
-            if isinstance(value, os.PathLike)
-            else str(value)
-        )
-        if rules["choices"] and text not in rules["choices"]:
-            raise ValueError(f"one of {', '.join(rules['choices'])}")
-        return text
-    return _number(value, kind, rules["low"], rules["high"])
-
-
-def _items(value: object, kind: object) -> Sequence[object]:
-    if isinstance(value, str) and kind is not Code:
-        return value.strip("[]() ").replace(",", " ").split()
-    if isinstance(value, list | tuple):
-        return [item for each in value for item in _items(each, kind)] if kind is not Code else value
-    return [] if kind is not int and value in (None, "") else [value]
-
-
-def _code(value: object) -> Code:
-    """Gymnasium's wrappers go by their bare names too, and any class by its dotted path."""
-    if hasattr(value, "state_dict") and not isinstance(value, type):
-        raise ValueError("what makes a module, such as its class")
-    if not (value is None or isinstance(value, str) or callable(value)):
-        raise ValueError("a class, a function or module:name")
-    if not isinstance(value, str) or isinstance(value, Code) or not value.strip() or value.startswith("<"):
-        return Code.of(value)
-    name, bracket, arguments = value.strip().partition("(")
-    module, _, last = name.rpartition(":" if ":" in name else ".")
-    if not (last.isidentifier() and (module or last[0].isupper())):
-        raise ValueError("a class, a function or module:name")
-    return Code(f"{module or 'gymnasium.wrappers'}:{last}{bracket}{arguments}")
-
-
-def _schedule(value: object, low: float, high: float) -> Scheduled:
-    if callable(value) or isinstance(value, Code):
-        return Code.of(value)
-    if not (isinstance(value, str) and any(mark in value for mark in (":", "lin_", "<"))):
-        return _number(value, float, low, high)
-    try:
-        named = named_schedule(value.strip())
-    except ValueError:
-        raise ValueError(f"a number, a function, or one of {FORMS}") from None
-    for end in named[1:] if named else ():
-        _number(end, float, low, high)
-    return Code.of(value)
 
 
 def recorded(settings: Settings) -> dict[str, object]:
@@ -293,15 +200,3 @@ def portable(settings: SettingsT) -> SettingsT:
     """A copy for another process, without what only the training one calls."""
     kept = ("encoder", "wrappers")
     return changed(settings, {name: str(codes[0]) for name, codes in code_in(settings).items() if name not in kept})
-
-
-def _number(value: object, kind: object, low: float, high: float) -> float:
-    wanted = "a whole number" if kind is int else "a number"
-    wanted += f" from {low:g} to {high:.10g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
-    try:
-        number = float(value) if isinstance(value, str | numbers.Real) and not isinstance(value, bool) else math.nan
-    except (ValueError, OverflowError):
-        number = math.nan
-    if not (math.isfinite(number) and low <= number <= high) or (kind is int and not number.is_integer()):
-        raise ValueError(wanted)
-    return int(number) if kind is int else number

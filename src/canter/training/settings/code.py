@@ -137,3 +137,7 @@ def _is_installed(package: str) -> bool:
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
     places = [] if spec is None else [spec.origin or "", *(spec.submodule_search_locations or ())]
     return package == "canter" or any({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places)
+
+
+class Source(Code):
+    """An env, by its name or as it was passed."""
