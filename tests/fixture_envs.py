@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from torch import nn
 
 from canter.envs import GymEnv, TransformedEnv, VecNorm
 
@@ -89,6 +90,10 @@ def many_parts():
 def continuous_parts():
     seen = spaces.Dict(body=VECTOR, mode=spaces.Discrete(3))
     return Noise(seen, spaces.Dict(move=STICK, grip=spaces.Box(-1, 1, (1,))))
+
+
+def encoder(space):
+    return nn.Sequential(nn.Flatten(), nn.Linear(spaces.flatdim(space), 6), nn.BatchNorm1d(6))
 
 
 def normalised():

@@ -39,6 +39,7 @@ OFFLINE = {**SMALL, "steps": 6, "batch_size": 8, "dataset": "inputs/continuous"}
 # Long enough, and fast enough to overfit, that the weights kept are not the last ones.
 BC = {**OFFLINE, "steps": 100, "validation_fraction": 0.3}
 UNITY = {"probe_steps": 8, "no_graphics": True}
+OWN = {"encoder": ENVS + "encoder", "layer_norm": True, "critic_hidden": (3,), "lr": "cosine:0.02:0.01"}
 GRPO = {
     "prompts": "inputs/prompts.txt",
     "reward": "tests.toy_models:vowels",
@@ -54,6 +55,7 @@ RUNS = {
     "ppo-board": ("ppo", ENVS + "board", PPO),
     "ppo-masks": ("ppo", ENVS + "masked", PPO),
     "ppo-dict": ("ppo", ENVS + "many_parts", {**PPO, "lr": 0.002}),
+    "ppo-encoder": ("ppo", ENVS + "discrete", {**PPO, **OWN, "frame_stack": 2, "max_episode_steps": 5}),
     "a2c": ("a2c", ENVS + "discrete", ON),
     "a2c-workers": ("a2c", ENVS + "normalised", {**ON, "workers": 1}),
     "reinforce": ("reinforce", "compiled:CartPole-v1", {**ON, "hidden": ()}),
@@ -66,6 +68,7 @@ RUNS = {
     "td3-ou": ("td3", ENVS + "continuous_parts", {**OFF, "noise_type": "ou"}),
     "td3-pixels": ("td3", ENVS + "continuous_pixels", {**OFF, "lr": 0.002}),
     "sac-dict": ("sac", ENVS + "continuous_parts", {**OFF, "actor_delay": 2}),
+    "sac-encoder": ("sac", "Pendulum-v1", {**OFF, **OWN, "env_kwargs": {"g": 3.7}, "wrappers": "TimeAwareObservation"}),
     "sac-fixed-alpha": ("sac", ENVS + "continuous", {**OFF, "fixed_alpha": True, "alpha": 0.3, "critics": 1}),
     "sac-pixels": ("sac", ENVS + "continuous_pixels", {**OFF, "lr": 0.002, "prioritized": True, "n_steps": 2}),
     # More than ten critics, whose numbers sort in another order as text.

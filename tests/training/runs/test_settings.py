@@ -83,6 +83,8 @@ def test_every_setting_changes_what_is_learnt_or_is_named(name):
         needed = {NEEDS[field.name]: True} if field.name in NEEDS else {}
         if field.name == "anneal" and "dataset" in base:
             needed = {"steps": 21}  # The rate falls between rounds of 20.
+        if field.name == "target_kl":
+            needed = {"epochs": 3}  # The first step has no KL, and the last has none after it to leave out.
         _, values, said = learnt(**needed, **{field.name: another(field, getattr(settings, field.name))})
         if values in (None, learnt(**needed)[1] if needed else usual) and field.name not in said:
             ignored.append(field.name)
