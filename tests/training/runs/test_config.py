@@ -78,3 +78,21 @@ def test_every_preset_is_valid():
                 assert all(
                     getattr(settings, name) in (value, tuple(np.atleast_1d(value))) for name, value in values.items()
                 )
+
+
+def test_what_a_file_says_stands_though_it_is_the_default(tmp_path):
+    def made(text, **overrides):
+        (tmp_path / "c.toml").write_text(text)
+        return make_config("ppo", "E", file=tmp_path / "c.toml", overrides=overrides)
+
+    assert made("normalize_observations = true", encoder="m:f").settings.normalize_observations
+    (tmp_path / "config.toml").write_text(made("hidden = [3]").as_toml())
+    own = made("hidden = [64, 64]\nlog_std_init = -0.5", init=tmp_path)
+    assert (own.settings.hidden, own.settings.init_skip) == ((64, 64), ("log_std",))
+    assert made(own.as_toml()) == own
+    own = made("", encoder="m:f", normalize_observations=True)
+    assert made(own.as_toml(), encoder="m:f") == own
+    # A run that had neither has not chosen against them.
+    plain = made("").as_toml()
+    assert not made(plain, encoder="m:f").settings.normalize_observations
+    assert made(plain, init=tmp_path).settings.hidden == (3,)

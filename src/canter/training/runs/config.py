@@ -107,7 +107,7 @@ def make_config(
     overrides: Mapping[str, object] = {},
 ) -> Config:
     """Defaults, then the preset, then the file, then `overrides`."""
-    values = {} if file is None else _file_values(file, algorithm, env)
+    values, is_a_runs = ({}, False) if file is None else _file_values(file, algorithm, env)
     if _may_be_pettingzoo(env) and asks_for_groups(algorithm, [*values, *overrides]):
         env = ZOO + env
     defaults = find_algorithm(algorithm, env).settings()
@@ -115,12 +115,16 @@ def make_config(
     if file is not None:
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
-    settings = changed(settings, overrides)
+    filed, settings = settings, changed(settings, overrides)
     for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
-    # A run's own config.toml names every setting, so of a file's only those that change anything count.
+    # A run's own config.toml names every setting, so of that only those that change anything count.
     given = {name for name, value in vars(settings).items() if value != getattr(usual, name)}
-    given.update(map(canonical, overrides))
-    (settings := _implied(settings, given)).check()
+    given.update(map(canonical, overrides if is_a_runs else [*values, *overrides]))
+    # It also holds what came of its own init and encoder.
+    if not (is_a_runs and settings.init and settings.init == filed.init):
+        settled = {"normalize_observations"} if is_a_runs and vars(filed).get("encoder") else set()
+        settings = _implied(settings, given | settled)
+    settings.check()
     return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None, frozenset(given))
 
 
@@ -148,8 +152,8 @@ def _may_be_pettingzoo(env: str) -> bool:
     return not env or (function.isidentifier() and module not in ("pettingzoo", "unity", "dmc", "compiled"))
 
 
-def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
-    """A run's own config.toml can be passed, but never decides which env's code runs."""
+def _file_values(file: Path, algorithm: str, env: str) -> tuple[dict[str, object], bool]:
+    """Its settings, and whether it is a run's own config.toml. Even that never decides which env's code runs."""
     entries = read_toml(file)
     header = {canonical(name): entries.pop(name) for name in list(entries) if canonical(name) in _HEADER}
     if isinstance(header.get("format"), int):
@@ -157,7 +161,7 @@ def _file_values(file: Path, algorithm: str, env: str) -> dict[str, object]:
     for name, given in (("algorithm", algorithm), ("env", env)):
         if header.get(name, given) not in (given, "", ZOO + given, ZOO):
             raise InputError(f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it.")
-    return entries
+    return entries, "format" in header
 
 
 def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, object]) -> None:

@@ -19,13 +19,13 @@ from canter.training.display import Display, number
 from canter.training.jobs import Order, train_each
 from canter.training.loop.driver import Progress
 from canter.training.loop.episodes import RETURN, metric_of
-from canter.training.runs.config import Config, make_config, read_toml
+from canter.training.runs.config import Config, make_config
 from canter.training.runs.folder import RunFolder, check_unused, new_folder
 from canter.training.runs.listing import settings as listed
 from canter.training.search.spaces import space_for, value_of
 from canter.training.search.study import COMPLETE, FAILED, FILE, PRUNED, RUNNING, Study, Trial
 from canter.training.seeds import as_started, headline, trainer
-from canter.training.settings.base import AgentSettings, Settings, canonical, recorded
+from canter.training.settings.base import AgentSettings, Settings, recorded
 from canter.training.settings.code import name_of
 from canter.training.sources.envs import EnvSource, repeatable
 
@@ -60,21 +60,15 @@ class Request:
     def config(self, **more: object) -> Config:
         return make_config(self.algorithm, name_of(self.env), self.preset, self.file, {**self.settings, **more})
 
-    def fixed(self) -> set[str]:
-        """A run's own config.toml names every setting, so of that only those that change anything count."""
-        named = set(map(canonical, read_toml(self.file))) if self.file else set()
-        config = self.config()
-        return set(config.given) | (set() if "format" in named else named & vars(config.settings).keys())
-
 
 def tune(request: Request, trials: int, out: Path | None, jobs: int | None, display: Display) -> Search:
     """Search until `out` has that many `trials`."""
     if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
         raise InputError(f"trials must be a whole number of at least 1, not {trials!r}.")
-    asked, fixed = request.config(), request.fixed()
+    asked = request.config()
     if not asked.settings.eval_episodes:
         raise InputError("A search judges its trials by their evaluations, which eval_episodes=0 skips.")
-    if not space_for(asked.settings, fixed):
+    if not space_for(asked.settings, asked.given):
         raise InputError(f"Every setting of {asked.algorithm} that a search would vary is given. Leave some out.")
     require("optuna", "tune")
     root = out or new_folder(dataclasses.replace(asked, algorithm=f"tune-{asked.algorithm}"))
@@ -105,8 +99,8 @@ class _Searcher:
 
     def __init__(self, request: Request, root: Path, display: Display, stack: contextlib.ExitStack) -> None:
         self._request, self._root, self._display, self._stack = request, root, display, stack
-        self._asked, self._fixed, self._env = request.config(), request.fixed(), repeatable(request.env)
-        settings = self._asked.settings
+        self._asked, self._env = request.config(), repeatable(request.env)
+        settings, self._fixed = self._asked.settings, self._asked.given
         self._metric, sign = _judged_by(settings)
         self._evaluations = {"eval_every": settings.eval_every or max(settings.steps // _EVALUATIONS, 1)}
         if "eval_episodes" not in self._fixed and isinstance(settings, AgentSettings):
