@@ -17,7 +17,7 @@ from canter.training.api import Encoder, PathLike, Run, Saved, load
 from canter.training.display import displaying
 from canter.training.jobs import check_jobs
 from canter.training.loop.driver import Progress
-from canter.training.runs.config import make_config
+from canter.training.runs.config import make_config, warn_of_file
 from canter.training.runs.folder import seeds_in
 from canter.training.search import tune as tuning
 from canter.training.search.study import FILE
@@ -138,11 +138,13 @@ def train(
         if isinstance(seeds, str) or not isinstance(seeds, Iterable) or not (numbers := list(seeds)):
             raise InputError(f"seeds must list one or more, as range(5) does, and is {seeds!r}.")
         configs = [make_config(algorithm, name_of(env), preset, file, {**settings, "seed": seed}) for seed in numbers]
+        warn_of_file(file, settings)
         with displaying(title, progress) as display:
             return train_seeds(configs, env, folder, jobs, display, reader)
     if jobs is not None:
         raise InputError("--jobs says how many of --seeds train at a time. For one run's processes, set --workers.")
     chosen = make_config(algorithm, name_of(env), preset, file, settings)
+    warn_of_file(file, settings)
     with displaying(title, progress) as display:
 
         def watch(news: Progress) -> bool:

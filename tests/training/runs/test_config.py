@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import canter
 from canter.errors import InputError
 from canter.training.algorithms.registry import find_algorithm
 from canter.training.runs import config
@@ -32,6 +33,12 @@ def test_files_as_people_save_them(tmp_path, encoding, count):
     [
         ("epoch = 3", r"c\.toml: Unknown setting 'epoch'. Did you mean 'epochs'"),
         ("steps = 1\nlr = 0,5", "line 2"),
+        ("steps =\xa01\nseed = 1", r"in 'steps =\\xa01'"),
+        ("seed = 1\nanneal = False", "in 'anneal = False'.*anneal = false"),
+        ("seed = 1\nhidden = [3,\n", r"in 'hidden = \[3,'"),
+        ("[ppo]\nlr = 1", "without a heading"),
+        ("[env_kwarg]\ng = 1", "Did you mean 'env_kwargs'"),
+        ("seeds = [1, 2]", "Give --seeds"),
         ("steps = true", "whole number"),
         ("lr = nan", "must be a number"),
         ("anneal = 3", "true or false"),
@@ -96,3 +103,19 @@ def test_what_a_file_says_stands_though_it_is_the_default(tmp_path):
     plain = made("").as_toml()
     assert not made(plain, encoder="m:f").settings.normalize_observations
     assert made(plain, init=tmp_path).settings.hidden == (3,)
+
+
+@pytest.mark.parametrize(
+    "text, more, message",
+    [
+        ("# lr = 1", {}, "sets nothing"),
+        ("env_kwargs = {slippery = 'false', map = '8x8'}", {}, "slippery = 'false' in quotes"),
+        ("env_kwargs.g = '3.7'", {"seeds": [0], "jobs": 1}, "g = '3.7' in quotes"),
+        ("env_kwargs = {g = 1, m = 1}", {"env_kwargs": "m=2"}, "has g in env_kwargs, which --env-kwargs replaces"),
+    ],
+)
+def test_what_a_file_does_not_do_is_said(tmp_path, text, more, message):
+    (file := tmp_path / "c.toml").write_text(text)
+    with pytest.warns(UserWarning, match=message) as told, pytest.raises(InputError, match="Unknown env"):
+        canter.train("ppo", "Nowhere-v0", config=file, out=tmp_path / "run", **more)
+    assert len(told) == 1

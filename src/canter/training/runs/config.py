@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,7 +18,9 @@ from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import asks_for_groups, find_algorithm
 from canter.training.settings.base import Algorithm, Settings, canonical, changed, code_in, read_from, recorded
 from canter.training.settings.code import Code, flag_of
+from canter.training.settings.keywords import Keywords
 from canter.training.settings.multi_agent import ZOO
+from canter.training.settings.sb3 import NAMES as SB3_NAMES
 from canter.training.settings.schedules import named_schedule
 
 if sys.version_info >= (3, 11):
@@ -27,6 +31,8 @@ else:
 FORMAT = 1
 PRESETS = ("default", "zoo")
 _HEADER = ("format", "algorithm", "env")
+_ONLY_FLAGS = ("preset", "seeds", "jobs", "out", "trials")
+_NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 # From the run that another starts from.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
@@ -77,14 +83,19 @@ class Config:
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file as editors save it: with any line ends, and with or without a byte-order mark."""
     try:
-        return tomllib.loads(path.read_text(json.detect_encoding(path.read_bytes())))
+        return tomllib.loads(text := path.read_text(json.detect_encoding(path.read_bytes())))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        place = re.search(r"at line (\d+)", str(error))
+        written = (text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2])[:80]
+        raise InputError(
+            f"{path} is not valid TOML: {error}, in {written!r}. A line is name = value, as in gamma = 0.9, "
+            'anneal = false or activation = "relu".'
+        ) from error
 
 
 def preset_values(algorithm: str, env: str, preset: str) -> dict[str, object]:
@@ -113,6 +124,7 @@ def make_config(
     defaults = find_algorithm(algorithm, env).settings()
     settings = usual = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
+        _check_layout(file, values, defaults)
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
     filed, settings = settings, changed(settings, overrides)
@@ -162,6 +174,37 @@ def _file_values(file: Path, algorithm: str, env: str) -> tuple[dict[str, object
         if header.get(name, given) not in (given, "", ZOO + given, ZOO):
             raise InputError(f"{file} is for the {name} {header[name]!r}, not {given!r}. Remove that line to use it.")
     return entries, "format" in header
+
+
+def _check_layout(file: Path, values: Mapping[str, object], settings: Settings) -> None:
+    for written, value in values.items():
+        if (name := canonical(written)) in vars(settings) or name in SB3_NAMES:
+            continue
+        if name in _ONLY_FLAGS:
+            raise InputError(f"{file}: {name} is not a setting, so a file cannot hold it. Give {flag_of(name)}.")
+        if isinstance(value, dict):
+            hint = suggest(name, [each for each, own in vars(settings).items() if isinstance(own, Keywords)])
+            raise InputError(f"{file}: Unknown table [{written}]. {hint} Settings come first, without a heading.")
+
+
+def warn_of_file(file: Path | None, overrides: Mapping[str, object]) -> None:
+    """Tell of what a valid file may have been meant to do, and does not."""
+    entries = {} if file is None else {canonical(name): value for name, value in read_toml(file).items()}
+    flagged, doubts = {canonical(name): value for name, value in overrides.items()}, []
+    if file is not None and not entries:
+        doubts.append("sets nothing.")
+    for name in {"env_kwargs", "eval_env_kwargs"} & entries.keys():
+        if name in flagged:
+            if lost := [key for key in Keywords.of(entries[name]) if key not in Keywords.of(flagged[name])]:
+                doubts.append(f"has {', '.join(lost)} in {name}, which {flag_of(name)} replaces as a whole.")
+        elif isinstance(entries[name], dict) and "format" not in entries:
+            doubts += [
+                f"has {key} = {value!r} in quotes, so the env gets it as text."
+                for key, value in entries[name].items()
+                if isinstance(value, str) and _NO_WORD.fullmatch(value)
+            ]
+    for doubt in doubts:
+        warnings.warn(f"{file} {doubt}", stacklevel=3)
 
 
 def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, object]) -> None:

@@ -19,7 +19,7 @@ from canter.training.display import Display, number
 from canter.training.jobs import Order, train_each
 from canter.training.loop.driver import Progress
 from canter.training.loop.episodes import RETURN, metric_of
-from canter.training.runs.config import Config, make_config
+from canter.training.runs.config import Config, make_config, warn_of_file
 from canter.training.runs.folder import RunFolder, check_unused, new_folder
 from canter.training.runs.listing import settings as listed
 from canter.training.search.spaces import space_for, value_of
@@ -66,6 +66,7 @@ def tune(request: Request, trials: int, out: Path | None, jobs: int | None, disp
     if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
         raise InputError(f"trials must be a whole number of at least 1, not {trials!r}.")
     asked = request.config()
+    warn_of_file(request.file, request.settings)
     if not asked.settings.eval_episodes:
         raise InputError("A search judges its trials by their evaluations, which eval_episodes=0 skips.")
     if not space_for(asked.settings, asked.given):
