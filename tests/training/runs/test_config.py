@@ -119,3 +119,10 @@ def test_what_a_file_does_not_do_is_said(tmp_path, text, more, message):
     with pytest.warns(UserWarning, match=message) as told, pytest.raises(InputError, match="Unknown env"):
         canter.train("ppo", "Nowhere-v0", config=file, out=tmp_path / "run", **more)
     assert len(told) == 1
+
+
+def test_a_file_names_only_true_wrappers_of_gymnasiums(tmp_path):
+    good, bad = from_file(tmp_path, "wrappers = ['ClipAction', 'gymnasium.wrappers.common:deepcopy']").wrappers
+    assert good.function("wrappers").__name__ == "ClipAction"
+    with pytest.raises(InputError, match=r"c\.toml names .* not run unasked"):
+        bad.function("wrappers")

@@ -127,6 +127,8 @@ def make_config(
         _check_layout(file, values, defaults)
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
+        if "wrappers" in map(canonical, values):  # Gymnasium's modules hold more than wrappers.
+            settings = changed(settings, {"wrappers": [code.read_from(file) for code in vars(settings)["wrappers"]]})
     filed, settings = settings, changed(settings, overrides)
     for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
     # A run's own config.toml names every setting, so of that only those that change anything count.
