@@ -97,6 +97,15 @@ def test_best_metric_decides():
     assert found.best.score == pytest.approx(min(worth(trial.settings) for trial in found.trials), abs=1e-5)
 
 
+def test_the_file_has_no_setting_that_only_judged_the_trials():
+    assert "best_metric" not in read_toml(search(1, best_metric="episode_length", eval_every=0).config)
+
+
+def test_what_init_brings_is_not_varied():
+    settings = changed(make_config("sac", "E").settings, {"init": "run"})
+    assert not {"hidden", "alpha"} & space_for(settings, ()).keys()
+
+
 def test_failures_do_not_end_it():
     def fragile(training):
         if training.path.name == "trial-0":

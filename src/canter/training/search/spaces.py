@@ -81,8 +81,8 @@ def value_of(settings: Settings, name: str) -> Value:
 def space_for(settings: Settings, fixed: Collection[str]) -> Space:
     """For all but the `fixed` settings. Each ladder has the present value on it. A schedule is left as it is."""
     own, held = vars(settings), set(fixed)
-    if settings.init:  # Its weights must fit.
-        held |= {"hidden", "activation"}
+    if settings.init:  # Its weights must fit, and its learnt alpha is taken.
+        held |= {"hidden", "activation", *["alpha"] * (not own.get("fixed_alpha"))}
     if own.get("actor_hidden") is not None and own.get("critic_hidden") is not None:
         held.add("hidden")
     ladders = {name: ladder for kind, space in _SPACES if isinstance(settings, kind) for name, ladder in space.items()}

@@ -212,6 +212,8 @@ class _Searcher:
         kept = {name: x for name, x in recorded(settings).items() if name in self._fixed or x != usual[name]}
         if "encoder" not in self._fixed:  # It is that of `init`, which brings it again.
             kept.pop("encoder", None)
+        if not settings.eval_every:  # It only judged the trials.
+            kept.pop("best_metric", None)
         values = {"algorithm": asked.algorithm, "env": env, **kept, **best.settings}
         written = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
         write_text(self._root / BEST, f"# The settings of trial {best.number}.\n{written}")
