@@ -72,3 +72,20 @@ def test_a_seed_whose_folder_is_gone_starts_afresh(rounds):
     shutil.rmtree("run/seed-4")
     assert canter(SEEDS) == 0
     assert ended() == {3: 48, 10: 48, 4: 48}
+
+
+@pytest.mark.parametrize("name", ["counter", "method"])
+def test_a_hook_that_is_named_starts_afresh_for_each_seed(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / f"kept_{name}.py").write_text(
+        "class Counter:\n"
+        "    def __init__(self): self.rounds = []\n"
+        "    def __call__(self, training):\n"
+        "        self.rounds.append(0)\n"
+        "        training.log('rounds', len(counter.rounds))\n"
+        "counter = Counter()\n"
+        "method = counter.__call__\n"
+    )
+    assert canter(f"{SEEDS} --hook kept_{name}:{name}") == 0
+    assert [RunFolder(f"run/seed-{seed}").metrics()[-1]["rounds"] for seed in (3, 10, 4)] == [3, 3, 3]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 import multiprocessing
 import pickle
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import cloudpickle
 import gymnasium
@@ -26,9 +28,11 @@ from canter.training.loop.driver import Progress
 from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.runs.config import Config
 from canter.training.settings.base import AgentSettings, Settings
+from canter.training.settings.code import Code
 from canter.training.settings.multi_agent import UnitySettings
 from canter.training.sources.scenes import EDITOR
 
+T = TypeVar("T")
 _REPORT_SECONDS = 0.2  # Between a job's reports, apart from those with a row of metrics.
 
 
@@ -58,13 +62,29 @@ def check_jobs(jobs: int | None) -> None:
         raise InputError(f"jobs must be a whole number of at least 1, not {jobs!r}. Without it, the free cores decide.")
 
 
-def own_copy(hook: object) -> object:
+def own_copy(hook: T) -> T:
     """A hook that keeps state, such as a curriculum's level, must not carry it from one run into the next."""
     try:
         return copy.deepcopy(hook)
     except Exception as error:
         warnings.warn(f"The hook cannot be copied ({error}), so the runs share what it keeps.", stacklevel=2)
         return hook
+
+
+@contextlib.contextmanager
+def _as_found(hook: Code) -> Iterator[None]:
+    """Put back what a hook that was imported by its name keeps. A copy would not be the one that its module sees."""
+    found = hook.function("hook") if hook and hook.given is None else None
+    owner = found.__self__ if inspect.ismethod(found) else found
+    if not isinstance(state := getattr(owner, "__dict__", None), dict):
+        yield
+        return
+    before = own_copy(dict(state))
+    try:
+        yield
+    finally:
+        state.clear()
+        state.update(before)
 
 
 def train_each(orders: Iterator[Order], count: int, config: Config, jobs: int | None) -> None:
@@ -91,7 +111,7 @@ def train_each(orders: Iterator[Order], count: int, config: Config, jobs: int | 
     if most > 1:
         _SideBySide(itertools.chain([first], orders), most, None if jobs else settings).run()
     else:
-        _in_turn(itertools.chain([first], orders))
+        _in_turn(itertools.chain([first], orders), count > 1)
 
 
 def _room_for(settings: Settings, threads: int) -> int:
@@ -101,17 +121,20 @@ def _room_for(settings: Settings, threads: int) -> int:
     return max(usable_cores() // (threads + settings.workers), 1) if settings.device in ("cpu", "auto") else 1
 
 
-def _in_turn(orders: Iterator[Order]) -> None:
-    has_started = False
+def _in_turn(orders: Iterator[Order], several: bool) -> None:
+    has_started, stack = False, contextlib.ExitStack()
 
     def on_start(order: Order, config: Config) -> None:
         nonlocal has_started
         order.on_start(config.env)
         has_started = True
+        if several:
+            stack.enter_context(_as_found(config.settings.hook))
 
     for order in orders:
         try:
-            run = order.train(watch=order.watch, on_start=partial(on_start, order))
+            with stack:
+                run = order.train(watch=order.watch, on_start=partial(on_start, order))
         except Exception as error:
             if not has_started:
                 raise
