@@ -41,11 +41,11 @@ def test_a_run_of_nameless_code_goes_through_every_function(capsys):
     again = {"env": env, "encoder": encoder}
     run = canter.resume(str(run.path), steps=256, lr=0.0, hook=own_tasks.logs_steps, callback=rows.append, **again)
     assert (run.summary["steps"], rows[0]["step"], rows[-1]["twice"]) == (256, 96, 512)
-    evaluation = canter.evaluate(run, episodes=2, **again)
+    evaluation = canter.evaluate(run, episodes=2.0, **again)
     assert evaluation == {name: run.summary[name] for name in evaluation}
     paid = canter.evaluate([run, run.path], episodes=2, env_kwargs={"pay": 3}, max_episode_steps=2, **again)
     assert [each["eval_return_mean"] for each in paid] == [6, 6]
-    assert len(load_buffer(canter.collect(run, steps=10, **again)["path"])) == 10
+    assert len(load_buffer(canter.collect(run, steps=1e1, **again)["path"])) == 10
     assert canter.export(run, "p.pt2", best=True, encoder=encoder) == {"inputs": ["observation"], "outputs": ["action"]}
     expected = canter.load(run, best=True, encoder=encoder).act(np.ones(2, np.float32))
     np.testing.assert_allclose(torch.export.load("p.pt2").module()(torch.ones(1, 2))[0], expected, atol=1e-6)
@@ -54,7 +54,7 @@ def test_a_run_of_nameless_code_goes_through_every_function(capsys):
 
 def test_seeds_are_a_list_that_resumes_as_one():
     runs = canter.train("a2c", PAYING, seeds=np.arange(2), jobs=1, out="seeds", **SMALL)
-    assert [run.summary["steps"] for run in canter.resume(runs, steps=96, jobs=1)] == [96, 96]
+    assert [run.summary["steps"] for run in canter.resume(runs, steps=96, jobs=np.int64(1))] == [96, 96]
     assert [run.path for run in canter.resume("seeds", steps=128, jobs=1)] == [run.path for run in runs]
 
 
@@ -72,6 +72,11 @@ def test_seeds_are_a_list_that_resumes_as_one():
         (lambda: canter.train("a2c", PAYING, callback=lambda own, others: True), "give hook="),
         (lambda: canter.evaluate("run", lr=1), "canter.evaluate takes no 'lr'"),
         (lambda: canter.evaluate("run", n_eval_episodes=1), "Here it is episodes"),
+        (lambda: canter.evaluate("run", episodes=2.5), "episodes must be a whole number"),
+        (lambda: canter.evaluate("run", env="E", eval_env="F"), "--env or --eval-env, not both"),
+        (lambda: canter.evaluate("run", env_kwargs={}, eval_env_kwargs={"g": 1}), "not both"),
+        (lambda: canter.resume(["a", "b"], seed=1), "One seed for several runs"),
+        (lambda: canter.collect("run", random_fraction="half"), "random_fraction must be a number"),
         (lambda: canter.collect("run", step=1), "Did you mean 'steps'"),
         (lambda: canter.export(["run"], "p.onnx"), "not a list"),
         (lambda: canter.plot([]), "No run"),

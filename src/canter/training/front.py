@@ -1,6 +1,7 @@
 """What `import canter` offers: each command of the command line, as a function."""
 
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,6 @@ from canter.errors import InputError, suggest
 from canter.training import api
 from canter.training.api import Encoder, PathLike, Run, Saved, load
 from canter.training.display import displaying
-from canter.training.jobs import check_jobs
 from canter.training.loop.driver import Progress
 from canter.training.runs.config import make_config, warn_of_file
 from canter.training.runs.folder import seeds_in
@@ -23,7 +23,8 @@ from canter.training.search import tune as tuning
 from canter.training.search.study import FILE
 from canter.training.seeds import Callback, resume_all, train_seeds
 from canter.training.settings.base import canonical
-from canter.training.settings.code import name_of
+from canter.training.settings.code import flag_of, name_of
+from canter.training.settings.parsing import parse
 from canter.training.settings.sb3 import sb3_hint
 from canter.training.sources.envs import EnvSource
 from canter.training.tools import collect as collecting
@@ -130,8 +131,7 @@ def train(
     by default as many as the cores have room for, and each row that `callback` gets has its "seed".
     """
     reader, folder, file = _checked(callback), _path(out, "out"), _path(config, "config")
-    check_jobs(jobs)
-    title = _title(algorithm, env)
+    jobs, title = _jobs(jobs), _title(algorithm, env)
     if seeds is not None:
         if "seed" in map(canonical, settings):
             raise InputError("Give --seed or --seeds, not both.")
@@ -202,7 +202,7 @@ def resume(
     `callback`, `jobs` and `progress` are as for `train`.
     """
     reader, folders = _checked(callback), _paths(run)
-    check_jobs(jobs)
+    jobs = _jobs(jobs)
     for folder in folders:
         if (folder / FILE).is_file():
             raise InputError(f"{folder} is a search. To carry it on, repeat its canter tune with --out {folder}.")
@@ -210,6 +210,8 @@ def resume(
     if is_one and jobs is not None:
         warnings.warn("jobs has no effect on a single run.", stacklevel=2)
     changes = {canonical(name): value for name, value in settings.items()}
+    if "seed" in changes and not is_one:
+        raise InputError("One seed for several runs would leave nothing to tell them apart. Resume each by itself.")
     with displaying(f"resuming {', '.join(map(str, folders))}", progress) as display:
         runs = resume_all(folders, env, changes, jobs, display, reader)
     return runs[0] if is_one else runs
@@ -255,6 +257,12 @@ def evaluate(
     `max_episode_steps`, `eval_max_steps`, `info_keys` or `eval_prompts`.
     """
     folders, changes = _paths(run), _among(settings, _EVALUATING, evaluate)
+    episodes, seed = _count(episodes, "episodes"), None if seed is None else _count(seed, "seed")
+    for name, value in (("env", env), ("env_kwargs", changes.get("env_kwargs"))):
+        if value is not None and changes.get(f"eval_{name}"):
+            raise InputError(
+                f"An evaluation plays in one env. Give {flag_of(name)} or {flag_of(f'eval_{name}')}, not both."
+            )
     if (file := _path(video, "video")) is not None:
         if len(folders) > 1:
             raise InputError("A video shows one run, and several are given.")
@@ -285,10 +293,10 @@ def collect(
     return collecting.collect(
         _one(run),
         _path(out, "out"),
-        steps=steps,
-        random_fraction=random_fraction,
+        steps=_count(steps, "steps"),
+        random_fraction=_number(random_fraction, "random_fraction", float),
         deterministic=deterministic,
-        seed=seed,
+        seed=_count(seed, "seed"),
         env=env,
         best=best,
         **_among(settings, _PLAYING, collect),
@@ -343,7 +351,7 @@ def tune(
     The search is kept in `out`, or a folder under runs/. If `out` has one already, it is carried on to that total of
     trials. `jobs` and `progress` are as for `train`. It needs the `tune` extra.
     """
-    check_jobs(jobs)
+    trials, jobs = _count(trials, "trials"), _jobs(jobs)
     changes = {canonical(name): value for name, value in settings.items()}
     request = tuning.Request(algorithm, env, preset, _path(config, "config"), changes)
     with displaying(f"tuning {_title(algorithm, env)}", progress) as display:
@@ -383,6 +391,24 @@ def _among(settings: Mapping[str, object], allowed: Sequence[str], function: Cal
             hint = sb3_hint(name, known) or suggest(name, known)
             raise InputError(f"canter.{function.__name__} takes no {name!r}. {hint}".rstrip())
     return dict(settings)
+
+
+def _number(value: object, name: str, kind: type) -> float:
+    """Read as a setting is, so that 1e5 or a NumPy integer is a count. Whatever takes it checks its range."""
+    try:
+        return float(parse(value, kind, {"low": -math.inf, "high": math.inf}))
+    except ValueError as error:
+        raise InputError(f"{name} must be {error}, not {value!r}.") from None
+
+
+def _count(value: object, name: str) -> int:
+    return int(_number(value, name, int))
+
+
+def _jobs(jobs: int | None) -> int | None:
+    if jobs is not None and (jobs := _count(jobs, "jobs")) < 1:
+        raise InputError(f"jobs must be a whole number of at least 1, not {jobs!r}. Without it, the free cores decide.")
+    return jobs
 
 
 def _is_one(runs: object) -> bool:

@@ -57,11 +57,6 @@ class _Started:
     on_gpu: bool
 
 
-def check_jobs(jobs: int | None) -> None:
-    if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or jobs < 1):
-        raise InputError(f"jobs must be a whole number of at least 1, not {jobs!r}. Without it, the free cores decide.")
-
-
 def own_copy(hook: T) -> T:
     """A hook that keeps state, such as a curriculum's level, must not carry it from one run into the next."""
     try:

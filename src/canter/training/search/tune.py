@@ -63,7 +63,7 @@ class Request:
 
 def tune(request: Request, trials: int, out: Path | None, jobs: int | None, display: Display) -> Search:
     """Search until `out` has that many `trials`."""
-    if isinstance(trials, bool) or not isinstance(trials, int) or trials < 1:
+    if trials < 1:
         raise InputError(f"trials must be a whole number of at least 1, not {trials!r}.")
     asked = request.config()
     warn_of_file(request.file, request.settings)
