@@ -109,3 +109,24 @@ def test_only_runs_that_are_known_to_be_alike_are_pooled():
 def test_many_differences_follow_the_table():
     comparison = canter.compare(seeds("a", [1]), seeds("b", [1], lr=1, gamma=0.5, epochs=1, hidden=[3, 4]))
     assert comparison.notes[1].replace("\\", "/") == "ppo runs/b has hidden=[3,4] gamma=0.5 lr=1.0 epochs=1"
+
+
+def test_runs_that_may_not_be_alike_are_pooled_with_a_note():
+    lone = [Path(seeds(name, [1], env="", first=n), f"seed-{n}").rename(name) for n, name in enumerate("xy")]
+    assert "ppo pools runs with no name for their env" in str(canter.compare(lone))
+    assert "pools" not in str(canter.compare(seeds("together", [1, 2], env="")))
+    seeds("h", [1], hook="m:f")
+    assert "pools runs that differ in steps" in str(canter.compare(seeds("h", [1], hook="m:f", steps=5, first=1)))
+    assert labels(seeds("h", [1], "dqn", hook="m:f", first=2)) == [("ppo", 2), ("dqn", 1)]
+    pytest.importorskip("matplotlib")
+    with pytest.warns(UserWarning, match="The line of ppo pools runs"):
+        canter.plot(lone, None, metric="entropy")
+
+
+def test_runs_further_down_are_not_left_out_in_silence():
+    seeds("a", [1])
+    seeds("old/b", [1], lr=1)
+    Path(seeds("search", [1]), "seed-0").rename("runs/search/trial-0")
+    with pytest.warns(UserWarning, match="further down in runs.old are left out") as told:
+        assert len(labels("runs")) == 1
+    assert len(told) == 1

@@ -1,7 +1,8 @@
 """Sorting runs into groups that differ only in their seed, and saying how the groups differ."""
 
 import os
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,21 +12,36 @@ from canter.training.settings.base import code_in, recorded
 from canter.training.settings.multi_agent import ZOO
 
 _MOST_IN_A_LABEL = 3
+_DEEPER = ("*/*/metrics.jsonl", "*/*/seed-*/metrics.jsonl")
 
 
 @dataclass(frozen=True)
 class Group:
-    """`differences` are settings that others of its algorithm do not share. The `label` has them if they are few."""
+    """`differences` are settings that others of its algorithm do not share. The `label` has them if they are few.
+
+    `doubt` says why its runs may differ in more than their seed, if they may.
+    """
 
     label: str
     runs: list[RunFolder]
     differences: list[str]
+    doubt: str
 
 
 def runs_at(paths: Sequence[Path]) -> list[RunFolder]:
     """The runs named, and those inside a folder of runs, once each."""
     found = {run.resolve(): run for path in paths for run in runs_in(path) or [path]}
+    for path in paths:
+        deeper = [] if (path / "config.toml").exists() else [x for pattern in _DEEPER for x in path.glob(pattern)]
+        missed = {run.relative_to(path).parts[0] for run in (x.parent for x in deeper) if _is_missed(run, found)}
+        for name in sorted(missed):
+            warnings.warn(f"The runs further down in {path / name} are left out. To have them, name it.", stacklevel=2)
     return [RunFolder(run) for run in found.values()]
+
+
+def _is_missed(run: Path, found: Collection[Path]) -> bool:
+    """A search's trials are no results."""
+    return run.resolve() not in found and not run.name.startswith("trial-")
 
 
 def grouped(runs: Sequence[RunFolder]) -> list[Group]:
@@ -45,20 +61,33 @@ def grouped(runs: Sequence[RunFolder]) -> list[Group]:
         [config.algorithm, *[config.env or "<env>"] * has_envs, *(own if len(own) <= _MOST_IN_A_LABEL else [])]
         for config, own in zip(firsts, differences, strict=True)
     ]
-    return [
-        Group(" ".join(label + [_place(group)] * (labels.count(label) > 1 or len(own) > _MOST_IN_A_LABEL)), group, own)
-        for label, group, own in zip(labels, members, differences, strict=True)
-    ]
+    groups = []
+    for label, group, own in zip(labels, members, differences, strict=True):
+        is_placed = labels.count(label) > 1 or len(own) > _MOST_IN_A_LABEL
+        doubt = _doubt(group, [configs[run] for run in group])
+        groups.append(Group(" ".join(label + [_place(group)] * is_placed), group, own, doubt))
+    return groups
 
 
 def _kind(path: Path, config: Config) -> Hashable:
     """Its folder of seeds decides too, where a hook may have changed settings, or code has no name to be told by."""
     seeds = path.resolve().parent if path.name.startswith("seed-") else None
     if seeds and config.settings.hook:
-        return seeds
-    codes = [code for named in code_in(config.settings).values() for code in named]
-    is_unnamed = config.env in ("", ZOO) or any(code.startswith("<") for code in codes)
-    return config.with_seed(0), seeds if is_unnamed else None
+        return seeds, config.algorithm, config.env, config.settings.hook
+    return config.with_seed(0), seeds if _unnamed(config) else None
+
+
+def _unnamed(config: Config) -> list[str]:
+    codes = [name for name, named in code_in(config.settings).items() if any(code.startswith("<") for code in named)]
+    return ["env"] * (config.env in ("", ZOO)) + codes
+
+
+def _doubt(runs: Sequence[RunFolder], configs: Sequence[Config]) -> str:
+    if names := [told.partition("=")[0] for told in _differences(configs[0], configs)]:
+        return f"pools runs that differ in {', '.join(names)}, which is taken to be their hook's doing."
+    if len(runs) > 1 and not runs[0].path.name.startswith("seed-") and (names := _unnamed(configs[0])):
+        return f"pools runs with no name for their {', '.join(names)}, so nothing shows that they are alike."
+    return ""
 
 
 def _differences(config: Config, everyone: Sequence[Config]) -> list[str]:

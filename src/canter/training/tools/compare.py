@@ -77,6 +77,7 @@ def compare(paths: Sequence[Path], metric: str = "return") -> Comparison:
     notes: list[str] = []
     scores = [_scores(group, values, metric, notes) for group in groups]
     told = [f"{group.label} has {' '.join(group.differences)}" for group in groups if _is_cut_short(group)]
+    told += [f"{group.label} {group.doubt}" for group in groups if group.doubt]
     return Comparison(title, scores, told + notes)
 
 
@@ -110,6 +111,8 @@ def _scores(group: Group, found: dict[RunFolder, object], metric: str, notes: li
             counted[run.path], summary, steps = float(value), run.summary() or {}, run.config().settings.steps
             if summary.get("steps", steps) < steps:
                 notes.append(f"{run.path} was ended early, at step {summary['steps']:,} of {steps:,}.")
+            if "untrained" in summary:
+                notes.append(f"{run.path} has had no update.")
     values = list(counted.values())
     if len(values) < FEWEST:
         notes.append(f"{group.label} has too few runs for an interval, which needs {FEWEST}.")

@@ -58,7 +58,8 @@ def plot(paths: Sequence[Path], out: Path | None, metric: str = "return") -> "Fi
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
     # A name with dollar signs is no formula.
-    with require("matplotlib", "plot").rc_context({"text.parse_math": False, "text.usetex": False}):
+    plain = dict.fromkeys(("text.parse_math", "text.usetex", "axes.formatter.use_mathtext"), False)
+    with require("matplotlib", "plot").rc_context(plain):
         # Not the constrained layout, whose solver can crash the interpreter as it exits.
         figure = require("matplotlib.figure", "plot").Figure(figsize=(6 * columns, 3.6 * rows), layout="tight")
         for index, (env, runs) in enumerate(panels.items(), 1):
@@ -72,6 +73,8 @@ def plot(paths: Sequence[Path], out: Path | None, metric: str = "return") -> "Fi
 def _draw(axes: "Axes", runs: Sequence[RunFolder], metric: str) -> None:
     lines, labels = [], []
     for group in grouped(runs):
+        if group.doubt:
+            warnings.warn(f"The line of {group.label} {group.doubt}", stacklevel=2)
         steps, values = across_seeds([_curve(run, metric) for run in group.runs])
         lines += axes.plot(steps, values.mean(0), marker="o" if steps[0] == steps[-1] else "")
         labels.append(group.label + (f" ({len(values)} seeds)" if len(values) > 1 else ""))
