@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,13 @@ from typing import Any, NoReturn
 
 import canter
 from canter.errors import InputError, suggest
-from canter.training.algorithms.registry import algorithms, asks_for_groups, find_algorithm, summaries
+from canter.training.algorithms.registry import (
+    algorithms,
+    asks_for_groups,
+    built_in_settings,
+    find_algorithm,
+    summaries,
+)
 from canter.training.runs.config import PRESETS
 from canter.training.settings.base import Algorithm, canonical
 from canter.training.settings.code import Code, Source, flag_of
@@ -229,17 +236,26 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise InputError(f"Unknown command {words[0]!r}. {suggest(words[0], commands)}")
     parsed, unknown = parser.parse_known_args(words or ["--help"])
     if unknown:
-        word = next((word for word in unknown if word.startswith("--")), unknown[0]).partition("=")[0]
-        if not word.startswith("-"):
-            raise InputError(f"Unexpected argument {word!r}. See 'canter {parsed.command} --help'.")
-        names = [flag.lstrip("-") for flag in commands[parsed.command].flags()]
-        hint = sb3_hint(canonical(word.lstrip("-")), set(map(canonical, names)), flag_of)
-        hint = hint or suggest(word.lstrip("-"), names).replace("mean '", "mean '--")
-        raise InputError(f"Unknown setting {word!r}. {hint}".rstrip())
+        raise InputError(_unexpected(unknown, words, parsed.command, commands[parsed.command].flags()))
     parsed.settings = {
         name.removeprefix(SETTING): value for name, value in vars(parsed).items() if name.startswith(SETTING)
     }
     return parsed
+
+
+def _unexpected(unknown: Sequence[str], words: Sequence[str], command: str, flags: Sequence[str]) -> str:
+    word = next((word for word in unknown if word.startswith("--")), unknown[0]).partition("=")[0]
+    if not word.startswith("-"):
+        switch = next((flag for flag, after in itertools.pairwise(words) if after == word), "").removeprefix("--")
+        if f"--no-{switch}" in flags:
+            return f"--{switch} takes no value, such as {word!r}. To switch it off, give --no-{switch}."
+        return f"Unexpected argument {word!r}. See 'canter {command} --help'."
+    name, names = word.lstrip("-"), [flag[2:] for flag in flags if flag.startswith("--")]
+    hint = sb3_hint(canonical(name), set(map(canonical, names)), flag_of)
+    if not hint and command == "resume" and canonical(name.removeprefix("no-")) in built_in_settings():
+        return f"canter resume has no flag {word!r}. If that setting can change, edit it in the run's config.toml."
+    hint = hint or suggest(name, names).replace("mean '", "mean '--").replace(": ", ": --").replace(", ", ", --")
+    return f"Unknown setting {word!r}. {hint}".rstrip()
 
 
 def _dashed(word: str) -> str:

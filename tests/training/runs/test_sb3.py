@@ -49,9 +49,27 @@ def test_as_a_keyword_a_flag_or_in_a_file(algorithm, theirs, ours, tmp_path):
             parse([command, algorithm, "E", f"--{theirs}", "1"])
 
 
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("train ppo --env CartPole-v1", "without names"),
+        ("train ppo E -n 1000", "Here it is --steps"),
+        ("train ppo E --clip-reward 10", "VecNormalize"),
+        ("train ppo E --anneal False", "give --no-anneal"),
+        ("tune ppo E --study-name x", "--out"),
+        ("eval run --render", "give --video"),
+        ("eval run --zzz", "Choose from: --help, --env, "),
+        ("resume run --gamma 0.9", "edit it in the run's config.toml"),
+    ],
+)
+def test_habits_of_the_zoos_command_line(command, message):
+    with pytest.raises(InputError, match=message):
+        parse(command.split())
+
+
 def test_advice_names_only_settings_that_the_algorithm_has():
     named = {name for advice in NAMES.values() for text in advice for name in re.findall(r"{(\w+)}", text)}
-    assert named - registry.built_in_settings() == {"episodes", "best"}  # Arguments of evaluation.
+    assert named - registry.built_in_settings() == {"episodes", "best", "video"}  # Arguments of evaluation.
     for algorithm in ALGORITHMS:
         for name in NAMES.keys() - canter.settings(algorithm).keys():
             with pytest.raises(InputError, match=r"Stable-Baselines3's name\. [^{`]+$"):
