@@ -131,6 +131,12 @@ def test_each_command_takes_the_flags_of_a_task(capsys):
     assert (row["return"], row["twice"]) == (56, 192)
 
 
+def test_a_name_that_the_output_cannot_encode_stops_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(f"train a2c {PAYING} {FLAGS} --out é".split()) == 0
+    assert rb"into \xe9" in written.getvalue()
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True

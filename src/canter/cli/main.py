@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import re
 import sys
 import warnings
@@ -91,6 +92,8 @@ _NO_MEMORY = re.compile("DefaultCPUAllocator|(CUDA|MPS backend) out of memory") 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that a pipe cannot encode must not end a run.
     try:
         with _plain_warnings():
             args = parse(sys.argv[1:] if arguments is None else arguments)
