@@ -148,3 +148,9 @@ def test_a_compiled_env_takes_a_limit_and_a_stack(runs):
     run = runs("a2c", "compiled:Pendulum-v1", frame_stack=2, max_episode_steps=5)
     assert run.summary["eval_episode_length_mean"] == 5
     assert runs.weights(run)["actor.layers.0.weight"].shape == (8, 6)
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "dqn"])
+def test_a_stack_of_choices_runs_as_a_graph(algorithm, runs, recwarn):
+    runs(algorithm, "FrozenLake-v1", frame_stack=2, graphs=True, eval_episodes=0)
+    assert not [each for each in recwarn if "eagerly" in str(each.message)]

@@ -48,7 +48,8 @@ class Encoder(nn.Module):
         self._images = {places[key]: image for key in specs if key in whites and (image := Image.of(specs[key]))}
         self.images, self._gains = list(self._images.values()), {places[key]: 255 / x for key, x in whites.items()}
         self._scaled = [place for place, spec in self._specs.items() if scale_bytes and spec.dtype is torch.uint8]
-        widths = [_flattened(spec.zero(), spec, False).shape[-1] for spec in self._specs.values()]
+        self._counts = {place: _counts(spec) for place, spec in self._specs.items()}  # A graph could not read them.
+        widths = [sum(self._counts[place]) or spec.shape.numel() for place, spec in self._specs.items()]
         real = [isinstance(spec, Bounded | Unbounded) and at not in self._scaled for at, spec in self._specs.items()]
         if custom:
             widths = [spec.shape.numel() for spec in self._specs.values()]
@@ -81,7 +82,7 @@ class Encoder(nn.Module):
     def _joined(self, leaves: Sequence[Tensor]) -> Tensor:
         if self._packing is not None:
             return torch.cat(self._packed(leaves, self._specs), -1)
-        parts = [_flattened(leaves[place], spec, place in self._scaled) for place, spec in self._specs.items()]
+        parts = [_flattened(leaves[at], spec, self._counts[at], at in self._scaled) for at, spec in self._specs.items()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def forward(self, *leaves: Tensor) -> Tensor:
@@ -114,10 +115,16 @@ def _flat(leaf: Tensor, spec: TensorSpec) -> Tensor:
     return leaf if spec.ndim == 1 else leaf.unsqueeze(-1) if spec.ndim == 0 else leaf.flatten(-spec.ndim)
 
 
-def _flattened(leaf: Tensor, spec: TensorSpec, scaled: bool) -> Tensor:
+def _counts(spec: TensorSpec) -> list[int]:
+    """How many options each of its choices has."""
+    if isinstance(spec, MultiCategorical):
+        return spec.nvec.flatten().tolist()
+    return [spec.n] * spec.shape.numel() if isinstance(spec, Categorical) else []
+
+
+def _flattened(leaf: Tensor, spec: TensorSpec, counts: list[int], scaled: bool) -> Tensor:
     leaf = _flat(leaf, spec)
-    if isinstance(spec, Categorical | MultiCategorical):
-        counts = spec.nvec.flatten().tolist() if isinstance(spec, MultiCategorical) else [spec.n] * spec.shape.numel()
+    if counts:
         hot = [leaf[..., i, None] == torch.arange(n, device=leaf.device) for i, n in enumerate(counts)]
         return torch.cat(hot, -1).float()
     if leaf.dtype is torch.float32:
