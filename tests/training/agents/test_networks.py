@@ -181,3 +181,22 @@ def test_torchs_transformer_acts_as_it_was_trained(runs):
 
     rows = runs.rows(runs("ppo", encoder=Transformer, lr=0, graphs=True))
     assert [row["max_ratio"] for row in rows] == pytest.approx([1, 1], abs=1e-5)
+
+
+class Fourier(nn.Module):
+    def __init__(self, space, kept):
+        super().__init__()
+        self.register_buffer("waves", torch.randn(2, 4), persistent=kept)
+
+    def forward(self, x):
+        return (x @ self.waves).sin() + torch.randn(4)
+
+
+def test_an_encoder_that_loading_could_not_make_again_is_refused(runs):
+    backbone = nn.Linear(2, 2)
+    with pytest.raises(InputError, match=r"returned its 0\.weight twice.*deepcopy"):
+        runs("a2c", encoder=lambda space: nn.Sequential(backbone))
+    with pytest.raises(InputError, match="register_buffer"):
+        runs("a2c", encoder=partial(Fourier, kept=False))
+    backbone.requires_grad_(False)
+    runs("a2c", encoder=lambda space: nn.Sequential(backbone, Fourier(space, kept=True)))

@@ -10,8 +10,11 @@ from torch.backends import mha
 
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot
 from canter.envs.libs.spaces import Codec, Part
+from canter.envs.seeding import keeping_generators
 from canter.errors import InputError
 from canter.training.settings.code import Code
+
+MAKE_ANEW = "Each call must make a new one, as copy.deepcopy does."
 
 
 def space_of(observations: Codec) -> spaces.Space:
@@ -84,7 +87,7 @@ class CustomEncoder(nn.Module):
         try:
             features = self._encode(self._observation(batch))
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-            told = " ".join(str(error).split())
+            told = _one_line(error)
             raise InputError(f"The encoder {make} failed on a batch of 3 observations of {space}: {told}") from error
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 3 and features.shape[1]):
             came = f"shape {list(features.shape)}" if isinstance(features, Tensor) else f"a {type(features).__name__}"
@@ -92,6 +95,28 @@ class CustomEncoder(nn.Module):
         if odd := [name for name, value in self.module.state_dict().items() if not isinstance(value, Tensor)]:
             raise InputError(f"The encoder {make} has {odd[0]} in its state dict, where only tensors can be saved.")
         return features.shape[1]
+
+    @torch.no_grad()
+    def check_twin(self, twin: "CustomEncoder", make: Code, example: Tensor) -> None:
+        """A `twin` from a second call, as loading makes, must be apart from this, and equal it given its weights."""
+        theirs = {id(weight) for weight in twin.parameters()}
+        if shared := [name for name, x in self.module.named_parameters() if x.requires_grad and id(x) in theirs]:
+            raise InputError(f"The encoder {make} returned its {shared[0]} twice. {MAKE_ANEW}")
+        try:
+            twin.module.load_state_dict(self.module.state_dict())
+        except RuntimeError as error:
+            raise InputError(f"The encoder {make} has other weights at each call: {_one_line(error)}") from error
+
+        def features(encoder: CustomEncoder) -> Tensor:
+            with keeping_generators():
+                return encoder(example.expand(3, -1))
+
+        first, again, other = map(features, (self, self, twin))
+        if torch.equal(first, again) and not torch.allclose(first, other, rtol=1e-3, atol=1e-5):
+            raise InputError(
+                f"The encoder {make} draws values that are not in its state dict, so a loaded agent would act "
+                "otherwise. Keep them with register_buffer."
+            )
 
     def train(self, mode: bool = True) -> "CustomEncoder":
         self.training = mode
@@ -121,6 +146,10 @@ class CustomEncoder(nn.Module):
             mha.set_fastpath_enabled(had_fast_path)
             if learning:
                 self.module.eval()
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
 
 
 def packing_dtype(observations: Codec) -> torch.dtype:

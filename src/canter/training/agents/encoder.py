@@ -12,7 +12,7 @@ from canter.data.specs import Bounded, Categorical, MultiCategorical, TensorSpec
 from canter.envs.libs.spaces import Codec
 from canter.errors import InputError
 from canter.modules.moments import RunningMoments
-from canter.training.agents.custom import CustomEncoder, packing_dtype
+from canter.training.agents.custom import MAKE_ANEW, CustomEncoder, packing_dtype
 from canter.training.agents.vision import Image
 from canter.training.settings.code import Code
 
@@ -62,17 +62,16 @@ class Encoder(nn.Module):
         self.register_buffer("scale", torch.ones(sum(widths)))
         self.register_buffer("shift", torch.zeros(sum(widths)))
 
+    def example(self) -> Tensor:
+        """The features of one possible observation, on the CPU."""
+        leaves = [part.spec.project(torch.ones_like(part.spec.zero())) for part in self._observations.parts]
+        return self(*[leaf.to(self.scale.device) for leaf in leaves]).cpu()
+
     def custom(self, make: Code) -> CustomEncoder:
         """A new one of the user's encoders."""
-        example = self(
-            *[
-                part.spec.project(torch.ones_like(part.spec.zero())).to(self.scale.device)
-                for part in self._observations.parts
-            ]
-        )
-        made = CustomEncoder(make, self._observations, [*self._images, *self._specs], example.cpu())
+        made = CustomEncoder(make, self._observations, [*self._images, *self._specs], self.example())
         if _OWNERS.get(made.module) == id(self):
-            raise InputError(f"The encoder {make} returned one module twice. Each call must make a new one.")
+            raise InputError(f"The encoder {make} returned one module twice. {MAKE_ANEW}")
         _OWNERS[made.module] = id(self)
         return made
 

@@ -6,6 +6,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, Tenso
 from torch import Tensor, nn
 
 from canter.data import Bounded, Categorical
+from canter.envs.seeding import keeping_generators
 from canter.modules import (
     MLP,
     AdditiveGaussianModule,
@@ -16,6 +17,7 @@ from canter.modules import (
     TanhNormal,
     ValueOperator,
 )
+from canter.training.agents.custom import CustomEncoder
 from canter.training.agents.decoders import ACTION, MASK, ContinuousAction, DiscreteAction, SeparateActions
 from canter.training.agents.encoder import FEATURES, Encoder
 from canter.training.agents.heads import WithScale
@@ -72,6 +74,13 @@ def _trunk(encoder: Encoder, settings: AgentSettings, orthogonal: bool) -> Trunk
     if settings.encoder:
         return encoder.custom(settings.encoder)
     return Vision(encoder.images, encoder.width, orthogonal) if encoder.images else None
+
+
+def check_encoder(policy: Policy, settings: AgentSettings) -> None:
+    """Before training, that the user's encoder can be made again as it will have been trained."""
+    for own in [module for module in policy.actor.modules() if isinstance(module, CustomEncoder)][:1]:
+        with keeping_generators():
+            own.check_twin(policy.encoder.custom(settings.encoder), settings.encoder, policy.encoder.example())
 
 
 def _encoder(task: Task, settings: AgentSettings) -> Encoder:

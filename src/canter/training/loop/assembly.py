@@ -14,6 +14,7 @@ from canter.errors import InputError
 from canter.graphs.cpu import seal
 from canter.training.agents.agent import Agent
 from canter.training.agents.groups import GroupAgents
+from canter.training.agents.networks import check_encoder
 from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
 from canter.training.agents.sizes import Sizes
@@ -78,7 +79,9 @@ def _loop(
         check_first(settings, source)
 
     def policy_for(task: Task) -> Policy:
-        return kind.make_policy(task, settings).to(device)
+        assert isinstance(settings, AgentSettings)
+        check_encoder(policy := kind.make_policy(task, settings), settings)
+        return policy.to(device)
 
     if isinstance(settings, GroupPPOSettings):
         groups = Groups(source, settings, stack, tasks)
