@@ -216,12 +216,16 @@ def _source(given: EnvSource | None, config: Config, folder: RunFolder) -> EnvSo
     if config.env in ("", ZOO):
         raise InputError(f"{folder.path} was trained on an env without a name. Give one with --env.")
     trust.check_env(config.env, folder.path)
+    if isinstance(settings := config.settings, AgentSettings) and (settings.env_kwargs or settings.eval_env_kwargs):
+        trust.check_env_arguments(config.env, folder.path)
     return config.env
 
 
 def _check_eval_env(settings: AgentSettings) -> None:
     if (other := settings.eval_env).run is not None and other.given is None and not other.startswith("<"):
         trust.check_env(other, other.run, "--eval-env")
+        if settings.eval_env_kwargs or settings.env_kwargs:
+            trust.check_env_arguments(other, other.run, "--eval-env")
 
 
 def _check_code(settings: Settings) -> None:

@@ -154,3 +154,23 @@ def test_a_compiled_env_takes_a_limit_and_a_stack(runs):
 def test_a_stack_of_choices_runs_as_a_graph(algorithm, runs, recwarn):
     runs(algorithm, "FrozenLake-v1", frame_stack=2, graphs=True, eval_episodes=0)
     assert not [each for each in recwarn if "eagerly" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ('env = "tests.own_tasks:Paying"', 'env = "importing:mkdir"'),
+        ('eval_env = ""', 'eval_env = "importing:mkdir"'),
+        ("wrappers = []", 'wrappers = ["importing:mkdir"]'),
+    ],
+)
+def test_a_run_cannot_call_what_a_users_module_only_imports(old, new, runs, tmp_path, monkeypatch):
+    run = runs("a2c", eval_episodes=0)
+    (tmp_path / "importing.py").write_text("from os import mkdir")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    text = (run.path / "config.toml").read_text().replace(old, new)
+    (run.path / "config.toml").write_text(text.replace("[eval_env_kwargs]", '[eval_env_kwargs]\npath = "made"'))
+    with pytest.raises(InputError, match="standard library and is not run unasked"):
+        evaluate(run)
+    assert not (tmp_path / "made").exists()

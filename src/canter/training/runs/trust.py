@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from canter.envs.libs.unity.player import find_executable, is_unity_build
-from canter.training.settings.code import module_fault, refuse
+from canter.training.settings.code import import_function, module_fault, name_of, refuse
 from canter.training.sources.scenes import EDITOR, function_name
 
 
@@ -22,6 +22,16 @@ def check_env(name: str, run: Path, flag: str = "--env") -> None:
         refuse(name, None if is_unity_build(executable.resolve()) else "not a Unity build", run, flag)
     elif colon and kind not in ("dmc", "compiled", "unity"):
         refuse(name, module_fault(kind, run, calls=place.isidentifier()), run, flag)
+
+
+def check_env_arguments(name: str, run: Path, flag: str = "--env") -> None:
+    """After `check_env`. A run that has arguments for a function may not choose one that the module only imported."""
+    zoo = name.startswith("pettingzoo:")
+    module, _, function = (function_name(name) if zoo else name).partition(":")
+    usual = zoo and (function == "parallel_env" or module.startswith(("pettingzoo.", "mpe2.")))
+    named = function.isidentifier() and (zoo or module not in ("dmc", "compiled", "unity"))
+    if named and not usual and (home := name_of(import_function(f"{module}:{function}"))):
+        refuse(name, module_fault(home.partition(":")[0], run, calls=True), run, flag)
 
 
 def check_reward(name: str, run: Path) -> None:

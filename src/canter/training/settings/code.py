@@ -63,6 +63,7 @@ class Code(str):
             for base in getattr(function, "__mro__", ())
         ):
             self._check_trusted(name, setting, calls=True)
+            self._check_trusted(name_of(function) or name, setting, calls=True)  # The module may only have imported it.
         if not bracket:
             return function
         try:
