@@ -90,15 +90,20 @@ class Saved:
         if not isinstance(settings, AgentSettings):
             return _source(given, self.config, self.folder), settings
         asked = "env_kwargs" in self.given_again  # These are then the arguments, of whichever env it is.
+        amended = "eval_env_kwargs" in self.given_again
+        if given is not None and settings.eval_env and "eval_env" in self.given_again:
+            raise InputError("env and eval_env both say where to evaluate. Give one of them.")
         if evaluating and given is None and settings.eval_env:
             _check_eval_env(settings)
             source, own = evaluated_in("", settings)
-            return source, settings if asked else own
+            if not asked:
+                return source, own
+            return source, changed(settings, {"env_kwargs": settings.env_kwargs | (own.env_kwargs if amended else {})})
         source, settings = _source(given, self.config, self.folder), changed(settings, {"eval_env": ""})
-        if evaluating and not (asked or vars(self.config.settings)["eval_env"]):
+        if evaluating and (amended or not (asked or vars(self.config.settings)["eval_env"])):
             source, settings = evaluated_in(source, settings)
         # An env that is ready-made stands for the run's own as it was made.
-        stands_in = not (given is None or asked or takes(given, settings.env_kwargs))
+        stands_in = not (given is None or asked or amended or takes(given, settings.env_kwargs))
         return source, changed(settings, {"env_kwargs": {}}) if stands_in else settings
 
     def seed(self, given: int | None = None) -> int:
