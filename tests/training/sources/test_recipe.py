@@ -185,3 +185,14 @@ def test_an_evaluation_honours_all_the_arguments_that_it_is_given(eval_env, runs
         evaluate(run, env=Paying(), **shorter)
     with pytest.raises(InputError, match="Give one of them"):
         evaluate(run, env=Paying, eval_env=Paying)
+
+
+def test_an_evaluation_that_cannot_work_is_refused_before_training(runs, tmp_path):
+    class Unbounded(Paying):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+
+    with pytest.raises(InputError, match="NormalizeObservation"):
+        runs("a2c", lambda: wrappers.NormalizeObservation(Unbounded()), eval_env=Unbounded)
+    with pytest.raises(InputError, match="prise"):
+        runs("ppo", pytest.importorskip("tests.toy_games").Doors, eval_env_kwargs={"prise": 2})
+    assert not (tmp_path / "runs").exists()

@@ -71,7 +71,8 @@ class Envs:
         self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)
         self.check = StepCheck(task, self.reward_key)
         if settings.eval_env or settings.eval_env_kwargs:  # Before training, not after it.
-            with keeping_generators(), playing(*evaluated_in(self.source, settings), 1, task, {}):
+            learnt = self.pool.state_dict()
+            with keeping_generators(), playing(*evaluated_in(self.source, settings), 1, task, learnt):
                 pass
 
     def _check_count(self, count: int) -> None:

@@ -60,7 +60,8 @@ class Groups:
         self.pool = stack.enter_context(contextlib.closing(Pool(make, settings.num_envs, settings)))
         self.tasks = tasks or tasks_in(self.pool.env)
         _check_fit(self.tasks, self.pool.env)
-        if settings.eval_env and not isinstance(settings, UnitySettings):  # Before training, not after it.
+        elsewhere = settings.eval_env or settings.eval_env_kwargs
+        if elsewhere and not isinstance(settings, UnitySettings):  # Before training, not after it.
             with keeping_generators(), contextlib.closing(make_scenes(*evaluated_in(source, settings), 1, 0)) as other:
                 _check_fit(self.tasks, other)
         if not tasks and not isinstance(settings, UnitySettings):  # Unity's bytes are a camera's.
