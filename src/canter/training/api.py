@@ -33,7 +33,7 @@ from canter.training.settings.base import AgentSettings, Settings, changed, code
 from canter.training.settings.code import name_of
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
-from canter.training.settings.schedules import scheduled
+from canter.training.settings.schedules import check_schedule
 from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, takes
 
 PathLike = str | os.PathLike[str]
@@ -240,11 +240,12 @@ def _check_code(settings: Settings) -> None:
             if name == "eval_env":
                 assert isinstance(settings, AgentSettings)
                 _check_eval_env(settings)
-            elif name in ("encoder", "wrappers", "hook"):
+            elif name == "hook":
+                code.check_takes_one(name, "the Training")
+            elif name in ("encoder", "wrappers"):
                 code.function(name)
             else:
-                for remaining in (1.0, 0.5):
-                    scheduled(name, code, remaining)
+                check_schedule(name, code)
 
 
 @contextlib.contextmanager

@@ -120,6 +120,9 @@ def test_a_set_entropy_bonus_reaches_the_graph(runs):
     [
         (lambda training: training.set(gamma=0.5), "gamma cannot change during a run. These can: steps"),
         (lambda training: training.set(lr=-1), "lr must be"),
+        (lambda training: training.set(lr="nowhere:schedule"), "no module named 'nowhere'"),
+        (lambda training: training.set(hook=lambda training: None), "hook cannot change"),
+        (lambda training: training.log("x", np.ones(2)), "finite number"),
         (lambda training: training.log("step", 1), "Cannot log 'step'"),
         (lambda training: training.log("x", math.nan), "finite number"),
         (lambda training: training.evaluate(0), "at least one episode"),
@@ -196,3 +199,18 @@ def test_a_clipped_value_moves_less(runs):
         return after.value(X) - before.value(X)
 
     assert 0.05 < moved(clip_value=0.1) < moved() / 3
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"hook": lambda local, outer: True}, "hook, <lambda>, must take one argument"),
+        ({"lr": lambda: 0.1}, "lr, <lambda>, must take one argument"),
+        ({"lr": lambda remaining: np.ones(2)}, "not a number"),
+        ({"clip_epsilon": lambda remaining: 2}, "from 0 to 1"),
+    ],
+)
+def test_a_function_of_the_wrong_form_is_refused_before_training(settings, cause, runs, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        runs("ppo", **settings)
+    assert not (tmp_path / "runs").exists()

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from canter.data.files import State
 from canter.errors import InputError
 from canter.training.loop.base import Loop
-from canter.training.settings.base import Settings, canonical, changed
+from canter.training.settings.base import Settings, canonical, changed, code_in
 from canter.training.settings.on_policy import PPOSettings
+from canter.training.settings.schedules import as_number, check_schedule
 
 # What is read anew in every round. Graphs, buffers and networks have been built on the rest.
 _CHANGEABLE = (
@@ -78,8 +79,12 @@ class Training:
         free = [name for name in (*_CHANGEABLE, *["batch_size"] * isinstance(now, PPOSettings)) if name in vars(now)]
         wanted = changed(now, settings)
         for name in map(canonical, settings):
-            if name not in free and vars(wanted)[name] != vars(now)[name]:
+            new, old = vars(wanted)[name], vars(now)[name]
+            # Two lambdas have one name, so code cannot be told to be unchanged.
+            if name not in free and (new != old or name in code_in(wanted)):
                 raise InputError(f"The setting {name} cannot change during a run. These can: {', '.join(free)}.")
+            if name in code_in(wanted):
+                check_schedule(name, new)
         wanted.check()
         self._running().change(wanted)
 
@@ -88,8 +93,7 @@ class Training:
         own = {"step", "seconds", "episodes", *self.metrics}
         if not isinstance(name, str) or not name or name in own:
             raise InputError(f"Cannot log {name!r}: that must be text, and not a metric of Canter's own.")
-        number = float(value) if hasattr(value, "__float__") else math.nan
-        if not math.isfinite(number):
+        if not math.isfinite(number := as_number(value)):
             raise InputError(f"Cannot log {value!r:.60} as {name!r}: it must be a finite number.")
         self._running()
         self._logged[name] = number

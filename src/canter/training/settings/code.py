@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -70,6 +71,16 @@ class Code(str):
             return functools.partial(function, **keywords_in(ast.parse(f"f{self[len(name) :]}", mode="eval")))
         except (SyntaxError, ValueError):
             raise InputError(f"The arguments in {self!r} must have the form (NAME=VALUE, ...).") from None
+
+    def check_takes_one(self, setting: str, what: str) -> None:
+        """That the function can be called with `what` alone."""
+        function = self.function(setting)
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError as error:
+            raise InputError(f"The {setting}, {self}, must take one argument, {what}: {error}.") from None
+        except ValueError:  # It has no signature to read.
+            pass
 
     def _check_trusted(self, name: str, setting: str, calls: bool) -> None:
         if self.run is not None:

@@ -1,6 +1,7 @@
 """Settings that change with the share of training that remains, from 1 to 0."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -37,7 +38,22 @@ def scheduled(name: str, value: Scheduled, remaining: float, falls: bool = False
     if value.given is None and (named := named_schedule(str(value))):
         return _CURVES[named[0]](*named[1:], remaining)
     result = value.function(name)(remaining)
-    number = float(result) if hasattr(result, "__float__") else math.nan
-    if not 0 <= number < math.inf:
-        raise InputError(f"The schedule of {name} gave {result!r} for {remaining:g}, and not a number of at least 0.")
+    most, wanted = (1.0, "from 0 to 1") if name == "clip_epsilon" else (sys.float_info.max, "of at least 0")
+    if not 0 <= (number := as_number(result)) <= most:
+        raise InputError(f"The schedule of {name} gave {result!r:.60} for {remaining:g}, and not a number {wanted}.")
     return number
+
+
+def as_number(value: object) -> float:
+    """NaN for anything but a single number."""
+    try:
+        return float(value) if hasattr(value, "__float__") else math.nan
+    except (TypeError, ValueError, RuntimeError):
+        return math.nan
+
+
+def check_schedule(name: str, value: Scheduled) -> None:
+    if isinstance(value, Code) and (value.given is not None or not named_schedule(str(value))):
+        value.check_takes_one(name, "the share of training that remains")
+    for remaining in (1.0, 0.5):
+        scheduled(name, value, remaining)
