@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from functools import cached_property, partial
 
 from tensordict.nn import TensorDictSequential
 
@@ -36,10 +37,9 @@ class Cast:
         saved: Task | None,
     ) -> None:
         source, settings = evaluated_in(source, settings)
-        self.source, self.settings, tasks = source, settings, {}
-        if demo is None or settings.eval_episodes:
-            self._env = stack.enter_context(contextlib.closing(make_scenes(source, settings, 1, settings.seed)))
-            tasks = tasks_in(self._env)
+        self.source, self.settings, self._stack = source, settings, stack
+        self._make = partial(make_scenes, source, settings, 1, settings.seed)
+        tasks = tasks_in(self._env) if demo is None or settings.eval_episodes else {}
         if demo is not None:
             self.name, self.task = demo.behavior.name, Task.of_codecs(*codecs_of(demo.behavior))
         else:
@@ -54,6 +54,11 @@ class Cast:
             self.task = saved
         if tasks:  # Before training, not after it.
             _cast(tasks, self.task, self.name, settings.group)
+
+    @cached_property
+    def _env(self) -> EnvBase:
+        """Started when it is first needed, which may be for a hook."""
+        return self._stack.enter_context(contextlib.closing(self._make()))
 
     def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
         if self.source != EDITOR:  # Its seed is fixed once it has connected.
