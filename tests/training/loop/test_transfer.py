@@ -104,3 +104,9 @@ def test_each_group_starts_from_its_own(runs):
     for agent, seen in observations.items():
         group = agent.rpartition("_")[0]
         np.testing.assert_array_equal(first[group].probabilities(seen), second[group].probabilities(seen))
+
+
+@pytest.mark.parametrize("scaled, taken", [(True, "its deviations."), (False, "the critic.")])
+def test_a_critic_is_taken_only_if_its_values_have_the_same_units(scaled, taken, runs, capsys):
+    runs("a2c", init=runs("a2c", normalize_rewards=False), normalize_rewards=scaled)
+    assert capsys.readouterr().err.strip().endswith(taken)

@@ -157,7 +157,7 @@ def start_from(loop: Loop, algorithm: Algorithm, theirs: Settings, state: State)
         saved, said = state.get("groups", {ALONE: state}), []
         for name, donor in donors_for(loop.learners, state, settings.init).items():
             policy = algorithm.learner_class().make_policy(Task.from_state(saved[donor]["task"]), theirs)
-            taken = ", ".join(take_over(loop.learners[name], policy, saved[donor]["weights"]))
+            taken = ", ".join(take_over(loop.learners[name], policy, saved[donor]["weights"], theirs))
             said.append(f"for {name} {taken}" if name else taken)
     if (
         isinstance(loop.stage, Envs)

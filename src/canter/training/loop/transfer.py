@@ -39,7 +39,9 @@ def donors_for(learners: Mapping[str, Learner[AgentSettings]], state: State, ini
     return found
 
 
-def take_over(learner: Learner[AgentSettings], policy: Policy, theirs: Mapping[str, Tensor]) -> list[str]:
+def take_over(
+    learner: Learner[AgentSettings], policy: Policy, theirs: Mapping[str, Tensor], trained_by: AgentSettings
+) -> list[str]:
     """Copy the weights of another run's `policy`, and what else of `theirs` fits. Returns what was taken, in words."""
     settings, own = learner.settings, learner.weights()
     _check_policies(learner.policy, policy, settings.init)
@@ -52,9 +54,10 @@ def take_over(learner: Learner[AgentSettings], policy: Policy, theirs: Mapping[s
     taken = ["the policy", *["the normaliser of observations"] * learner.policy.encoder.normalize]
     if "log_std" not in settings.init_skip and deviations and deviations.keys() <= theirs.keys():
         taken += _take(deviations, {name: theirs[name] for name in deviations}, "its deviations")
-    for name in _CRITICS if "critics" not in settings.init_skip else ():
+    scaled, were_scaled = (getattr(each, "normalize_rewards", False) for each in (settings, trained_by))
+    for name in _CRITICS if "critics" not in settings.init_skip and scaled == were_scaled else ():
         taken += _take(_part(own, name), _part(theirs, name), {"value": "the value network"}.get(name, f"the {name}"))
-    if "the critic" in taken:  # Whose values are in the scaler's units.
+    if scaled and "the critic" in taken:  # Whose values are in the scaler's units.
         taken += _take(_part(own, "reward_scaler"), _part(theirs, "reward_scaler"), "the scale of rewards")
     if "log_alpha" not in settings.init_skip and not getattr(settings, "fixed_alpha", False):
         taken += _take(_part(own, "log_alpha"), _part(theirs, "log_alpha"), "the entropy's weight")
