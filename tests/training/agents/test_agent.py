@@ -77,3 +77,10 @@ def test_what_an_agent_has_not_learnt_is_said(runs):
             getattr(canter.load(runs(algorithm)), method)(SEEN[0])
     with pytest.raises(InputError, match=r"The action has shape \[2\]"):
         canter.load(runs("sac")).q_values(SEEN[0], spaces.Box(-1, 1, (2,)).sample())
+
+
+def test_a_batch_of_unlike_things_is_refused(runs):
+    agent = canter.load(runs("a2c", eval_episodes=0))
+    for batch in ([SEEN[0], SEEN[0, :1]], (SEEN, {})):
+        with pytest.raises(InputError, match="of one shape"):
+            agent.act_batch(batch)

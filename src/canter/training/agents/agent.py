@@ -82,14 +82,7 @@ class Agent:
 
         `mask` has one for each observation. `deterministic` and `raw` are as for `act`.
         """
-        seen, agent = self.task.seen, self._for(mask)
-        if isinstance(observations, list):
-            if not observations:
-                raise InputError("act_batch needs at least one observation.")
-            observations = seen.joined([np.stack(x) for x in zip(*map(seen.leaves, observations), strict=True)])
-        size = np.shape(seen.leaves(observations)[0])[:1]
-        if not size:
-            raise InputError("act_batch takes a batch of observations. For a single one, use act.")
+        agent, (observations, size) = self._for(mask), self._batch(observations)
         values: Leaves = {key: torch.from_numpy(x) for key, x in agent._row(observations, mask, raw, size).items()}
         with torch.no_grad(), _exploring(not deterministic):
             run(flatten(agent.policy), values, BatchShape(size))
@@ -132,6 +125,23 @@ class Agent:
         """
         with torch.no_grad():
             return probabilities_of(self._for(mask).policy, self._seen(observation, mask, raw))
+
+    def _batch(self, observations: object) -> tuple[object, tuple[int, ...]]:
+        """As a vector env has them, and their number."""
+        seen = self.task.seen
+        if isinstance(observations, list) and not observations:
+            raise InputError("act_batch needs at least one observation.")
+        try:
+            if isinstance(observations, list):
+                observations = seen.joined([np.stack(x) for x in zip(*map(seen.leaves, observations), strict=True)])
+            size = np.shape(seen.leaves(observations)[0])[:1]
+        except InputError:
+            raise
+        except ValueError:
+            raise InputError("act_batch takes observations of one shape, and no info beside them.") from None
+        if not size:
+            raise InputError("act_batch takes a batch of observations. For a single one, use act.")
+        return observations, size
 
     def _valuing(self) -> Critics:
         if self._critics is None:
