@@ -200,3 +200,15 @@ def test_an_encoder_that_loading_could_not_make_again_is_refused(runs):
         runs("a2c", encoder=partial(Fourier, kept=False))
     backbone.requires_grad_(False)
     runs("a2c", encoder=lambda space: nn.Sequential(backbone, Fourier(space, kept=True)))
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x / 2 if x.max() > 2 else x, lambda x: x.reshape(len(x), -1)])
+def test_an_encoder_that_cannot_be_exported_is_told_in_one_line(prepare, runs, tmp_path, capsys):
+    class Untraceable(Dense):
+        def forward(self, x):
+            return super().forward(prepare(x))
+
+    agent = canter.load(runs("a2c", encoder=Untraceable, eval_episodes=0), encoder=Untraceable)
+    with pytest.raises(InputError, match=r"^torch cannot export the encoder.*\)$"):
+        export(agent, tmp_path / "policy.pt2")
+    assert not capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from canter.envs.libs.spaces import Part
 from canter.errors import InputError, require
 from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.agent import Agent
+from canter.training.agents.custom import CustomEncoder
 from canter.training.runs.folder import check_new_file
 
 
@@ -69,11 +71,26 @@ def _quiet() -> Iterator[None]:
     """The exporters warn about their own internals, which a user can do nothing about."""
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def _blaming_encoder(agent: Agent) -> Iterator[None]:
+    """Canter's own networks can all be traced, and a user's may not be."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not any(isinstance(part, CustomEncoder) for part in agent.policy.modules()):
+            raise
+        told = str(error).strip().partition("\n")[0]
+        raise InputError(
+            "torch cannot export the encoder. It must not branch on a tensor's values, nor read the batch's size "
+            f"with len(x) where x.shape[0] would do. ({type(error).__name__}: {told:.200})"
+        ) from error
 
 
 def export(agent: object, path: Path, group: str | None = None) -> tuple[list[str], list[str]]:
@@ -101,7 +118,7 @@ def export(agent: object, path: Path, group: str | None = None) -> tuple[list[st
     inputs, outputs = _names(parts), _names(agent.task.actions.parts)
     examples = tuple(_leaving(part.spec.zero((2,)), part) for part in parts)
     batch = torch.export.Dim("batch")
-    with _quiet(), torch.no_grad(), replacing(path) as scratch:
+    with _blaming_encoder(agent), _quiet(), torch.no_grad(), replacing(path) as scratch:
         shapes = (tuple({0: batch} for _ in examples),)
         program = torch.export.export(
             _Deterministic(agent).eval().requires_grad_(False), examples, dynamic_shapes=shapes, strict=False
