@@ -78,6 +78,8 @@ def test_a_clone_plays_its_behaviour_in_the_scene(stand_in, tmp_path):
     settings = {"dataset": demo, "steps": 150, "lr": 5e-3, "eval_episodes": 12, "probe_steps": 8}
     run = canter.train("bc", f"unity:{stand_in('cues', journal=False).path}", out=tmp_path / "run", **settings)
     assert run.summary["eval_return_mean"] > 3.7  # Of 4.
+    settings |= {"steps": 1, "eval_episodes": 0, "hook": lambda training: training.evaluate(1)}
+    canter.train("bc", f"unity:{stand_in('cues', journal=False).path}", out=tmp_path / "hooked", **settings)
     with pytest.raises(InputError, match="do not fit any group"):
         evaluate(run, env=f"unity:{stand_in('crowd', 1).path}")
     with pytest.raises(InputError, match="holds groups of agents"):
