@@ -178,7 +178,7 @@ def test_a_run_cannot_call_what_a_users_module_only_imports(old, new, runs, tmp_
 
 @pytest.mark.parametrize("eval_env", [None, Paying])
 def test_an_evaluation_honours_all_the_arguments_that_it_is_given(eval_env, runs):
-    run, shorter = runs("a2c", eval_env=eval_env, eval_episodes=0), {"eval_env_kwargs": {"length": 3}}
+    run, shorter = runs("a2c", eval_env=eval_env), {"eval_env_kwargs": {"length": 3}}
     assert evaluate(run, episodes=1, env=Paying, **shorter)["eval_return_mean"] == 3
     assert evaluate(run, episodes=1, env_kwargs={"pay": 7}, **shorter)["eval_return_mean"] == 21
     with pytest.raises(InputError, match="takes no env_kwargs"):

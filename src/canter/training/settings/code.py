@@ -76,7 +76,7 @@ class Code(str):
         """That the function can be called with `what` alone."""
         function = self.function(setting)
         try:
-            inspect.signature(function).bind(None)
+            inspect.signature(function, follow_wrapped=False).bind(None)
         except TypeError as error:
             raise InputError(f"The {setting}, {self}, must take one argument, {what}: {error}.") from None
         except ValueError:  # It has no signature to read.
