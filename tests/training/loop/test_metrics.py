@@ -95,3 +95,9 @@ def test_groups_tell_of_each_agents_episodes(runs):
     expected = {"episode_length": 5, "success": 0.5, "x": 3}
     assert {name: runs.rows(run)[-1][name] for name in expected} == expected
     assert {name: run.summary[f"eval_{name}_mean"] for name in expected} == expected
+
+
+def test_episodes_from_before_a_resumed_run_do_not_count_as_failures(runs):
+    seen = []
+    canter.resume(runs("a2c"), steps=96, hook=lambda training: seen.append(training.metrics["success"]))
+    assert seen == [0.5]

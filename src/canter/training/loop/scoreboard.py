@@ -6,7 +6,7 @@ from collections import deque
 
 from canter.data.files import State
 from canter.envs.libs.infos import SUCCESS
-from canter.training.loop.episodes import RETURN, Episode, means, metric_of
+from canter.training.loop.episodes import LENGTH, RETURN, Episode, means, metric_of
 from canter.training.settings.base import AgentSettings, Settings
 
 
@@ -40,7 +40,10 @@ class Scoreboard:
 
     def recent(self) -> dict[str, float]:
         """Means over the latest episodes."""
-        self._means = self._means or means(self._recent, self.has_success)
+        if not self._means and self._recent:
+            # Of those from before a resumed run only the returns are known, so they have not failed.
+            self._means = means([episode for episode in self._recent if LENGTH in episode], self.has_success)
+            self._means |= means([{RETURN: episode[RETURN]} for episode in self._recent])
         return dict(self._means)
 
     def to_log(self) -> dict[str, float]:
