@@ -101,3 +101,8 @@ def test_episodes_from_before_a_resumed_run_do_not_count_as_failures(runs):
     seen = []
     canter.resume(runs("a2c"), steps=96, hook=lambda training: seen.append(training.metrics["success"]))
     assert seen == [0.5]
+
+
+def test_a_best_score_from_another_env_is_told_of(runs):
+    with pytest.warns(UserWarning, match="eval_env_kwargs.*keeps the score"):
+        canter.resume(runs("a2c", eval_every=32, eval_env_kwargs={"pay": 9}), steps=96, eval_env_kwargs={"pay": 1})

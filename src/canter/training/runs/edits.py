@@ -16,6 +16,7 @@ _NETWORKS = {
     *("actor_hidden", "critic_hidden", "layer_norm", "share_encoder", "frame_stack"),
 }
 _REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
+_EVALUATED_IN = {"env_kwargs", "wrappers", "max_episode_steps", "eval_env", "eval_env_kwargs"}
 _FIRST_VALUES = {
     "log_std_init",
     "alpha",
@@ -71,5 +72,7 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
             raise InputError(f"{told}. That cannot change within a run: put it back in config.toml, or start another.")
         if name in _FIRST_VALUES:
             warnings.warn(f"{told}. It counts only as a run starts, so the change has no effect.", stacklevel=2)
+        elif name in _EVALUATED_IN and state["best"] is not None:
+            warnings.warn(f"{told}. Its best checkpoint keeps the score that it had, until beaten.", stacklevel=2)
         elif name in _users_own(config):
             warnings.warn(f"{told}. The saved weights train on under the new value.", stacklevel=2)
