@@ -196,3 +196,9 @@ def test_an_evaluation_that_cannot_work_is_refused_before_training(runs, tmp_pat
     with pytest.raises(InputError, match="prise"):
         runs("ppo", pytest.importorskip("tests.toy_games").Doors, eval_env_kwargs={"prise": 2})
     assert not (tmp_path / "runs").exists()
+
+
+def test_wrappers_are_told_the_limit_that_replaces_the_envs_own():
+    env = gymnasium.make("Pendulum-v1")
+    assert env.spec.max_episode_steps == 200
+    assert Recipe(wrappers=[("aware", wrappers.TimeAwareObservation)], max_episode_steps=7).wrap(env).max_timesteps == 7

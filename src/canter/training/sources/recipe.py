@@ -50,6 +50,9 @@ class Recipe:
             limits = [layer for layer in layers_of(env) if isinstance(layer, TimeLimit)]
             for limit in limits:
                 limit._max_episode_steps = self.max_episode_steps
+            for layer in layers_of(env):  # Wrappers read the limit from a spec that each layer may have kept.
+                if isinstance(layer, gymnasium.Wrapper):
+                    layer._cached_spec = None
             env = env if limits else TimeLimit(env, self.max_episode_steps)
         for name, wrapper in self.wrappers:
             try:
