@@ -110,3 +110,12 @@ def test_each_group_starts_from_its_own(runs):
 def test_a_critic_is_taken_only_if_its_values_have_the_same_units(scaled, taken, runs, capsys):
     runs("a2c", init=runs("a2c", normalize_rewards=False), normalize_rewards=scaled)
     assert capsys.readouterr().err.strip().endswith(taken)
+
+
+@pytest.mark.parametrize(
+    "wrapper, cause", [(wrappers.NormalizeObservation, "under NormalizeObservation"), (wrappers.ClipAction, "bounds")]
+)
+def test_a_wrapper_that_the_policy_would_miss_is_told_of(wrapper, cause, runs):
+    donor = runs("a2c", wrappers=[wrapper])
+    with pytest.warns(UserWarning, match=cause):
+        runs("a2c", init=donor)

@@ -35,6 +35,11 @@ class Normalizer:
         return ((raw.double() - self.mean) / self.deviation).clamp(self.low, self.high).float()
 
 
+def normalizes_observations(learnt: State) -> bool:
+    """Whether the envs whose state dict this is have the wrapper."""
+    return any("epsilon" in state for state in _normalizers_in(learnt))
+
+
 def _normalizers_in(state: State) -> list[State]:
     """Beneath any batches and transforms."""
     if "normalizers" in state:

@@ -37,7 +37,7 @@ from canter.training.loop.hardware import (
 from canter.training.loop.off_policy import OffPolicyLoop
 from canter.training.loop.offline import OfflineLoop
 from canter.training.loop.on_policy import OnPolicyLoop
-from canter.training.loop.transfer import check_alike, donors_for, take_over
+from canter.training.loop.transfer import check_alike, donors_for, take_over, warn_of_normalizer
 from canter.training.settings.base import AgentSettings, Algorithm, DatasetSettings, Settings, changed, portable
 from canter.training.settings.cloning import GroupBCSettings
 from canter.training.settings.grpo import GRPOSettings
@@ -159,12 +159,10 @@ def start_from(loop: Loop, algorithm: Algorithm, theirs: Settings, state: State)
             policy = algorithm.learner_class().make_policy(Task.from_state(saved[donor]["task"]), theirs)
             taken = ", ".join(take_over(loop.learners[name], policy, saved[donor]["weights"], theirs))
             said.append(f"for {name} {taken}" if name else taken)
-    if (
-        isinstance(loop.stage, Envs)
-        and any(map(bool, state.get("env", {}).values()))
-        and loop.stage.take_over(state["env"])
-    ):
-        said.append("the env's statistics")
+    if isinstance(loop.stage, Envs):
+        warn_of_normalizer(loop.stage.pool.state_dict(), learnt := state.get("env", {}), settings.init)
+        if any(map(bool, learnt.values())) and loop.stage.take_over(learnt):
+            said.append("the env's statistics")
     return "; ".join(said)
 
 

@@ -1,12 +1,15 @@
 """Starting from the weights of another run."""
 
+import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from canter.data.files import State
+from canter.data.specs import Bounded
 from canter.errors import InputError
+from canter.training.agents.normalizer import normalizes_observations
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.agents.weights import Weights, load_weights
@@ -51,6 +54,9 @@ def take_over(
     # Layers first, so that a misfit is told by one of those and not by the normaliser.
     acting = dict(sorted(acting.items(), key=lambda entry: entry[0].startswith("encoder.")))
     load_weights(acting, given, f"The policy of {settings.init} does not fit this run's")
+    if _action_bounds(learner.policy.task) != _action_bounds(policy.task):
+        told = f"The actions of {settings.init} had other bounds, so its policy's are scaled to these."
+        warnings.warn(told, stacklevel=2)
     taken = ["the policy", *["the normaliser of observations"] * learner.policy.encoder.normalize]
     if "log_std" not in settings.init_skip and deviations and deviations.keys() <= theirs.keys():
         taken += _take(deviations, {name: theirs[name] for name in deviations}, "its deviations")
@@ -75,6 +81,18 @@ def _check_policies(own: Policy, other: Policy, init: str) -> None:
     for what in mine:
         if mine[what] != theirs[what] and own.encoder.width == other.encoder.width:
             raise InputError(f"{init} read its env otherwise: its {what} were {theirs[what]}, not {mine[what]}.")
+
+
+def _action_bounds(task: Task) -> list[object]:
+    specs = [spec for spec in task.action_specs.values() if spec.dtype.is_floating_point]
+    return [(spec.low.tolist(), spec.high.tolist()) if isinstance(spec, Bounded) else None for spec in specs]
+
+
+def warn_of_normalizer(own: State, theirs: State, init: str) -> None:
+    """`own` and `theirs` are the state dicts of the two runs' envs."""
+    if (has := normalizes_observations(own)) != normalizes_observations(theirs):
+        told = f"{init} was trained {'without' if has else 'under'} NormalizeObservation, unlike this run"
+        warnings.warn(f"{told}, so its policy sees other values than it learnt from.", stacklevel=2)
 
 
 def _reading(task: Task) -> dict[str, object]:
