@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from canter.errors import InputError
-from canter.training.api import Saved, evaluate
+from canter.training.api import Saved, evaluate, resume
 from tests.own_tasks import Paying
 
 TOLD = {"episode_length": 4, "success": 0.5, "height": 8, "info/entropy": 7}
@@ -99,10 +99,10 @@ def test_groups_tell_of_each_agents_episodes(runs):
 
 def test_episodes_from_before_a_resumed_run_do_not_count_as_failures(runs):
     seen = []
-    canter.resume(runs("a2c"), steps=96, hook=lambda training: seen.append(training.metrics["success"]))
+    resume(runs("a2c"), steps=96, hook=lambda training: seen.append(training.metrics["success"]))
     assert seen == [0.5]
 
 
 def test_a_best_score_from_another_env_is_told_of(runs):
     with pytest.warns(UserWarning, match="eval_env_kwargs.*keeps the score"):
-        canter.resume(runs("a2c", eval_every=32, eval_env_kwargs={"pay": 9}), steps=96, eval_env_kwargs={"pay": 1})
+        resume(runs("a2c", eval_every=32, eval_env_kwargs={"pay": 9}), steps=96, eval_env_kwargs={"pay": 1})
