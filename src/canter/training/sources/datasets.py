@@ -41,7 +41,8 @@ def load_dataset(settings: DatasetSettings, task: Task, demo: Demo | None = None
         try:
             batch = checked(data, task, settings.dataset)
         except InputError as error:
-            hint = " With frame_stack, its observations must be stacks already." * (settings.frame_stack > 1)
+            unstacked = settings.frame_stack > 1 and "has shape" in str(error)
+            hint = " With frame_stack, its observations must be stacks already." * unstacked
             raise InputError(f"{error}{hint}") from None
         if STEPS in batch and not isinstance(settings, BCSettings):
             _check_gamma(
