@@ -132,6 +132,11 @@ def test_a_reward_that_came_with_the_run_is_not_imported(model, prompts, monkeyp
         config.write_text(re.sub("reward = .*", f'reward = "{name}"', config.read_text()))
         with pytest.raises(InputError, match=r"in an installed package .* Pass it with --reward"):
             api.evaluate(run)
+    (run.parent / "importing_join.py").write_text("from posixpath import join")
+    monkeypatch.syspath_prepend(run.parent.resolve())
+    config.write_text(re.sub("reward = .*", 'reward = "importing_join:join"', config.read_text()))
+    with pytest.raises(InputError, match="in Python's standard library"):
+        api.evaluate(run)
     for command in ("eval", "resume"):
         assert main([command, str(run), "--reward", f"{REWARDS}:vowels"]) == 0
 

@@ -16,7 +16,8 @@ def copy_of(module: ModuleT, memo: dict[int, object]) -> ModuleT:
     """A deep copy. Copies made with one `memo` share what their originals share."""
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
         raise ValueError("Some parameters have no shape yet. Call each lazy module once before building the loss.")
-    return copy.deepcopy(module, memo)
+    with torch.no_grad():  # TorchScript copies by cloning, which would tie the copy to the original.
+        return copy.deepcopy(module, memo)
 
 
 class _Updater(Guarded):

@@ -212,3 +212,9 @@ def test_an_encoder_that_cannot_be_exported_is_told_in_one_line(prepare, runs, t
     with pytest.raises(InputError, match=r"^torch cannot export the encoder.*\)$"):
         export(agent, tmp_path / "policy.pt2")
     assert not capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_encoder_gets_targets_of_its_own(runs):
+    weights = runs.weights(runs("td3", encoder=lambda space: torch.jit.script(nn.Linear(2, 4))))
+    assert not torch.equal(weights["actor.encoder.weight"], weights["target_actor.encoder.weight"])

@@ -153,12 +153,22 @@ def test_named_schedules(text, values, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "value", ["linear:", "linear:1:2:3", "exponential:1", "step:1", "linear:-1", lambda remaining: -1]
+    "value", ["linear:", "linear:1:2:3", "exponential:1", "step:1", "linear", "linear:-1", lambda remaining: -1]
 )
 def test_a_bad_schedule_is_refused_before_training(value, runs, tmp_path):
     with pytest.raises(InputError, match="lr"):
         runs("a2c", lr=value)
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    "algorithm, more, saved",
+    [("a2c", {}, 96), ("sac", {}, 72), ("sac", {"rollout_steps": 1}, 65), ("iql", {}, 80)],
+)
+def test_a_schedule_that_fails_loses_no_training(algorithm, more, saved, runs, tmp_path):
+    with pytest.raises(InputError, match="The schedule of lr gave -"):
+        runs(algorithm, lr=lambda remaining: (remaining - 0.5) / 100, steps=128, **more)
+    assert Saved.open(max((tmp_path / "runs").iterdir())).state["steps"] == saved
 
 
 @pytest.mark.parametrize("algorithm", [name for name in QUICK if name != "bc"])

@@ -119,3 +119,8 @@ def test_a_wrapper_that_the_policy_would_miss_is_told_of(wrapper, cause, runs):
     donor = runs("a2c", wrappers=[wrapper])
     with pytest.warns(UserWarning, match=cause):
         runs("a2c", init=donor)
+
+
+def test_whether_the_encoder_is_shared_is_inherited(runs):
+    run = runs("a2c", init=runs("a2c", encoder=Dense, share_encoder=False))
+    assert any(name.startswith("critic.encoder.") for name in runs.weights(run))

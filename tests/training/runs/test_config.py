@@ -126,3 +126,18 @@ def test_a_file_names_only_true_wrappers_of_gymnasiums(tmp_path):
     assert good.function("wrappers").__name__ == "ClipAction"
     with pytest.raises(InputError, match=r"c\.toml names .* not run unasked"):
         bad.function("wrappers")
+
+
+@pytest.mark.parametrize(
+    "typed, meant",
+    [("[a, b]", ("a", "b")), ("a force[0]", ("a", "force[0]")), (["a,", "top speed"], ("a", "top speed"))],
+)
+def test_names_keep_their_own_brackets_and_spaces(typed, meant):
+    assert make_config("ppo", "E-v0", overrides={"info_keys": typed}).settings.info_keys == meant
+
+
+def test_none_switches_a_setting_off_but_is_no_seed():
+    off = dict.fromkeys(["target_kl", "clip_value", "init", "max_episode_steps"])
+    assert make_config("ppo", "E-v0", overrides=off).settings == make_config("ppo", "E-v0").settings
+    with pytest.raises(InputError, match="seed must be a whole number"):
+        make_config("ppo", "E-v0", overrides={"seed": None})

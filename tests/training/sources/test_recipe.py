@@ -72,6 +72,8 @@ def test_evaluation_elsewhere(algorithm, settings, earned, runs):
         (Paying(), {"env_kwargs": {"pay": 1}}, "made already"),
         (Paying, {"env_kwargs": {"note": object()}}, "write a function"),
         (Paying, {"env_kwargs": "pay"}, "NAME=VALUE"),
+        (Paying, {"env_kwargs": "pay=3,7"}, "with a point in a number"),
+        (Paying, {"env_kwargs": 'note="a'}, "with its quotes closed"),
         (Paying, {"wrappers": ["ClipRewards"]}, "Did you mean 'ClipReward'"),
         (Paying, {"wrappers": ["TimeLimit"]}, "does not take this env.*max_episode_steps"),
         (Paying, {"wrappers": [lambda env: None]}, "must return an env"),
@@ -142,6 +144,24 @@ def test_an_agent_takes_stacks_or_stacks_frames_itself(algorithm, make, runs):
             action = agent.act(frame)
             assert action == agent.act(stack)
             frame, stack = plain.step(action)[0], stacked.step(action)[0]
+
+
+def test_only_evaluation_may_bound_the_observations_otherwise(runs):
+    class Wider(Paying):
+        observation_space = gymnasium.spaces.Box(0, 200, (2,))
+
+    with pytest.warns(UserWarning, match="other bounds than the policy was trained in"):
+        run = runs("a2c", eval_env=Wider, eval_env_kwargs={"length": 150})
+    assert run.summary["eval_return_mean"] == 150
+    with pytest.raises(InputError, match="does not fit the run"):
+        resume(run, env=Wider, eval_env="", eval_env_kwargs={}, steps=128)
+
+
+def test_a_run_cannot_choose_where_to_film(runs):
+    path = runs("a2c", eval_episodes=0).path / "config.toml"
+    path.write_text(path.read_text().replace("wrappers = []", """wrappers = ["RecordVideo(video_folder='x')"]"""))
+    with pytest.raises(InputError, match="is not run unasked"):
+        evaluate(path.parent)
 
 
 def test_a_compiled_env_takes_a_limit_and_a_stack(runs):

@@ -1,6 +1,7 @@
 """What a policy has to know of its env, in a form that is saved with it."""
 
 import itertools
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -129,15 +130,15 @@ class Task:
         """Refuses masks that do not fit."""
         return ActionMasks({key: self.observation_specs[key] for key in self.masks}, self.action_specs)
 
-    def check_same(self, other: "Task") -> None:
-        """Refuse an env that this task's policy does not fit."""
+    def check_same(self, other: "Task", playing: bool = False) -> None:
+        """Refuse an env that this task's policy does not fit. One for `playing` in may bound observations otherwise."""
         mine, theirs = ({**task.observation_specs, **task.action_specs} for task in (self, other))
         for key in {**mine, **theirs}:
             if mine.get(key) != theirs.get(key) and (key in mine or key not in (*BOOKKEEPING, other.apart)):
-                raise InputError(
-                    f"The env does not fit the run: {key!r} was {mine.get(key, 'absent')} "
-                    f"and is now {theirs.get(key, 'absent')}."
-                )
+                change = f"{key!r} was {mine.get(key, 'absent')} and is now {theirs.get(key, 'absent')}"
+                if not (playing and key in self.observation_specs and _alike(mine[key], theirs.get(key))):
+                    raise InputError(f"The env does not fit the run: {change}.")
+                warnings.warn(f"The env has other bounds than the policy was trained in: {change}.", stacklevel=2)
 
     def state(self) -> State:
         codecs = {"observations": self.observations, "actions": self.actions}
@@ -192,6 +193,14 @@ def _codec(leaves: dict[Key, specs.TensorSpec], batch_dims: int, kind: str) -> C
 
 def _dtype_name(spec: specs.TensorSpec) -> str:
     return str(spec.dtype).removeprefix("torch.")
+
+
+def _alike(first: specs.TensorSpec, second: specs.TensorSpec | None) -> bool:
+    """Whether they are numbers that differ in their bounds at most."""
+    boxes = specs.Bounded | specs.Unbounded
+    if not (isinstance(first, boxes) and isinstance(second, boxes)):
+        return False
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def _part_state(part: Part) -> State:

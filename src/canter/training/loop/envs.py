@@ -154,7 +154,7 @@ def _restore(envs: Pool | EnvBase, learnt: State) -> None:
 def playing(source: EnvSource, settings: AgentSettings, count: int, task: Task, learnt: State) -> Iterator[EnvBase]:
     """New envs for a trained policy, checked against its task. `learnt` is the training envs' state dict."""
     with contextlib.closing(make_batch(source, count, task.apart is not None, recipe=Recipe.of(settings))) as env:
-        task.check_same(Task.of(env))
+        task.check_same(Task.of(env), playing=True)
         if any(learnt.values()):
             _restore(env, learnt)
         yield env

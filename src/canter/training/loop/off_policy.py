@@ -48,6 +48,7 @@ class OffPolicyLoop(Loop):
         ):
             episodes = self._step_by_step(collector)
         else:
+            self.learner.anneal(self.remaining)
             with self.timing("collect"):
                 batch, episodes = self.envs.next_batch(self.steps)
             self.is_whole = False
@@ -61,14 +62,13 @@ class OffPolicyLoop(Loop):
 
     def _learn(self, steps: int, observations: Row) -> None:
         """Follow up on `steps` more steps, which are in replay."""
-        settings, start, remaining = self.settings, time.perf_counter(), self.remaining
+        settings, start = self.settings, time.perf_counter()
         self.steps += steps
         if observations:
             self._observe(on_device(observations, self.device))
         self.replay.anneal(self.steps / settings.steps)
         self.learner.advance(self.steps - steps, self.steps)
         if self.replay.buffer.storage.has_rows:
-            self.learner.anneal(remaining)
             with torch.enable_grad():
                 self.updates.take(
                     int((self.steps - settings.warmup_steps) * settings.updates_per_step) - self.updates.count
@@ -88,6 +88,7 @@ class OffPolicyLoop(Loop):
 
         def learn_from(row: Row, following: Row) -> None:
             self.envs.check.one_step(row, following, self.steps + envs)
+            self.learner.anneal(self.remaining)
             self.is_whole = False
             self.replay.store_step(row, following)
             self._learn(envs, {key: row[at] for key, at in self._observed.items()})

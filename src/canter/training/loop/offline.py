@@ -27,9 +27,9 @@ class OfflineLoop(Loop):
 
     def iterate(self) -> Report:
         count = min(self.learner.round_size, self.settings.steps - self.steps)
+        self.learner.anneal(self.remaining)
         self.is_whole = False
         with self.timing("update"):
-            self.learner.anneal(self.remaining)
             self.updates.take(count)
             self.steps += count
             metrics = self.updates.metrics(self.steps)

@@ -26,7 +26,8 @@ class OnPolicyLoop(Loop):
         envs.start(self.policies, settings.rollout_steps)
 
     def iterate(self) -> Report:
-        remaining = self.remaining
+        for learner in self.learners.values():  # First, so that a schedule's exception leaves a state to save.
+            learner.anneal(self.remaining)
         with self.timing("collect"):
             experience = self.envs.collect(self.steps)
         self.is_whole = False
@@ -35,7 +36,6 @@ class OnPolicyLoop(Loop):
         for name, batch in experience.batches.items():
             learner, episodes = self.learners[name], experience.episodes[name]
             with self.timing("update"):
-                learner.anneal(remaining)
                 metrics = learner.update(batch)
             check_finite({key: x for key, x in metrics.items() if key.startswith(("loss_", "grad_"))}, self.steps)
             if len(self.learners) > 1:

@@ -119,9 +119,10 @@ class RunFolder:
     def summary(self) -> State | None:
         """None unless the run has ended."""
         try:
-            return json.loads((self.path / "summary.json").read_bytes())
-        except (FileNotFoundError, ValueError):
+            summary = json.loads((self.path / "summary.json").read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
+        return summary if isinstance(summary, dict) else None
 
     def write_summary(self, summary: State) -> None:
         write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")

@@ -58,11 +58,9 @@ class Code(str):
         name, bracket, _ = self.partition("(")
         self._check_trusted(name, setting, calls=setting != "wrappers")
         function = import_function(name.strip())
-        # Of what is installed, a run may name only Gymnasium wrappers.
-        if not any(
-            base.__module__.startswith("gymnasium.") and base.__name__.endswith("Wrapper")
-            for base in getattr(function, "__mro__", ())
-        ):
+        # Of what is installed, a run may name only Gymnasium wrappers, and not the one that writes files.
+        bases = [base.__name__ for base in getattr(function, "__mro__", ()) if base.__module__.startswith("gymnasium.")]
+        if "RecordVideo" in bases or not any(base.endswith("Wrapper") for base in bases):
             self._check_trusted(name, setting, calls=True)
             self._check_trusted(name_of(function) or name, setting, calls=True)  # The module may only have imported it.
         if not bracket:

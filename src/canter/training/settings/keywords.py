@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 
@@ -76,9 +77,15 @@ def _pairs(text: str) -> Iterable[tuple[str, object]]:
         return keywords_in(ast.parse(f"f({text})", mode="eval")).items()
     except (SyntaxError, ValueError, TypeError):
         pass
-    if len(words := shlex.split(text)) > 1 and all("=" in word for word in words):
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        raise ValueError("NAME=VALUE, with its quotes closed") from None
+    if len(words) > 1 and all("=" in word for word in words):
         return [pair for word in words for pair in _pairs(word)]
     name, equals, value = text.partition("=")
     if not (equals and name.strip().isidentifier()) or value.lstrip().startswith(("[", "(", "{")) or "=" in value:
         raise ValueError("NAME=VALUE, as in g=3.7")
+    if re.fullmatch(r"[-+\d. ]+(,[-+\d. ]+)+", value):
+        raise ValueError("NAME=VALUE, with a point in a number and brackets around a list, as in g=3.7 or size=[3,7]")
     return [(name.strip(), value.strip())]  # Text such as 8x8 or a path.

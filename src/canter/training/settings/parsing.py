@@ -61,7 +61,9 @@ def _text(value: object, choices: Sequence[str]) -> str:
 
 def _items(value: object, kind: object, listed: bool = False) -> Sequence[object]:
     if isinstance(value, str) and kind is not Code:
-        text = value.strip("[]() ")
+        text = value.strip()
+        # Brackets go around the list, or are part of a name such as force[0].
+        text = text.strip("[]() ") if kind is not str else text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
         # A name that was given in a list may hold a space.
         items = text.split(",") if listed and kind is str else text.replace(",", " ").split()
         return [item.strip() for item in items if item.strip()]
@@ -88,7 +90,7 @@ def _code(value: object) -> Code:
 def _schedule(value: object, low: float, high: float) -> Scheduled:
     if callable(value) or isinstance(value, Code):
         return Code.of(value)
-    if not (isinstance(value, str) and any(mark in value for mark in (":", "lin_", "<"))):
+    if not (isinstance(value, str) and (value.strip()[:1].isalpha() or any(mark in value for mark in ":<"))):
         return _number(value, float, low, high)
     try:
         named = named_schedule(value.strip())
