@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from canter.graphs import capture
 from tests.graphs.replaying import Built, assert_replays, with_gradients, with_special_values
 
 UNARY = {
@@ -61,6 +62,21 @@ def test_functions_keep_their_precision_and_their_special_values(name, dtype):
 @pytest.mark.parametrize("name", BINARY)
 def test_functions_of_two_broadcast_and_keep_special_values(name):
     assert_replays(BINARY[name], lambda: [with_special_values(torch.randn(shape)) for shape in ((9, 1, 37), (11, 1))])
+
+
+def test_gelu_and_its_slope_are_right_to_rounding_everywhere():
+    def both(x):
+        return F.gelu(x), torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    x = torch.cat([torch.linspace(-9, 9, 200_001), torch.tensor([1e4, 1e30, -1e4, -1e30, math.nan])])
+    replay = capture(both, "cpu", cpu=True)
+    value, slope = [replay(x) for _ in range(6)][-1]
+    assert replay.latest.replays
+    true_value, true_slope = both(x.double())
+    scale = x.double().abs().clamp(min=1)
+    torch.testing.assert_close(value / scale, true_value / scale, rtol=0, atol=2.5e-7, equal_nan=True)
+    torch.testing.assert_close(slope.double(), true_slope, rtol=0, atol=4e-7, equal_nan=True)
+    assert not value[x < -6].any()
 
 
 def test_exp_and_log_reach_the_ends_of_float32():

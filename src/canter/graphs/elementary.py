@@ -5,7 +5,7 @@ float64 goes to that library.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 
 import torch
@@ -18,6 +18,17 @@ _SQRT_HALF_BITS = 0x3F3504F3
 # tanh(x) = x P(x^2) / Q(x^2) on [-8, 8].
 TANH_NUMERATOR = 1.529246657e-8, 2.193912769e-5, 3.574313511e-3, 0.1344679547, 1.0
 TANH_DENOMINATOR = 8.547696492e-7, 3.415718929e-4, 2.61748045e-2, 0.4678012478, 1.0
+# Minimax fits for `_rising`. An exponential would cost twice as much.
+_NORMAL_CDF = (
+    5.5,
+    (2.274932339e-08, 6.352132572e-06, 1.688271687e-4, 4.677269763e-3, 0.03385278848, 0.3989422346),
+    (1.197503792e-06, 7.364800498e-05, 1.884453264e-3, 0.02864595392, 0.2515222751, 1.0),
+)
+_GELU_SLOPE = (
+    6.0,
+    (1.908849919e-07, 3.585056921e-05, 2.418440543e-05, 0.01420917319, -0.0307434379, 0.7978845328),
+    (8.887474639e-06, 1.93519939e-4, 3.528762939e-3, 0.04106470113, 0.2948056991, 1.0),
+)
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_SCALE, _ERFC = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
 
@@ -82,22 +93,30 @@ def tanh(x: Expr) -> Expr:
     return clamp(x * polynomial(square, *TANH_NUMERATOR) / polynomial(square, *TANH_DENOMINATOR), -1, 1)
 
 
-def _erfc_of_size(x: Expr) -> Expr:
-    return polynomial(1 / polynomial(abs(x), _ERFC_SCALE, 1), *_ERFC) * exp(-(x * x))
-
-
 @_in_float32
 def erf(x: Expr) -> Expr:
     terms = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) * 2 / math.sqrt(math.pi) for k in range(7, -1, -1)]
-    return where(abs(x) < 0.75, x * polynomial(x * x, *terms), (1 - _erfc_of_size(x)).apply("copysign", x))
+    tail = polynomial(1 / polynomial(abs(x), _ERFC_SCALE, 1), *_ERFC) * exp(-(x * x))
+    return where(abs(x) < 0.75, x * polynomial(x * x, *terms), (1 - tail).apply("copysign", x))
+
+
+def _rising(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+    """1/2 + x P(x^2) / Q(x^2), which beyond the `limit` is 0 or 1."""
+    square = x * x
+    fitted = x.apply("fmuladd", polynomial(square, *numerator) / polynomial(square, *denominator), 0.5)
+    return where(x > limit, x.like(1), where(x < -limit, x.like(0), fitted))
 
 
 def normal_cdf(x: Expr) -> Expr:
-    """Exact to the last place of 1, as torch's (1 + erf) / 2 is."""
-    if x.dtype is not torch.float32:
-        return (erf(x * math.sqrt(0.5)) + 1) * 0.5
-    tail = _erfc_of_size(x * math.sqrt(0.5)) * 0.5
-    return where(x < 0, tail, 1 - tail)
+    """Its error is a few units in the last place of 1, much as that of torch's (1 + erf) / 2 is."""
+    return _rising(x, *_NORMAL_CDF) if x.dtype is torch.float32 else (erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+def gelu_slope(x: Expr) -> Expr:
+    """The normal CDF, plus x times the density."""
+    if x.dtype is torch.float32:
+        return x.apply("fmuladd", 0.0, _rising(x, *_GELU_SLOPE))  # NaN at the infinities, as in torch.
+    return normal_cdf(x) + x * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
 
 
 def sigmoid(x: Expr) -> Expr:

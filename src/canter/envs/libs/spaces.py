@@ -97,7 +97,8 @@ class Codec:
 
     def read(self, row: Row, index: Index) -> Any:
         if self._bare_index is not None and type(index) is int:
-            return np.int64(row[self._bare_index].item(index))  # As a space samples, and checks soonest.
+            choice = row[self._bare_index][index]  # An int64 is what a space samples, and checks soonest.
+            return choice if type(choice) is np.int64 else np.int64(choice.item())
         if len(self.parts) == 1 and not self.parts[0].path:
             return _native(self.parts[0], row, index)
         return _assemble([(part.path, _native(part, row, index)) for part in self.parts])

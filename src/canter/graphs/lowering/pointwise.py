@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import torch
 
-from canter.graphs.elementary import erf, exp, expm1, log, log1p, normal_cdf, sigmoid, sqrt, tanh
+from canter.graphs.elementary import erf, exp, expm1, gelu_slope, log, log1p, normal_cdf, sigmoid, sqrt, tanh
 from canter.graphs.expressions import (
     FLOATS,
     Expr,
@@ -88,8 +88,7 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
 
 def _gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
     if approximate == "none":
-        half = x * math.sqrt(0.5)  # As in the CDF, so that they share an exponential.
-        return grad * (normal_cdf(x) + x * exp(-(half * half)) * (1 / math.sqrt(math.tau)))
+        return grad * gelu_slope(x)
     scale, cubic = _TANH_GELU
     y = tanh((x + x * x * x * cubic) * scale)
     return grad * ((1 + y) * 0.5 + x * 0.5 * (1 - y * y) * (1 + x * x * (3 * cubic)) * scale)
