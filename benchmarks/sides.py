@@ -27,6 +27,7 @@ def _plain(value: Any) -> Any:
 def _serve(name: str, source: str | None, connection: Any) -> None:
     if source is not None:
         sys.path.insert(0, source)
+        os.environ["PYTHONPATH"] = source  # The fork server of workers preloads modules without sys.path.
     warnings.simplefilter("ignore")
     import torch
 
