@@ -93,7 +93,8 @@ def continuous_parts():
 
 
 def encoder(space):
-    return nn.Sequential(nn.Flatten(), nn.Linear(spaces.flatdim(space), 6), nn.BatchNorm1d(6))
+    """Before a batch norm, a bias would have only rounding errors for its gradient, which Adam scales up."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(spaces.flatdim(space), 6, bias=False), nn.BatchNorm1d(6))
 
 
 def normalised():
