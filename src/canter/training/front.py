@@ -1,31 +1,36 @@
 """What `import canter` offers: each command of the command line, as a function."""
 
-import inspect
-import math
-import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
-import numpy as np
-import torch
-
 from canter.data.files import State
-from canter.errors import InputError, suggest
+from canter.errors import InputError
 from canter.training import api
 from canter.training.api import Encoder, PathLike, Run, Saved, load
+from canter.training.arguments import (
+    RowReader,
+    Runs,
+    is_path,
+    read_callback,
+    read_count,
+    read_jobs,
+    read_number,
+    read_path,
+    read_run,
+    read_runs,
+    read_settings,
+)
 from canter.training.display import displaying
 from canter.training.loop.driver import Progress
 from canter.training.runs.config import make_config, warn_of_file
 from canter.training.runs.folder import seeds_in
 from canter.training.search import tune as tuning
 from canter.training.search.study import FILE
-from canter.training.seeds import Callback, resume_all, train_seeds
+from canter.training.seeds import resume_all, train_seeds
 from canter.training.settings.base import canonical
 from canter.training.settings.code import flag_of, name_of
-from canter.training.settings.parsing import parse
-from canter.training.settings.sb3 import sb3_hint
 from canter.training.sources.envs import EnvSource
 from canter.training.tools import collect as collecting
 from canter.training.tools import compare as comparing
@@ -41,8 +46,6 @@ if TYPE_CHECKING:
 
 __all__ = ["collect", "compare", "evaluate", "export", "load", "plot", "resume", "train", "tune"]
 
-RowReader = Callable[[dict[str, float]], object] | None
-Runs = PathLike | Iterable[PathLike]
 _PLAYING = ("encoder", "wrappers", "env_kwargs", "max_episode_steps")
 _EVALUATING = (*_PLAYING, "eval_env", "eval_env_kwargs", "eval_max_steps", "info_keys", "reward", "eval_prompts")
 
@@ -130,8 +133,8 @@ def train(
     With `seeds`, there is a run for each in out/seed-N, and a list of them is returned. `jobs` of them train at a time,
     by default as many as the cores have room for, and each row that `callback` gets has its "seed".
     """
-    reader, folder, file = _checked(callback), _path(out, "out"), _path(config, "config")
-    jobs, title = _jobs(jobs), _title(algorithm, env)
+    reader, folder, file = read_callback(callback), read_path(out, "out"), read_path(config, "config")
+    jobs, title = read_jobs(jobs), _title(algorithm, env)
     if seeds is not None:
         if "seed" in map(canonical, settings):
             raise InputError("Give --seed or --seeds, not both.")
@@ -201,12 +204,12 @@ def resume(
     cannot be imported by its name, such as a lambda for `hook`, `encoder` or `lr`, is given again in that way.
     `callback`, `jobs` and `progress` are as for `train`.
     """
-    reader, folders = _checked(callback), _paths(run)
-    jobs = _jobs(jobs)
+    reader, folders = read_callback(callback), read_runs(run)
+    jobs = read_jobs(jobs)
     for folder in folders:
         if (folder / FILE).is_file():
             raise InputError(f"{folder} is a search. To carry it on, repeat its canter tune with --out {folder}.")
-    is_one = _is_one(run) and not seeds_in(folders[0])
+    is_one = is_path(run) and not seeds_in(folders[0])
     if is_one and jobs is not None:
         warnings.warn("jobs has no effect on a single run.", stacklevel=2)
     changes = {canonical(name): value for name, value in settings.items()}
@@ -256,19 +259,19 @@ def evaluate(
     `settings` give an `encoder`, `wrappers`, `eval_env` or `reward` again, or set `env_kwargs`, `eval_env_kwargs`,
     `max_episode_steps`, `eval_max_steps`, `info_keys` or `eval_prompts`.
     """
-    folders, changes = _paths(run), _among(settings, _EVALUATING, evaluate)
-    episodes, seed = _count(episodes, "episodes"), None if seed is None else _count(seed, "seed")
+    folders, changes = read_runs(run), read_settings(settings, _EVALUATING, evaluate)
+    episodes, seed = read_count(episodes, "episodes"), None if seed is None else read_count(seed, "seed")
     for name, value in (("env", env), ("env_kwargs", changes.get("env_kwargs"))):
         if value is not None and changes.get(f"eval_{name}"):
             raise InputError(
                 f"An evaluation plays in one env. Give {flag_of(name)} or {flag_of(f'eval_{name}')}, not both."
             )
-    if (file := _path(video, "video")) is not None:
+    if (file := read_path(video, "video")) is not None:
         if len(folders) > 1:
             raise InputError("A video shows one run, and several are given.")
         film(Saved.open(folders[0], best, **changes), file, env, seed)
     results = [api.evaluate(folder, episodes=episodes, seed=seed, env=env, best=best, **changes) for folder in folders]
-    return results[0] if _is_one(run) else results
+    return results[0] if is_path(run) else results
 
 
 def collect(
@@ -291,15 +294,15 @@ def collect(
     `dataset`, the `steps`, and the number and mean return of the whole `episodes`.
     """
     return collecting.collect(
-        _one(run),
-        _path(out, "out"),
-        steps=_count(steps, "steps"),
-        random_fraction=_number(random_fraction, "random_fraction", float),
+        read_run(run),
+        read_path(out, "out"),
+        steps=read_count(steps, "steps"),
+        random_fraction=read_number(random_fraction, "random_fraction", float),
         deterministic=deterministic,
-        seed=_count(seed, "seed"),
+        seed=read_count(seed, "seed"),
         env=env,
         best=best,
-        **_among(settings, _PLAYING, collect),
+        **read_settings(settings, _PLAYING, collect),
     )
 
 
@@ -311,7 +314,7 @@ def export(
     `group` chooses among groups of agents, and `encoder` is as for `load`. The file needs neither Canter nor that code.
     Returns the names of its `inputs` and its `outputs`, in a dict.
     """
-    inputs, outputs = exporting.export(load(_one(run), best=best, encoder=encoder), Path(file), group)
+    inputs, outputs = exporting.export(load(read_run(run), best=best, encoder=encoder), Path(file), group)
     return {"inputs": inputs, "outputs": outputs}
 
 
@@ -321,7 +324,7 @@ def plot(runs: Runs, out: PathLike | None = "curves.png", *, metric: str = "retu
     `runs` is a run, a folder of runs, or a list of those. Runs that differ only in their seed share a line. `out` is a
     .png, .svg or .pdf file, or None to write none.
     """
-    return plotting.plot(_paths(runs), _path(out, "out"), metric)
+    return plotting.plot(read_runs(runs), read_path(out, "out"), metric)
 
 
 def compare(*runs: Runs, metric: str = "return") -> comparing.Comparison:
@@ -330,7 +333,7 @@ def compare(*runs: Runs, metric: str = "return") -> comparing.Comparison:
     Each argument is a run, a folder of runs, or a list of those. `metric` is read from the final evaluation or the
     summary, and if it is in neither, its last logged value counts. The result prints as a table.
     """
-    return comparing.compare(_paths([path for each in runs for path in _paths(each)]), metric)
+    return comparing.compare(read_runs([path for each in runs for path in read_runs(each)]), metric)
 
 
 def tune(
@@ -351,85 +354,12 @@ def tune(
     The search is kept in `out`, or a folder under runs/. If `out` has one already, it is carried on to that total of
     trials. `jobs` and `progress` are as for `train`. It needs the `tune` extra.
     """
-    trials, jobs = _count(trials, "trials"), _jobs(jobs)
+    trials, jobs = read_count(trials, "trials"), read_jobs(jobs)
     changes = {canonical(name): value for name, value in settings.items()}
-    request = tuning.Request(algorithm, env, preset, _path(config, "config"), changes)
+    request = tuning.Request(algorithm, env, preset, read_path(config, "config"), changes)
     with displaying(f"tuning {_title(algorithm, env)}", progress) as display:
-        return tuning.tune(request, trials, _path(out, "out"), jobs, display)
+        return tuning.tune(request, trials, read_path(out, "out"), jobs, display)
 
 
 def _title(algorithm: str, env: EnvSource) -> str:
     return f"{algorithm} on {name_of(env) or getattr(env, '__name__', type(env).__name__)}"
-
-
-def _checked(callback: RowReader) -> Callback:
-    if callback is None:
-        return None
-    try:
-        inspect.signature(callback).bind({})
-    except TypeError:
-        raise InputError(
-            f"callback must be a function of a row of metrics, which this {type(callback).__name__} is not. "
-            "For what a Stable-Baselines3 callback does, give hook=."
-        ) from None
-    except ValueError:  # It has no signature to read.
-        pass
-
-    def ends(row: dict[str, float]) -> bool:
-        verdict = callback(row)
-        # A logger may return a count or a handle, which is no request to stop.
-        return (verdict.tolist() if isinstance(verdict, np.generic | torch.Tensor) else verdict) is True
-
-    return ends
-
-
-def _among(settings: Mapping[str, object], allowed: Sequence[str], function: Callable[..., object]) -> State:
-    """Any other setting would be accepted by the run, and do nothing."""
-    known = [*allowed, *(name for name in inspect.signature(function).parameters if name != "settings")]
-    for name in settings:
-        if name not in allowed:
-            hint = sb3_hint(name, known) or suggest(name, known)
-            raise InputError(f"canter.{function.__name__} takes no {name!r}. {hint}".rstrip())
-    return dict(settings)
-
-
-def _number(value: object, name: str, kind: type) -> float:
-    """Read as a setting is, so that 1e5 or a NumPy integer is a count. Whatever takes it checks its range."""
-    try:
-        return float(parse(value, kind, {"low": -math.inf, "high": math.inf}))
-    except ValueError as error:
-        raise InputError(f"{name} must be {error}, not {value!r}.") from None
-
-
-def _count(value: object, name: str) -> int:
-    return int(_number(value, name, int))
-
-
-def _jobs(jobs: int | None) -> int | None:
-    if jobs is not None and (jobs := _count(jobs, "jobs")) < 1:
-        raise InputError(f"jobs must be a whole number of at least 1, not {jobs!r}. Without it, the free cores decide.")
-    return jobs
-
-
-def _is_one(runs: object) -> bool:
-    return isinstance(runs, str | os.PathLike)
-
-
-def _path(given: PathLike | None, name: str) -> Path | None:
-    if not (given is None or _is_one(given)):
-        raise InputError(f"{name} must be a path, not a {type(given).__name__}.")
-    return None if given is None else Path(given)
-
-
-def _one(run: object) -> Path:
-    if not isinstance(run, str | os.PathLike):
-        raise InputError(f"Expected a run or its folder, not a {type(run).__name__}.")
-    return Path(run)
-
-
-def _paths(runs: Runs) -> list[Path]:
-    if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable):
-        return [_one(runs)]
-    if not (paths := [_one(run) for run in runs]):
-        raise InputError("No run is given.")
-    return paths
