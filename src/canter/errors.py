@@ -30,6 +30,11 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     return f"Choose from: {', '.join(by_folded.values())}." if 0 < len(by_folded) <= 20 else ""
 
 
+def one_line(error: Exception) -> str:
+    """Another library's message, fit to stand inside one of these."""
+    return " ".join(str(error).split())
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

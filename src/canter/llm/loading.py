@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from safetensors import SafetensorError
 
-from canter.errors import InputError, require
+from canter.errors import InputError, one_line, require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -40,7 +40,7 @@ def _load(kind: str, what: str, name: str, **options: object) -> Any:
         with quietly():
             return loader.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"Cannot load the {what} {name!r}: {' '.join(str(error).split())[:400]}") from error
+        raise InputError(f"Cannot load the {what} {name!r}: {one_line(error)[:400]}") from error
 
 
 def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":

@@ -11,7 +11,7 @@ from torch.backends import mha
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.seeding import keeping_generators
-from canter.errors import InputError
+from canter.errors import InputError, one_line
 from canter.training.settings.code import Code
 
 MAKE_ANEW = "Each call must make a new one, as copy.deepcopy does."
@@ -87,7 +87,7 @@ class CustomEncoder(nn.Module):
         try:
             features = self._encode(self._observation(batch))
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-            told = _one_line(error)
+            told = one_line(error)
             raise InputError(f"The encoder {make} failed on a batch of 3 observations of {space}: {told}") from error
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 3 and features.shape[1]):
             came = f"shape {list(features.shape)}" if isinstance(features, Tensor) else f"a {type(features).__name__}"
@@ -105,7 +105,7 @@ class CustomEncoder(nn.Module):
         try:
             twin.module.load_state_dict(self.module.state_dict())
         except RuntimeError as error:
-            raise InputError(f"The encoder {make} has other weights at each call: {_one_line(error)}") from error
+            raise InputError(f"The encoder {make} has other weights at each call: {one_line(error)}") from error
 
         def features(encoder: CustomEncoder) -> Tensor:
             with keeping_generators():
@@ -146,10 +146,6 @@ class CustomEncoder(nn.Module):
             mha.set_fastpath_enabled(had_fast_path)
             if learning:
                 self.module.eval()
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
 
 
 def packing_dtype(observations: Codec) -> torch.dtype:

@@ -11,6 +11,7 @@ from canter.data.keys import Key
 from canter.data.specs import Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 from canter.envs.libs.spaces import Codec
 from canter.errors import InputError
+from canter.modules.masks import choice_counts
 from canter.modules.moments import RunningMoments
 from canter.training.agents.custom import MAKE_ANEW, CustomEncoder, packing_dtype
 from canter.training.agents.vision import Image
@@ -115,10 +116,8 @@ def _flat(leaf: Tensor, spec: TensorSpec) -> Tensor:
 
 
 def _counts(spec: TensorSpec) -> list[int]:
-    """How many options each of its choices has."""
-    if isinstance(spec, MultiCategorical):
-        return spec.nvec.flatten().tolist()
-    return [spec.n] * spec.shape.numel() if isinstance(spec, Categorical) else []
+    """For the choices that arrive as indices. Bits and one-hot vectors are features as they are."""
+    return (choice_counts(spec) or []) if isinstance(spec, Categorical | MultiCategorical) else []
 
 
 def _flattened(leaf: Tensor, spec: TensorSpec, counts: list[int], scaled: bool) -> Tensor:

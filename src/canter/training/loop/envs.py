@@ -14,7 +14,7 @@ from canter.data.files import State
 from canter.data.keys import Leaves
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.seeding import derive_seeds, keeping_generators
-from canter.errors import InputError
+from canter.errors import InputError, one_line
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, Task
 from canter.training.loop.base import ALONE
@@ -147,7 +147,7 @@ def _restore(envs: Pool | EnvBase, learnt: State) -> None:
     try:
         envs.load_state_dict(learnt)
     except (KeyError, RuntimeError, ValueError) as error:
-        raise InputError(f"The env does not fit the checkpoint: {' '.join(str(error).split())}") from error
+        raise InputError(f"The env does not fit the checkpoint: {one_line(error)}") from error
 
 
 @contextlib.contextmanager

@@ -62,8 +62,10 @@ def _text(value: object, choices: Sequence[str]) -> str:
 def _items(value: object, kind: object, listed: bool = False) -> Sequence[object]:
     if isinstance(value, str) and kind is not Code:
         text = value.strip()
-        # Brackets go around the list, or are part of a name such as force[0].
-        text = text.strip("[]() ") if kind is not str else text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+        if kind is not str:
+            text = text.strip("[]() ")
+        elif text[:1] + text[-1:] in ("[]", "()"):  # Other brackets are part of a name, such as force[0].
+            text = text[1:-1]
         # A name that was given in a list may hold a space.
         items = text.split(",") if listed and kind is str else text.replace(",", " ").split()
         return [item.strip() for item in items if item.strip()]
