@@ -3,16 +3,21 @@
 from canter.objectives.a2c import A2CLoss
 from canter.objectives.adam import FlatAdam
 from canter.objectives.cql import CQLLoss
+from canter.objectives.crossq import CrossQLoss
 from canter.objectives.ddpg import DDPGLoss
-from canter.objectives.dqn import DQNLoss
+from canter.objectives.discrete import DiscreteCQLLoss, DiscreteIQLLoss, DiscreteSACLoss
+from canter.objectives.dqn import DQNLoss, QuantileDQNLoss
 from canter.objectives.iql import IQLLoss
 from canter.objectives.loss import LossModule, ValueEstimators
 from canter.objectives.ppo import ClipPPOLoss
 from canter.objectives.redq import REDQLoss, REDQLoss_deprecated
 from canter.objectives.reinforce import ReinforceLoss
+from canter.objectives.returns import Atoms, Quantiles
 from canter.objectives.sac import SACLoss
 from canter.objectives.targets import HardUpdate, SoftUpdate
 from canter.objectives.td3 import TD3Loss
+from canter.objectives.td3_bc import TD3BCLoss
+from canter.objectives.tqc import TQCLoss
 from canter.objectives.value import (
     GAE,
     generalized_advantage_estimate,
@@ -27,20 +32,29 @@ from canter.objectives.value import (
 __all__ = [
     "GAE",
     "A2CLoss",
+    "Atoms",
     "CQLLoss",
     "ClipPPOLoss",
+    "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DiscreteCQLLoss",
+    "DiscreteIQLLoss",
+    "DiscreteSACLoss",
     "FlatAdam",
     "HardUpdate",
     "IQLLoss",
     "LossModule",
+    "QuantileDQNLoss",
+    "Quantiles",
     "REDQLoss",
     "REDQLoss_deprecated",
     "ReinforceLoss",
     "SACLoss",
     "SoftUpdate",
+    "TD3BCLoss",
     "TD3Loss",
+    "TQCLoss",
     "ValueEstimators",
     "generalized_advantage_estimate",
     "td0_return_estimate",

@@ -8,9 +8,9 @@ from canter.data.keys import Leaves, under
 from canter.modules.actors import Spec
 from canter.modules.program import BatchShape, Call, Step, flatten, run
 from canter.modules.q_value import Greedy, QValueActor, QValueModule, action_space_of, allowed
-from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import OffPolicyLoss, next_step
+from canter.objectives.off_policy import OffPolicyLoss, action_index, next_step
+from canter.objectives.returns import quantile_huber
 
 
 def greedy_value(q_values: Tensor, ranking: Tensor, mask: Tensor | None) -> Tensor:
@@ -59,31 +59,81 @@ class DQNLoss(OffPolicyLoss):
     def _wire(self) -> None:
         self._online, self._target = _valuing(self.value_network), _valuing(self._target_of("value_network"))
 
-    def _values(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Tensor:
+    def _outputs(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Leaves:
         key = self.tensor_keys.action_value
-        return self._fetch(run(steps, {name: v for name, v in values.items() if name != key}, batch), key)
+        return run(steps, {name: v for name, v in values.items() if name != key}, batch)
+
+    def _values(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Tensor:
+        return self._fetch(self._outputs(steps, values, batch), self.tensor_keys.action_value)
+
+    @torch.no_grad()
+    def _next(self, values: Leaves, batch: BatchShape) -> tuple[Leaves, Tensor]:
+        """The target network's outputs at s', and a' as [*batch, 1]."""
+        keys = self.tensor_keys
+        next_values, next_batch = next_step(values, batch)
+        mask = self._fetch(next_values, keys.action_mask) if self._masked else next_values.get(keys.action_mask)
+        outputs = self._outputs(self._target, next_values, next_batch)
+        ranking = self._fetch(outputs, keys.action_value)
+        self._check_scalar(ranking.shape[:-1], self._fetch(values, under("next", keys.reward)))
+        if self.double_dqn:
+            ranking = self._values(self._online, next_values, next_batch)
+        return outputs, allowed(ranking, mask).argmax(-1, keepdim=True)
+
+    def _stored_index(self, values: Leaves, action_value: Tensor) -> Tensor:
+        key = self.tensor_keys.action
+        return action_index(self._fetch(values, key), self.action_space, action_value.shape, key)
+
+    def _estimates(self, values: Leaves, batch: BatchShape) -> tuple[Tensor, Tensor, Tensor]:
+        """Q(s, .), Q(s, a) and the target."""
+        following, best = self._next(values, batch)
+        next_value = following[self.tensor_keys.action_value].gather(-1, best).squeeze(-1)
+        target = self._td_target(next_value, values, batch).detach()
+        action_value = self._values(self._online, values, batch)
+        return action_value, action_value.gather(-1, self._stored_index(values, action_value)).squeeze(-1), target
+
+    def _td_loss(self, chosen: Tensor, target: Tensor, values: Leaves) -> Tensor:
+        losses, key = self._td_losses(chosen.unsqueeze(0), target, values).squeeze(0), self.tensor_keys.priority
+        values[key] = values[key].unsqueeze(-1)
+        return self._reduce(losses, values)
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
-        keys = self.tensor_keys
-        with torch.no_grad():
-            next_values, next_batch = next_step(values, batch)
-            mask = self._fetch(next_values, keys.action_mask) if self._masked else next_values.get(keys.action_mask)
-            next_q = self._values(self._target, next_values, next_batch)
-            self._check_scalar(next_q.shape[:-1], self._fetch(values, under("next", keys.reward)))
-            ranking = self._values(self._online, next_values, next_batch) if self.double_dqn else next_q
-            target = self._td_target(greedy_value(next_q, ranking, mask), values, batch)
-        action_value, action = self._values(self._online, values, batch), self._fetch(values, keys.action)
-        if self.action_space == "one_hot":
-            if action.shape != action_value.shape:
-                raise ValueError(
-                    f"{keys.action!r} has shape {list(action.shape)}, but one-hot actions would have "
-                    f"{list(action_value.shape)}. For indices, pass action_space='categorical'."
-                )
-            action = action.long().argmax(-1)
-        index = per_sample(action, target.shape, keys.action).long().unsqueeze(-1)
-        losses = self._td_losses(action_value.gather(-1, index).movedim(-1, 0), target, values).squeeze(0)
-        values[keys.priority] = values[keys.priority].unsqueeze(-1)
-        return {"loss": self._reduce(losses, values)}
+        _, chosen, target = self._estimates(values, batch)
+        return {"loss": self._td_loss(chosen, target, values)}
+
+
+class QuantileDQNLoss(DQNLoss):
+    """QR-DQN (Dabney et al., 2018). `value_network` also writes "action_quantiles", [*batch, actions, quantiles], whose
+    means are its action values. Outputs "loss": the quantile Huber loss, summed over the quantiles of Q(s, a).
+    """
+
+    default_keys = {**DQNLoss.default_keys, "action_quantiles": "action_quantiles"}
+    squares_td_error = False
+
+    def __init__(
+        self,
+        value_network: TensorDictModuleBase,
+        *,
+        delay_value: bool = True,
+        double_dqn: bool = False,
+        action_space: str | Spec | None = None,
+        reduction: str | None = None,
+    ) -> None:
+        super().__init__(
+            value_network, delay_value=delay_value, double_dqn=double_dqn, action_space=action_space, reduction=reduction
+        )
+        self._fixed += ("loss_function",)
+
+    def _quantiles(self, outputs: Leaves, index: Tensor) -> Tensor:
+        quantiles = self._fetch(outputs, self.tensor_keys.action_quantiles)
+        return quantiles.gather(-2, index.unsqueeze(-1).expand(*index.shape, quantiles.shape[-1])).squeeze(-2)
+
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
+        following = self._quantiles(*self._next(values, batch))
+        target = self._td_targets(following, following.shape[:-1], values, batch).detach()
+        outputs = self._outputs(self._online, values, batch)
+        chosen = self._quantiles(outputs, self._stored_index(values, outputs[self.tensor_keys.action_value]))
+        values[self.tensor_keys.priority] = (chosen.detach().mean(-1) - target.mean(-1)).abs().unsqueeze(-1)
+        return {"loss": self._reduce(quantile_huber(chosen, target) * chosen.shape[-1], values)}
 
 
 def _valuing(network: TensorDictModuleBase) -> list[Step]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from canter.data.keys import Leaves
 from canter.modules.program import BatchShape, flatten, run
-from canter.objectives.critics import Critics, Networks
+from canter.objectives.critics import Critics, Encoded, Networks
 from canter.objectives.keyed import per_sample
 from canter.objectives.loss import Terms
 from canter.objectives.off_policy import ActorCriticLoss, next_step
@@ -53,26 +53,32 @@ class IQLLoss(ActorCriticLoss):
     def _wire(self) -> None:
         actor_steps(self.actor_network)
         super()._wire()
-        self._value = flatten(self.value_network)
-        self._target = Critics(None, self._target_of("qvalue_network"), self._target.action, self._target.value)
+        self._value, keys = flatten(self.value_network), (self._target.action, self._target.value)
+        self._target = Critics(None, self._target_of("qvalue_network"), *keys, wide=self._wide)
+
+    def _stored_values(self, networks: Critics, state: Encoded, stored: Tensor) -> Tensor:
+        """Each critic's Q(s, a), [critics, *batch]."""
+        return networks.values(state, stored)
+
+    def _log_prob(self, state: Encoded, stored: Tensor) -> Tensor:
+        return self._distribution(self._online, state).log_prob(stored)
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
         key, stored = self.tensor_keys.value, self._stored_action(values)
         values.pop(key, None)  # A stored value must not pass for the network's.
         with torch.no_grad():
             target_state = self._target.encode(self._online.with_features(values, batch), batch)
-            target_q = self._scalar(self._target.values(target_state, stored), values).amin(0)
+            target_q = self._scalar(self._stored_values(self._target, target_state, stored), values).amin(0)
             next_values, next_batch = next_step(values, batch)
             next_values = run(self._value, self._online.with_features(next_values, next_batch), next_batch)
             target = self._td_target(per_sample(self._fetch(next_values, key), target_q.shape, key), values, batch)
         state = self._online.encode(values, batch)
         advantage = target_q - per_sample(self._fetch(state.critics[-1], key), target_q.shape, key)
-        td_losses = self._td_losses(self._online.values(state, stored), target, values)
+        td_losses = self._td_losses(self._stored_values(self._online, state, stored), target, values)
         terms = {"loss_qvalue": self._reduce(td_losses.sum(0), values)}
         terms["loss_value"] = self._reduce(expectile_loss(advantage, self.expectile), values)
         if with_actor:
-            log_prob = self._distribution(self._online, state).log_prob(stored)
-            log_prob = per_sample(log_prob, target_q.shape, "The log-probability")
+            log_prob = per_sample(self._log_prob(state, stored), target_q.shape, "The log-probability")
             weight = advantage_weight(advantage, self.temperature)
             terms.update(loss_actor=-self._reduce(weight * log_prob, values), entropy=-self._average(log_prob, values))
         return terms

@@ -7,8 +7,8 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from canter.data.keys import Leaves, inside, under
-from canter.modules.program import BatchShape, run
+from canter.data.keys import Key, Leaves, inside, under
+from canter.modules.program import BatchShape, Step, run
 from canter.objectives.critics import Critics, Encoded, Networks, ensemble
 from canter.objectives.keyed import aligned, per_sample
 from canter.objectives.loss import LossModule, ValueEstimators, distance_of
@@ -29,6 +29,18 @@ def td_priority(q_values: Tensor, target: Tensor, squared: bool) -> Tensor:
     """max_i |Q_i - y|, or its square. `q_values` is [critics, *batch], and `target` [*batch]."""
     errors = q_values.detach() - target
     return (errors.square_() if squared else errors.abs_()).amax(0)
+
+
+def action_index(action: Tensor, space: str, values_shape: torch.Size, key: Key) -> Tensor:
+    """A "categorical" or "one_hot" action as [*batch, 1], to gather from values of [*batch, actions]."""
+    if space == "one_hot":
+        if action.shape != values_shape:
+            raise ValueError(
+                f"{key!r} has shape {list(action.shape)}, but one-hot actions would have "
+                f"{list(values_shape)}. For indices, pass action_space='categorical'."
+            )
+        action = action.long().argmax(-1)
+    return per_sample(action, values_shape[:-1], key).long().unsqueeze(-1)
 
 
 class OffPolicyLoss(LossModule):
@@ -85,19 +97,27 @@ class OffPolicyLoss(LossModule):
 
     def _td_target(self, next_value: Tensor, values: Leaves, batch: BatchShape) -> Tensor:
         """The target, in the shape of `next_value`, which has one value per sample."""
+        return self._td_targets(next_value, next_value.shape, values, batch)
+
+    def _td_targets(self, next_value: Tensor, shape: torch.Size, values: Leaves, batch: BatchShape) -> Tensor:
+        """For samples of `shape`, to which `next_value` may add an axis of quantiles or atoms."""
         reward, *flags = self._outcome(values)
-        shape = next_value.shape
+        several = next_value.ndim > len(shape)
         # An env's flags are shared by all its agents.
         flags = [flag if flag.numel() == reward.numel() else flag.expand_as(reward) for flag in flags]
         reward = per_sample(reward, shape, self.tensor_keys.reward).to(next_value.dtype)
         terminated, steps = per_sample(flags[1], shape, self.tensor_keys.terminated), values.get("steps_to_next_obs")
         if self.lmbda:
+            if several:
+                raise ValueError("Critics of quantiles or atoms learn by TD0 alone.")
             if steps is not None or len(batch.size) < 1:
                 raise ValueError("TD1 and TDLambda need one-step transitions, with time as the last dimension.")
             columns = [x.reshape(*shape, 1) for x in (next_value, reward, *flags)]
             return td_lambda_return_estimate(self.gamma, self.lmbda, *columns, time_dim=len(batch.size) - 1)[..., 0]
         if steps is not None:
             steps = aligned(per_sample(steps, batch.size, "steps_to_next_obs").to(next_value.dtype), next_value)
+        if several:
+            reward, terminated = reward.unsqueeze(-1), terminated.unsqueeze(-1)
         return td_target(reward, next_value, terminated, self.gamma, steps)
 
     def _scalar(self, q_values: Tensor, values: Leaves) -> Tensor:
@@ -126,6 +146,8 @@ class ActorCriticLoss(OffPolicyLoss):
 
     default_keys = {**OffPolicyLoss.default_keys, "state_action_value": "state_action_value"}
     _critics_name = "qvalue_network"
+    _critics_key = "state_action_value"  # Which of the keys the critics write.
+    _wide = False  # Whether they give several numbers for a sample.
 
     def __init__(
         self,
@@ -154,9 +176,10 @@ class ActorCriticLoss(OffPolicyLoss):
         names, used = ("actor_network", self._critics_name), self.tensor_keys
         actor, critics = (getattr(self, name) for name in names)
         others = [getattr(self, name) for name in self._others]
-        self._online = Critics(actor, critics, used.action, used.state_action_value, self.separate_losses, others)
+        keys = used.action, getattr(used, self._critics_key)
+        self._online = Critics(actor, critics, *keys, self.separate_losses, others, self._wide)
         target_actor, target_critics = map(self._target_of, names)
-        self._target = Critics(target_actor, target_critics, used.action, used.state_action_value)
+        self._target = Critics(target_actor, target_critics, *keys, wide=self._wide)
 
     def _stored_action(self, values: Leaves) -> Tensor:
         return self._fetch(values, self.tensor_keys.action).detach()
@@ -167,7 +190,10 @@ class ActorCriticLoss(OffPolicyLoss):
             return self._fetch(run(networks.actor, dict(state.actor), state.batch), self.tensor_keys.action)
 
     def _distribution(self, networks: Critics, state: Encoded) -> Distribution:
-        found = choices(networks.actor, dict(state.actor), state.batch)
+        return self._drawn_by(networks.actor, state.actor, state.batch)
+
+    def _drawn_by(self, actor: list[Step], values: Leaves, batch: BatchShape) -> Distribution:
+        found = choices(actor, dict(values), batch)
         if len(found) != 1 or found[0].action != self.tensor_keys.action:
             raise KeyError(
                 f"{type(self).__name__} needs an actor that draws {self.tensor_keys.action!r} alone, but it draws "

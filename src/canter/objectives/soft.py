@@ -58,15 +58,16 @@ class SoftLoss(ActorCriticLoss):
     @property
     def target_entropy(self) -> float | None:
         """For "auto", the value for actions that fill the spec's last dimension, or None without a spec."""
-        if self._entropy_goal is None and self.action_spec is not None:
-            return -float(math.prod(self.action_spec.shape[-1:]))
-        return self._entropy_goal
+        return self._automatic_entropy() if self._entropy_goal is None else self._entropy_goal
 
     @target_entropy.setter
     def target_entropy(self, goal: float | str) -> None:
         if isinstance(goal, str) and goal != "auto":
             raise ValueError(f"target_entropy must be a number or 'auto', not {goal!r}.")
         self._entropy_goal = None if isinstance(goal, str) else float(goal)
+
+    def _automatic_entropy(self) -> float | None:
+        return None if self.action_spec is None else -float(math.prod(self.action_spec.shape[-1:]))
 
     def _alpha(self) -> Tensor:
         with torch.no_grad():
@@ -83,7 +84,9 @@ class SoftLoss(ActorCriticLoss):
     def _alpha_terms(self, weight: Tensor, action: Tensor, log_prob: Tensor, values: Leaves) -> Terms:
         """`weight` is what carries the gradient: log alpha, or alpha."""
         goal = -math.prod(action.shape[log_prob.ndim :]) if self._entropy_goal is None else self._entropy_goal
-        entropy = -log_prob.detach()
+        return self._entropy_terms(weight, -log_prob.detach(), goal, values)
+
+    def _entropy_terms(self, weight: Tensor, entropy: Tensor, goal: float | Tensor, values: Leaves) -> Terms:
         return {
             "loss_alpha": weight * self._reduce(entropy - goal, values),
             "alpha": self.log_alpha.detach().exp(),

@@ -69,7 +69,7 @@ class TD3Loss(ActorCriticLoss):
         if with_actor:
             action = self._act(self._online, state)
             policy_q = self._online.values(state, action, [0], frozen=True)
-            terms["loss_actor"] = -self._reduce(policy_q.squeeze(0), values)
+            terms.update(self._actor_terms(policy_q.squeeze(0), action, values))
             if diagnose:
                 with torch.no_grad():
                     rest = [self._online.values(state, action, [i]) for i in range(1, self.num_qvalue_nets)]
@@ -77,3 +77,6 @@ class TD3Loss(ActorCriticLoss):
         if diagnose:
             terms.update(pred_value=q_values.detach(), next_state_value=next_value, target_value=target)
         return terms
+
+    def _actor_terms(self, policy_q: Tensor, action: Tensor, values: Leaves) -> Terms:
+        return {"loss_actor": -self._reduce(policy_q, values)}
