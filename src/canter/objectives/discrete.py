@@ -119,7 +119,7 @@ class DiscreteSACLoss(SoftLoss):
 
 class DiscreteCQLLoss(DQNLoss):
     """Outputs "loss_qvalue", half of DQN's loss, and "loss_cql", log sum_b exp Q(s, b) - Q(s, a) over the allowed
-    actions b. For logging: "td_error", "pred_value" and "target_value".
+    actions b, times `min_q_weight`. For logging: "td_error", "pred_value" and "target_value".
     """
 
     def __init__(
@@ -131,6 +131,7 @@ class DiscreteCQLLoss(DQNLoss):
         action_space: str | Spec | None = None,
         reduction: str | None = None,
         double_dqn: bool = False,
+        min_q_weight: float = 1.0,
     ) -> None:
         super().__init__(
             value_network,
@@ -140,11 +141,13 @@ class DiscreteCQLLoss(DQNLoss):
             action_space=action_space,
             reduction=reduction,
         )
+        self.min_q_weight = min_q_weight
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
         action_value, chosen, target = self._estimates(values, batch)
         penalty = allowed(action_value, values.get(self.tensor_keys.action_mask)).logsumexp(-1) - chosen
-        terms = {"loss_qvalue": 0.5 * self._td_loss(chosen, target, values), "loss_cql": self._reduce(penalty, values)}
+        terms = {"loss_qvalue": 0.5 * self._td_loss(chosen, target, values)}
+        terms["loss_cql"] = self.min_q_weight * self._reduce(penalty, values)
         if diagnose:
             logged = {"td_error": values[self.tensor_keys.priority], "pred_value": chosen, "target_value": target}
             terms.update({name: self._average(value, values) for name, value in logged.items()})

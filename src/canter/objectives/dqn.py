@@ -136,6 +136,19 @@ class QuantileDQNLoss(DQNLoss):
         return {"loss": self._reduce(quantile_huber(chosen, target) * chosen.shape[-1], values)}
 
 
+class QRegressionLoss(DQNLoss):
+    """Outputs "loss", half the squared distance from Q(s, a) to the batch's "value_target", and "pred_value"."""
+
+    def __init__(self, value_network: TensorDictModuleBase) -> None:
+        super().__init__(value_network, delay_value=False)
+
+    def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
+        action_value = self._values(self._online, values, batch)
+        chosen = action_value.gather(-1, self._stored_index(values, action_value)).squeeze(-1)
+        errors = chosen - self._fetch(values, "value_target").squeeze(-1)
+        return {"loss": self._reduce(errors.square(), values) / 2, "pred_value": self._average(chosen, values)}
+
+
 def _valuing(network: TensorDictModuleBase) -> list[Step]:
     """The steps before the action is chosen."""
     steps = flatten(network)

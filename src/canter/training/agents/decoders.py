@@ -18,6 +18,10 @@ ACTION, MASK = "_action", "_mask"
 _MOST_CHOICES = 4096
 
 
+def is_discrete(task: Task) -> bool:
+    return all(choice_counts(spec) is not None for spec in task.action_specs.values())
+
+
 class Decoder(nn.Module):
     """Calling it with the values of the keys in `draws` gives a tuple of the env's actions."""
 
@@ -94,13 +98,15 @@ class DiscreteAction(Decoder):
         self.masked, self.widths, self._choices = bool(task.masks), [], []
         for key, spec in task.action_specs.items():
             if (counts := choice_counts(spec)) is None:
-                raise InputError(f"DQN needs discrete actions, but {key!r} is {spec}. Try sac, td3 or ppo.")
+                raise InputError(f"This algorithm needs discrete actions, but {key!r} is {spec}. Try sac, td3 or ppo.")
             self._choices.append(slice(len(self.counts), len(self.counts) + len(counts)))
             self.counts += counts
             self.widths.append(len(counts))
         self.width = math.prod(self.counts)
         if self.width > _MOST_CHOICES:
-            raise InputError(f"The action has {self.width:,} combinations, and DQN takes {_MOST_CHOICES:,}. Try ppo.")
+            raise InputError(
+                f"The action has {self.width:,} combinations, and this algorithm takes {_MOST_CHOICES:,}. Try ppo."
+            )
         self._parts = [ToSpec(spec) for spec in task.action_specs.values()]
         table = list(itertools.product(*map(range, self.counts)))
         strides = [math.prod(self.counts[i + 1 :]) for i in range(len(self.counts))]

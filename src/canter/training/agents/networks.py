@@ -1,4 +1,4 @@
-"""The one place where networks are built, and the four kinds of policy that are made of them."""
+"""The one place where networks are built, and the kinds of policy that are made of them."""
 
 import math
 
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from canter.data import Bounded, Categorical
 from canter.envs.seeding import keeping_generators
 from canter.modules import (
-    MLP,
     AdditiveGaussianModule,
     EGreedyModule,
     IndependentNormal,
@@ -16,21 +15,24 @@ from canter.modules import (
     QValueModule,
     TanhNormal,
     ValueOperator,
+    distributions,
 )
+from canter.objectives.returns import Atoms, Quantiles, Returns
 from canter.training.agents.custom import CustomEncoder
 from canter.training.agents.decoders import ACTION, MASK, ContinuousAction, DiscreteAction, SeparateActions
 from canter.training.agents.encoder import FEATURES, Encoder
 from canter.training.agents.heads import WithScale
+from canter.training.agents.layers import Dueling, dense
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.agents.trunk import Trunk, TrunkNetwork
 from canter.training.agents.vision import Vision
 from canter.training.settings.base import AgentSettings
-from canter.training.settings.off_policy import DeterministicSettings, DQNSettings
+from canter.training.settings.off_policy import DeterministicSettings, DQNSettings, SACSettings
+from canter.training.settings.on_policy import PQNSettings
 
-_CLASSES = nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.SELU, nn.Softplus, nn.Sigmoid
-ACTIVATIONS = {kind.__name__.lower(): kind for kind in _CLASSES} | {"leaky_relu": nn.LeakyReLU}
 TEAM = "_team"  # What a central critic sees of the other agents.
+VALUES, Q_VALUE = "action_value", "state_action_value"  # What a greedy actor writes, and what a Q-critic does.
 _SEEN = "_seen"  # The features after the trunk.
 _OU_PULL = 0.15
 
@@ -55,19 +57,7 @@ def make_network(
         head = make_network(inputs.out_features, outputs, settings, last_gain, extra_inputs, critic=critic)
         return TrunkNetwork(inputs, head)
     widths = settings.critic_widths if critic else settings.actor_widths
-    norms = (nn.LayerNorm(width) for width in widths)
-    mlp = MLP(
-        inputs + extra_inputs,
-        outputs,
-        num_cells=widths,
-        activation_class=ACTIVATIONS[settings.activation],
-        norm_class=norms.__next__ if settings.layer_norm else None,
-    )
-    layers = [layer for layer in mlp if isinstance(layer, nn.Linear)]
-    for layer in layers if last_gain is not None else ():
-        nn.init.orthogonal_(layer.weight, last_gain if last_gain and layer is layers[-1] else math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-    return mlp
+    return dense(inputs + extra_inputs, outputs, widths, settings, last_gain)
 
 
 def _trunk(encoder: Encoder, settings: AgentSettings, orthogonal: bool) -> Trunk | None:
@@ -136,33 +126,71 @@ def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Po
     return Policy(task, encoder, TensorDictSequential(steps), decoder, written, kind="stochastic")
 
 
-def greedy_policy(task: Task, settings: DQNSettings) -> Policy:
-    """The best of a Q-network's allowed actions, or with a falling chance a random one."""
+class _Quantiles(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        quantiles = outputs.unflatten(-1, (-1, self.count))
+        return quantiles.mean(-1), quantiles
+
+
+def _q_network(encoder: Encoder, actions: int, settings: AgentSettings) -> TensorDictModule:
+    count = vars(settings).get("quantiles", 0)
+    if vars(settings).get("dueling"):
+        trunk = _trunk(encoder, settings, False)
+        streams = Dueling(trunk.out_features if trunk else encoder.width, actions, count or 1, settings)
+        network: nn.Module = TrunkNetwork(trunk, streams) if trunk else streams
+    else:
+        network = make_network(encoder, actions * (count or 1), settings)
+    if count:
+        return TensorDictModule(nn.Sequential(network, _Quantiles(count)), [FEATURES], [VALUES, "action_quantiles"])
+    return TensorDictModule(network, [FEATURES], [VALUES])
+
+
+def greedy_policy(task: Task, settings: AgentSettings) -> Policy:
+    """The best of a Q-network's allowed actions. Online, with a falling chance, a random one."""
     encoder, decoder = _encoder(task, settings), DiscreteAction(task)
     spec, mask = Categorical(decoder.width), MASK if decoder.masked else None
-    written = ["action_value", "chosen_action_value"]
+    written, exploration = [VALUES, "chosen_action_value"], None
     actor = TensorDictSequential(
-        TensorDictModule(make_network(encoder, decoder.width, settings), [FEATURES], written[:1]),
+        _q_network(encoder, decoder.width, settings),
         QValueModule(action_mask_key=mask, out_keys=[ACTION, *written], spec=spec),
     )
-    falling = max(1, round(settings.exploration_fraction * settings.steps))
-    exploration = EGreedyModule(spec, 1.0, settings.final_epsilon, falling, action_key=ACTION, action_mask_key=mask)
+    if isinstance(settings, DQNSettings | PQNSettings):
+        falling = max(1, round(settings.exploration_fraction * settings.steps))
+        exploration = EGreedyModule(spec, 1.0, settings.final_epsilon, falling, action_key=ACTION, action_mask_key=mask)
+    written += [ACTION] if isinstance(settings, PQNSettings) else []
     return Policy(task, encoder, actor, decoder, written, exploration, kind="greedy")
 
 
-def deterministic_policy(task: Task, settings: DeterministicSettings) -> Policy:
-    """A squashed network's output, with noise added while exploring."""
+def categorical_policy(task: Task, settings: AgentSettings) -> Policy:
+    """One distribution over all the allowed combinations of choices, beside Q-networks."""
+    encoder, decoder = _encoder(task, settings), DiscreteAction(task)
+    inputs = {"logits": "logits", **({"mask": MASK} if decoder.masked else {})}
+    family = distributions.MaskedCategorical if decoder.masked else distributions.Categorical
+    actor = TensorDictSequential(
+        TensorDictModule(_acting(encoder, decoder.width, settings), [FEATURES], ["logits"]),
+        ProbabilisticTensorDictModule(inputs, [ACTION], distribution_class=family),
+    )
+    return Policy(task, encoder, actor, decoder, ["logits"], kind="categorical")
+
+
+def deterministic_policy(task: Task, settings: AgentSettings) -> Policy:
+    """A squashed network's output. Online, noise is added while exploring."""
     encoder, decoder = _encoder(task, settings), ContinuousAction(task)
-    network = nn.Sequential(_acting(encoder, decoder.width, settings), nn.Tanh())
-    level = Bounded(-1, 1, (decoder.width,)), settings.noise, settings.noise
-    noise: TensorDictModule = AdditiveGaussianModule(*level, action_key=ACTION)
-    if settings.noise_type == "ou":
-        sigma = math.sqrt(_OU_PULL * (2 - _OU_PULL))  # The process then has a deviation of 1.
-        noise = OrnsteinUhlenbeckProcessModule(
-            *level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None
-        )
-    actor = TensorDictModule(network, [FEATURES], [ACTION])
+    actor = TensorDictModule(nn.Sequential(_acting(encoder, decoder.width, settings), nn.Tanh()), [FEATURES], [ACTION])
+    noise = _action_noise(decoder.width, settings) if isinstance(settings, DeterministicSettings) else None
     return Policy(task, encoder, actor, decoder, exploration=noise, kind="deterministic")
+
+
+def _action_noise(width: int, settings: DeterministicSettings) -> TensorDictModule:
+    level = Bounded(-1, 1, (width,)), settings.noise, settings.noise
+    if settings.noise_type == "normal":
+        return AdditiveGaussianModule(*level, action_key=ACTION)
+    sigma = math.sqrt(_OU_PULL * (2 - _OU_PULL))  # The process then has a deviation of 1.
+    return OrnsteinUhlenbeckProcessModule(*level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None)
 
 
 class _LocAndScale(nn.Module):
@@ -201,6 +229,20 @@ def state_critic(policy: Policy, settings: AgentSettings) -> TensorDictModule:
 
 
 def q_critics(policy: Policy, settings: AgentSettings, count: int) -> list[TensorDictModule]:
+    """Each values the action that it reads, or all the discrete ones."""
     inputs, width = _critics_input(policy, settings), policy.decoder.width
-    networks = [make_network(inputs, 1, settings, extra_inputs=width, critic=True) for _ in range(count)]
-    return [TensorDictModule(network, [FEATURES, ACTION], ["state_action_value"]) for network in networks]
+    if isinstance(policy.decoder, DiscreteAction):
+        outputs, extra, reads = width, 0, [FEATURES]
+    else:
+        outputs, extra, reads = returns_of(settings)[1], width, [FEATURES, ACTION]
+    networks = [make_network(inputs, outputs, settings, extra_inputs=extra, critic=True) for _ in range(count)]
+    return [TensorDictModule(network, reads, [Q_VALUE]) for network in networks]
+
+
+def returns_of(settings: AgentSettings) -> tuple[Returns | None, int]:
+    """How to read a critic's outputs, if they are a distribution, and how many there are."""
+    if not isinstance(settings, SACSettings) or settings.critic_output == "scalar":
+        return None, 1
+    if settings.critic_output == "quantile":
+        return Quantiles(settings.dropped_quantiles), settings.quantiles
+    return Atoms(settings.value_limit), settings.atoms

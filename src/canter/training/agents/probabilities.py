@@ -16,7 +16,7 @@ def probabilities_of(policy: Policy, values: Leaves) -> object:
     if not any(counts):
         raise InputError("Only discrete actions have probabilities, and this agent's are continuous.")
     if isinstance(policy.decoder, DiscreteAction):
-        choices = iter(_epsilon_greedy(policy, values, policy.decoder.counts))
+        choices = iter(_shares(_joint(policy, values), policy.decoder.counts))
         parts = [[next(choices) for _ in own or ()] for own in counts]
     else:
         parts = [_softmax(values[f"_output_{i}"], values.get(f"{MASK}_{i}"), own) for i, own in enumerate(counts)]
@@ -32,10 +32,17 @@ def _softmax(logits: Tensor, mask: Tensor | None, counts: list[int] | None) -> l
     return [own.masked_fill(~free & free.any(), -torch.inf).softmax(-1) for own, free in pairs]
 
 
-def _epsilon_greedy(policy: Policy, values: Leaves, counts: list[int]) -> list[Tensor]:
-    """Each choice's share of the chances of all combinations."""
-    assert policy.exploration is not None
-    allowed, epsilon = values.get(MASK, torch.ones_like(values["action_value"])).float(), float(policy.exploration.eps)
+def _joint(policy: Policy, values: Leaves) -> Tensor:
+    """The chance of each combination of choices: by its logit, or else epsilon-greedy."""
+    if "logits" in values:
+        return _softmax(values["logits"], values.get(MASK), [policy.decoder.width])[0]
+    epsilon = 0.0 if policy.exploration is None else float(policy.exploration.eps)
+    allowed = values.get(MASK, torch.ones(policy.decoder.width)).float()
     joint = epsilon * allowed / allowed.sum()
     joint[values[ACTION]] += 1 - epsilon
+    return joint
+
+
+def _shares(joint: Tensor, counts: list[int]) -> list[Tensor]:
+    """Each choice's share of the chances of all combinations."""
     return [joint.reshape(counts).movedim(at, 0).reshape(count, -1).sum(1) for at, count in enumerate(counts)]

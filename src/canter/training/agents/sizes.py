@@ -11,7 +11,7 @@ from canter.training.agents.vision import Image
 from canter.training.settings import off_policy
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.cloning import BCSettings
-from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.on_policy import PQNSettings, RolloutSettings
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,14 @@ def _convolutions(image: Image) -> list[tuple[int, int]]:
 def network_counts(settings: AgentSettings) -> tuple[int, int]:
     """How many critics there are beside the policy, and how many copies of networks that are not trained."""
     if isinstance(settings, off_policy.SACSettings | off_policy.REDQSettings):
-        return settings.critics, settings.critics
+        return settings.critics, settings.critics * vars(settings).get("target_network", True)
     known = {
-        OnPolicySettings: (1, 0),
+        PQNSettings: (0, 0),
+        RolloutSettings: (1, 0),
         off_policy.DQNSettings: (0, 1),
         off_policy.DDPGSettings: (1, 2),
         off_policy.TD3Settings: (2, 3),
+        off_policy.TD3BCSettings: (2, 3),
         off_policy.CQLSettings: (2, 2),
         off_policy.IQLSettings: (3, 2),
         BCSettings: (0, 1),
@@ -85,6 +87,6 @@ def network_counts(settings: AgentSettings) -> tuple[int, int]:
 def batch_rows(settings: AgentSettings, collected: int) -> int:
     """The samples in a gradient step, when a round collects that many."""
     size = vars(settings).get("batch_size")
-    if isinstance(settings, OnPolicySettings):
+    if isinstance(settings, RolloutSettings):
         return collected // max(1, round(Fraction(collected, size))) if size else collected
     return size or 1

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from canter.data.keys import Leaves
 from canter.errors import InputError
 from canter.modules.program import BatchShape, flatten, run
-from canter.training.agents.decoders import ACTION, MASK
-from canter.training.agents.networks import q_critics, state_critic, value_critic
+from canter.training.agents.decoders import ACTION, MASK, DiscreteAction
+from canter.training.agents.networks import Q_VALUE, VALUES, q_critics, returns_of, state_critic, value_critic
 from canter.training.agents.policy import Policy
+from canter.training.agents.rewards import reward_scaler
 from canter.training.agents.weights import load_weights, named_weights
 from canter.training.settings.base import AgentSettings
 
@@ -38,28 +39,36 @@ class Critics:
                 networks["critics"] = nn.ModuleList(q_critics(policy, settings, count))
             if any(path[0] == "value" for path in paths):
                 networks["value"] = state_critic(policy, settings)
+            if any(path[0] == "reward_scaler" for path in paths):
+                networks["reward_scaler"] = reward_scaler(settings)
         own = {name: x for name, x in named_weights(policy, networks).items() if name.startswith(_PARTS)}
-        load_weights(own, {name: x for name, x in self._weights.items() if not name.startswith("reward_scaler.")})
+        load_weights(own, self._weights)
         return {name: network.eval() for name, network in networks.items()}
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        """Back in the units of the rewards."""
+        scaled = getattr(self._settings, "normalize_rewards", False)
+        return values / self._networks["reward_scaler"].factor() if scaled else values
 
     def value(self, values: Leaves) -> Tensor:
         """`values` are what the actor has read and written for one observation, acting deterministically."""
-        if "action_value" in values:
-            return self.q_values(values).amax()
-        if (network := self._networks.get("critic", self._networks.get("value"))) is None:
-            if "critics" not in self._networks:
-                raise InputError("This agent has learnt no values: its algorithm has no critic.")
-            return self.q_values(values).amin()
-        value = run(flatten(network), dict(values), BatchShape(()))["state_value"].reshape(())
-        if getattr(self._settings, "normalize_rewards", False):  # Back in the units of the rewards.
-            return value * (self._weights["reward_scaler.moments.var"] + 1e-8).sqrt()
-        return value
+        if (network := self._networks.get("critic", self._networks.get("value"))) is not None:
+            return self._unscaled(run(flatten(network), dict(values), BatchShape(()))["state_value"].reshape(()))
+        if VALUES not in values and "critics" not in self._networks:
+            raise InputError("This agent has learnt no values: its algorithm has no critic.")
+        found = self.q_values(values)
+        return found[values[ACTION]] if isinstance(self._policy.decoder, DiscreteAction) else found.amin()
 
     def q_values(self, values: Leaves) -> Tensor:
-        """One for each discrete action, or each critic's for the action among `values`."""
-        if "action_value" in values:
-            found = values["action_value"]
-            return found.masked_fill(~values[MASK], -torch.inf) if MASK in values else found
-        if not isinstance(critics := self._networks.get("critics"), nn.ModuleList) or ACTION not in values:
+        """One for each discrete action, or each critic's for the continuous action among `values`."""
+        if VALUES in values:
+            found = values[VALUES]
+        elif isinstance(critics := self._networks.get("critics"), nn.ModuleList) and ACTION in values:
+            found = torch.stack([run(flatten(each), dict(values), BatchShape(()))[Q_VALUE] for each in critics])
+            if isinstance(self._policy.decoder, DiscreteAction):
+                found = found.amin(0)
+            else:
+                found = returns.means(found) if (returns := returns_of(self._settings)[0]) else found.squeeze(-1)
+        else:
             raise InputError("This agent has learnt no Q-values. Try value(observation).")
-        return torch.cat([run(flatten(each), dict(values), BatchShape(()))["state_action_value"] for each in critics])
+        return self._unscaled(found.masked_fill(~values[MASK], -torch.inf) if MASK in values else found)

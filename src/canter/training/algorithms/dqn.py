@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from canter.data.keys import Leaves
-from canter.objectives import DQNLoss
+from canter.objectives import DQNLoss, QuantileDQNLoss
 from canter.training.agents.networks import greedy_policy
 from canter.training.agents.policy import Policy
 from canter.training.algorithms.learner import Terms
@@ -18,7 +18,10 @@ class DQN(ReplayLearner[DQNSettings]):
     def __init__(self, policy: Policy, settings: DQNSettings) -> None:
         super().__init__(policy, settings)
         distance = {"huber": "smooth_l1", "squared": "l2"}[settings.loss]
-        self.train_with(DQNLoss(policy.actor, loss_function=distance, double_dqn=settings.double))
+        if settings.quantiles:
+            self.train_with(QuantileDQNLoss(policy.actor, double_dqn=settings.double))
+        else:
+            self.train_with(DQNLoss(policy.actor, loss_function=distance, double_dqn=settings.double))
 
     def update(self, batch: Leaves, with_actor: bool) -> Terms:
         return self.descend(batch, with_actor)

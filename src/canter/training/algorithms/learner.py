@@ -66,7 +66,8 @@ class Learner(Generic[S]):
     def adam(
         self, parameters: Iterable[Tensor], lr: Scheduled, max_grad_norm: float = 0, eps: float = 1e-8
     ) -> FlatAdam:
-        optimizer = FlatAdam(parameters, scheduled("lr", lr, 1.0), eps=eps, max_grad_norm=max_grad_norm or None)
+        betas = vars(self.settings).get("adam_beta1", 0.9), 0.999
+        optimizer = FlatAdam(parameters, scheduled("lr", lr, 1.0), betas, eps, max_grad_norm or None)
         if self.settings.compile:
             optimizer.compile()
         return optimizer
@@ -97,6 +98,7 @@ class StepLearner(Learner[S]):
 
     actor_delay = 1  # Updates for each that is `with_actor`.
     round_size = 20  # Updates between reports, offline.
+    watches = False
 
     def update(self, batch: Leaves, with_actor: bool) -> Terms:
         """In operations that a graph can hold. Returns the terms to log, and any "td_error" to prioritise by."""
@@ -104,6 +106,9 @@ class StepLearner(Learner[S]):
 
     def advance(self, before: int, steps: int) -> None:
         """Off-policy: the envs have gone from `before` steps to `steps`."""
+
+    def watch(self, reward: Tensor, done: Tensor) -> None:
+        """Off-policy, if `watches`: the envs' latest rewards and ends, as [envs, time, 1]."""
 
     def study(self, dataset: Leaves) -> BatchSource:
         """Offline: take in a dataset's statistics. Returns what draws batches of it."""

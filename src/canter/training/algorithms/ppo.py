@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017): several epochs of clipped steps on each batch."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from canter.data.keys import Leaves
 from canter.objectives import ClipPPOLoss
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
+from canter.training.algorithms.rollout_learner import shuffled
 from canter.training.settings.on_policy import PPOSettings
 from canter.training.settings.schedules import scheduled
 
@@ -45,15 +45,7 @@ class PPO(OnPolicyLearner[PPOSettings]):
         return self.latest_terms()["kl"] > 1.5 * self.settings.target_kl
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
-        count = len(samples["advantage"])
-        parts = max(1, round(count / self.settings.batch_size))
-        if parts == 1:
-            yield from itertools.repeat(self._padded(samples), self.settings.epochs)
-            return
-        for _ in range(self.settings.epochs):
-            order = torch.randperm(count).to(self.device)
-            columns = [column.index_select(0, order).tensor_split(parts) for column in samples.values()]
-            yield from (self._padded(dict(zip(samples, each, strict=True))) for each in zip(*columns, strict=True))
+        return map(self._padded, shuffled(samples, self.settings.batch_size, self.settings.epochs))
 
     def _padded(self, minibatch: Leaves) -> Leaves:
         """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""

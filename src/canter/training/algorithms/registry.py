@@ -11,7 +11,8 @@ from canter.training.settings import cloning, grpo, multi_agent, off_policy, on_
 from canter.training.settings.base import Algorithm, DatasetSettings, Settings, canonical
 
 _ENTRY_POINTS = "canter.algorithms"
-_LOOPS = on_policy.OnPolicySettings, off_policy.OffPolicySettings, DatasetSettings, grpo.GRPOSettings
+_SAC = "canter.training.algorithms.sac:SAC"
+_LOOPS = on_policy.RolloutSettings, off_policy.OffPolicySettings, DatasetSettings, grpo.GRPOSettings
 
 
 def _own(name: str, summary: str, settings: type[Settings], learner: str, *envs: str) -> Algorithm:
@@ -25,12 +26,17 @@ _registered = [
     _own("a2c", "advantage actor-critic", on_policy.A2CSettings, "A2C"),
     _own("reinforce", "REINFORCE with a baseline", on_policy.ReinforceSettings, "Reinforce"),
     _own("dqn", "deep Q-learning, for discrete actions", off_policy.DQNSettings, "DQN"),
+    _own("pqn", "Q-learning in many envs, without replay", on_policy.PQNSettings, "PQN"),
     _own("ddpg", "deep deterministic policy gradients", off_policy.DDPGSettings, "DDPG"),
     _own("td3", "twin delayed DDPG", off_policy.TD3Settings, "TD3"),
     _own("sac", "soft actor-critic", off_policy.SACSettings, "SAC"),
+    Algorithm("tqc", "SAC with truncated quantile critics", off_policy.TQCSettings, _SAC),
+    Algorithm("crossq", "SAC with batch norm in place of target networks", off_policy.CrossQSettings, _SAC),
+    Algorithm("xqc", "SAC with batch norm, unit weights and categorical critics", off_policy.XQCSettings, _SAC),
     _own("redq", "SAC with many critics and updates", off_policy.REDQSettings, "REDQ"),
     _own("cql", "conservative Q-learning, from a dataset", off_policy.CQLSettings, "CQL"),
     _own("iql", "implicit Q-learning, from a dataset", off_policy.IQLSettings, "IQL"),
+    _own("td3_bc", "TD3 held near a dataset's actions", off_policy.TD3BCSettings, "TD3BC"),
     _own("bc", "behaviour cloning from a dataset or a Unity recording", cloning.BCSettings, "BC"),
     _own("bc", "cloning for a group", cloning.GroupBCSettings, "BC", "pettingzoo:"),
     _own("bc", "cloning for a behaviour", cloning.UnityBCSettings, "BC", "unity:"),

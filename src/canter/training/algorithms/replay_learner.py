@@ -28,7 +28,8 @@ class ReplayLearner(StepLearner[S]):
         settings = self.settings
         self.loss = loss.set_keys(action=ACTION).make_value_estimator(gamma=settings.gamma).to(self.device)
         self.optimizer = self.adam(loss.parameters(), settings.lr, settings.max_grad_norm)
-        self.targets = SoftUpdate(loss, tau=settings.tau)
+        if loss.target_pairs():
+            self.targets = SoftUpdate(loss, tau=settings.tau)
         self._terms = self.compiled(partial(_terms, self.policy, loss))
 
     def descend(self, batch: Leaves, with_actor: bool, unused: str = "") -> Terms:
@@ -40,7 +41,8 @@ class ReplayLearner(StepLearner[S]):
         return {"critics": self.loss.qvalue_network, "target_critics": self.loss.target_qvalue_network}
 
     def follow_policy(self) -> None:
-        self.targets.init_()
+        if self.loss.target_pairs():
+            self.targets.init_()
 
     def study(self, dataset: Leaves) -> Replay:
         self.policy.observe({key: dataset[key].to(self.device) for key in self.policy.task.observation_keys})

@@ -43,7 +43,7 @@ from canter.training.settings.cloning import GroupBCSettings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings
 from canter.training.settings.off_policy import OffPolicySettings
-from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.on_policy import RolloutSettings
 from canter.training.sources.budget import check, evaluation, networks
 from canter.training.sources.datasets import demo_in, load_dataset
 from canter.training.sources.env_watch import agents_in
@@ -89,7 +89,7 @@ def _loop(
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
-    if isinstance(settings, OnPolicySettings | OffPolicySettings):
+    if isinstance(settings, RolloutSettings | OffPolicySettings):
         envs = Envs(source, settings, settings.num_envs, stack, tasks.get(ALONE))
         device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size, stack)
         learner = kind(policy_for(envs.task), settings)

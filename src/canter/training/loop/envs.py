@@ -23,7 +23,7 @@ from canter.training.loop.episodes import Episode, EpisodeTracker
 from canter.training.loop.evaluation import play
 from canter.training.settings.base import AgentSettings, DatasetSettings
 from canter.training.settings.off_policy import OffPolicySettings
-from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.on_policy import RolloutSettings
 from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, repeatable
 from canter.training.sources.pool import Pool
 from canter.training.sources.recipe import Recipe
@@ -77,7 +77,7 @@ class Envs:
 
     def _check_count(self, count: int) -> None:
         settings, size, each = self.settings, self.pool.size, self.pool.env.batch_size.numel()
-        if size == count or not isinstance(settings, OnPolicySettings | OffPolicySettings):
+        if size == count or not isinstance(settings, RolloutSettings | OffPolicySettings):
             return
         if isinstance(self.pool.env, SerialEnv) and each == math.ceil(count / max(settings.workers, 1)):
             cause = "Workers have equally many envs"

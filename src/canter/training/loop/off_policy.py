@@ -5,13 +5,14 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from canter.collectors import Collector
 from canter.data.columns import Row
 from canter.data.files import State
 from canter.errors import InputError
-from canter.training.agents.task import DONE
+from canter.training.agents.task import DONE, REWARD
 from canter.training.algorithms.learner import StepLearner
 from canter.training.loop.base import ALONE, LOG_ROWS, REPLAY, ROWS, Loop, Report
 from canter.training.loop.envs import Envs, on_device
@@ -54,11 +55,16 @@ class OffPolicyLoop(Loop):
             self.is_whole = False
             with self.timing("replay"):
                 self.replay.store(batch)
+            self._show(batch[REWARD], batch[DONE])
             self._learn(batch[DONE].size, {key: batch[key] for key in self._observed})
         self.is_whole = False  # Until the losses are seen to be finite.
         report = Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, episodes)
         self.is_whole = True
         return report
+
+    def _show(self, reward: np.ndarray, done: np.ndarray) -> None:
+        if self.learner.watches:
+            self.learner.watch(*(torch.tensor(x, device=self.device) for x in (reward, done)))
 
     def _learn(self, steps: int, observations: Row) -> None:
         """Follow up on `steps` more steps, which are in replay."""
@@ -91,6 +97,7 @@ class OffPolicyLoop(Loop):
             self.learner.anneal(self.remaining)
             self.is_whole = False
             self.replay.store_step(row, following)
+            self._show(following[self.envs.reward_key][:, None], following["done"][:, None])
             self._learn(envs, {key: row[at] for key, at in self._observed.items()})
             self.is_whole = True
 

@@ -5,20 +5,20 @@ from pathlib import Path
 
 from canter.data.files import State
 from canter.training.algorithms.learner import has_stepped
-from canter.training.algorithms.policy_gradient import OnPolicyLearner
+from canter.training.algorithms.rollout_learner import RolloutLearner
 from canter.training.loop.base import ALONE, Loop, Report, check_finite
 from canter.training.loop.envs import Envs
 from canter.training.loop.episodes import Episode, means
 from canter.training.loop.groups import Groups
-from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.on_policy import RolloutSettings
 
 
 class OnPolicyLoop(Loop):
-    settings: OnPolicySettings
-    learners: Mapping[str, OnPolicyLearner[OnPolicySettings]]
+    settings: RolloutSettings
+    learners: Mapping[str, RolloutLearner[RolloutSettings]]
 
     def __init__(
-        self, envs: Envs | Groups, learners: Mapping[str, OnPolicyLearner[OnPolicySettings]], settings: OnPolicySettings
+        self, envs: Envs | Groups, learners: Mapping[str, RolloutLearner[RolloutSettings]], settings: RolloutSettings
     ) -> None:
         super().__init__(settings, next(iter(learners.values())).device)
         self.envs, self.stage, self.learners, self.pool = envs, envs, learners, envs.pool
@@ -37,7 +37,7 @@ class OnPolicyLoop(Loop):
             learner, episodes = self.learners[name], experience.episodes[name]
             with self.timing("update"):
                 metrics = learner.update(batch)
-            check_finite({key: x for key, x in metrics.items() if key.startswith(("loss_", "grad_"))}, self.steps)
+            check_finite({key: x for key, x in metrics.items() if key.startswith(("loss", "grad_"))}, self.steps)
             if len(self.learners) > 1:
                 metrics.update(means(episodes))
                 metrics = {f"{name}/{metric}": value for metric, value in metrics.items()}

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterator
 
+from canter.training.agents.decoders import is_discrete
 from canter.training.agents.heads import WithScale
 from canter.training.agents.policy import Policy
 from canter.training.runs.config import Config
@@ -10,8 +11,8 @@ from canter.training.settings.base import AgentSettings, DatasetSettings, Settin
 from canter.training.settings.cloning import BCSettings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
-from canter.training.settings.off_policy import DQNSettings
-from canter.training.settings.on_policy import PPOSettings
+from canter.training.settings.off_policy import CQLSettings, DQNSettings, SACSettings
+from canter.training.settings.on_policy import PPOSettings, PQNSettings
 from canter.training.sources.scenes import EDITOR
 
 # Settings that count only while another is on, or above 0.
@@ -24,12 +25,14 @@ _NEEDS = {
     "sampled_actions": "cql_weight",
     "critic_agents": "central_critic",
     "lora_rank": "lora",
+    "tau": "target_network",
     "init_best": "init",
     "init_skip": "init",
     "best_metric": "eval_every",
     "eval_env": "eval_episodes",
     "eval_env_kwargs": "eval_episodes",
 }
+_OF_OUTPUT = {"quantile": ("quantiles", "dropped_quantiles"), "categorical": ("atoms", "value_limit")}
 
 
 def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
@@ -42,7 +45,7 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "hidden", "beside actor_hidden and critic_hidden"
     if isinstance(settings, DatasetSettings) and not settings.eval_episodes:
         yield from ((name, "offline without an evaluation") for name in ("max_episode_steps", "info_keys"))
-    if isinstance(settings, BCSettings | DQNSettings):
+    if isinstance(settings, BCSettings | DQNSettings | PQNSettings):
         yield from ((name, "without a critic") for name in ("critic_hidden", "share_encoder"))
     if isinstance(settings, GroupPPOSettings) and settings.central_critic and settings.share_encoder:
         yield "share_encoder", "on a central critic, which has its own"
@@ -56,8 +59,17 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "gamma", "in cloning, which reads no rewards"
     if isinstance(settings, UnitySettings) and env == EDITOR and settings.no_graphics:
         yield "no_graphics", "in the Editor"
-    if isinstance(settings, DQNSettings) and settings.final_epsilon == 1:
+    if isinstance(settings, DQNSettings | PQNSettings) and settings.final_epsilon == 1:
         yield "exploration_fraction", "with final_epsilon = 1"
+    if isinstance(settings, DQNSettings) and settings.quantiles:
+        yield "loss", "on quantiles, which have their own"
+    if isinstance(settings, SACSettings):
+        for output, names in _OF_OUTPUT.items():
+            yield from ((name, f"unless critic_output is {output}") for name in names if settings.critic_output != output)
+        if settings.batch_norm == "off":
+            yield "renorm_after", "without batch_norm"
+        if settings.fixed_alpha:
+            yield from ((name, "with fixed_alpha") for name in ("target_entropy_per_dim", "target_entropy_weight"))
 
 
 def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Iterator[tuple[str, str]]:
@@ -67,7 +79,12 @@ def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Ite
         yield "normalize_observations", "without real-valued observations"
     if not any(policy.encoder.has_trunk for policy in policies):
         yield "share_encoder", "without an encoder or images"
-    single = isinstance(settings, PPOSettings) and not isinstance(settings, GroupPPOSettings)
+    if not all(is_discrete(policy.task) for policy in policies):
+        yield "target_entropy_weight", "on continuous actions"
+    else:
+        softer = ("alpha", "sampled_actions", "critic_hidden") if isinstance(settings, CQLSettings) else ()
+        yield from ((name, "on discrete actions") for name in ("target_entropy_per_dim", *softer))
+    single = isinstance(settings, PPOSettings | PQNSettings) and not isinstance(settings, GroupPPOSettings)
     if single and vars(settings)["batch_size"] > (samples := envs * vars(settings)["rollout_steps"]):
         yield "batch_size", f"beyond the {samples} samples of a round, num_envs x rollout_steps"
 

@@ -14,6 +14,7 @@ from canter.training.settings.keywords import Keywords
 from canter.training.settings.parsing import Widths, parse
 from canter.training.settings.sb3 import sb3_hint
 
+T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound="Settings")
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "mish", "leaky_relu", "selu", "softplus", "sigmoid")
 OPTIONAL_PARTS = ("critics", "log_std", "log_alpha")
@@ -25,6 +26,11 @@ def setting(default: object, help: str, *, low: float = 0, high: float = math.in
     Numbers lie from `low` to `high`, and text is one of `choices` if there are any.
     """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
+
+
+def like(other: type["Settings"], name: str, default: T) -> T:
+    """The setting of that name in `other`, with another default."""
+    return dataclasses.field(default=default, metadata=other.__dataclass_fields__[name].metadata)
 
 
 @dataclass(frozen=True)

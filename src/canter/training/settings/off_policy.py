@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import ACTIVATIONS, AgentSettings, DatasetSettings, setting
+from canter.training.settings.base import ACTIVATIONS, AgentSettings, DatasetSettings, like, setting
 from canter.training.settings.schedules import Scheduled
+
+_CRITIC_OUTPUTS = "scalar", "quantile", "categorical"
+_NORM_PLACES = "off", "before", "after"
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class DQNSettings(OffPolicySettings):
     final_epsilon: float = setting(0.05, "last chance of a random action; the first is 1", high=1)
     exploration_fraction: float = setting(0.2, "share of the steps over which that chance falls", high=1)
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]")
+    quantiles: int = setting(0, "quantiles of each action's return to learn, as in QR-DQN; 0 learns its mean", high=1024)
+    dueling: bool = setting(False, "learn a state's value and its actions' advantages in two streams")
 
     @property
     def clips_rewards(self) -> bool:
@@ -95,6 +100,57 @@ class SACSettings(OffPolicySettings):
     fixed_alpha: bool = setting(False, "keep that weight, rather than learn it")
     critics: int = setting(2, "Q-networks", low=1)
     actor_delay: int = setting(1, "gradient steps for each that also moves the actor", low=1)
+    target_entropy_per_dim: float = setting(-1.0, "entropy to keep for each continuous action", low=-10, high=0.6)
+    target_entropy_weight: float = setting(0.7, "share of their greatest entropy that discrete actions keep", high=1)
+    critic_output: str = setting("scalar", "what a critic says of the return", choices=_CRITIC_OUTPUTS)
+    quantiles: int = setting(25, "of a quantile critic", low=1, high=1024)
+    dropped_quantiles: int = setting(2, "highest quantiles that the target leaves out, for each critic")
+    atoms: int = setting(101, "values whose chances a categorical critic gives", low=2, high=4096)
+    value_limit: float = setting(5.0, "those values lie within plus and minus this", low=1e-6)
+    normalize_rewards: bool = setting(False, "divide rewards by the running deviation of the return")
+    batch_norm: str = setting("off", "of the inputs, and before or after each activation", choices=_NORM_PLACES)
+    renorm_after: int = setting(0, "gradient steps after which batch norm becomes renormalisation; 0 for never")
+    unit_weights: str = setting("off", "layers whose units keep weights of length 1", choices=("off", "hidden", "all"))
+    joint_batch: bool = setting(False, "pass each step and its next through the critics together, for batch norm")
+    target_network: bool = setting(True, "bootstrap from slow copies of the critics, rather than from themselves")
+    adam_beta1: float = setting(0.9, "decay of Adam's mean gradient", high=0.999)
+
+    def check(self) -> None:
+        super().check()
+        if self.critic_output == "quantile" and self.dropped_quantiles >= self.quantiles:
+            raise InputError(f"dropped_quantiles={self.dropped_quantiles} leaves none of quantiles={self.quantiles}.")
+        if self.batch_norm != "off" and self.layer_norm:
+            raise InputError("batch_norm and layer_norm would both normalise each layer. Switch one of them off.")
+        if self.batch_norm != "off" and self.batch_size < 2:
+            raise InputError("batch_norm needs a batch_size of at least 2.")
+
+
+@dataclass(frozen=True)
+class TQCSettings(SACSettings):
+    critic_output: str = like(SACSettings, "critic_output", "quantile")
+
+
+@dataclass(frozen=True)
+class CrossQSettings(SACSettings):
+    actor_delay: int = like(SACSettings, "actor_delay", 3)
+    batch_norm: str = like(SACSettings, "batch_norm", "after")
+    renorm_after: int = like(SACSettings, "renorm_after", 100_000)
+    joint_batch: bool = like(SACSettings, "joint_batch", True)
+    target_network: bool = like(SACSettings, "target_network", False)
+    adam_beta1: float = like(SACSettings, "adam_beta1", 0.5)
+
+
+@dataclass(frozen=True)
+class XQCSettings(SACSettings):
+    anneal: bool = like(SACSettings, "anneal", True)
+    alpha: float = like(SACSettings, "alpha", 0.01)
+    actor_delay: int = like(SACSettings, "actor_delay", 3)
+    target_entropy_per_dim: float = like(SACSettings, "target_entropy_per_dim", -0.5)
+    critic_output: str = like(SACSettings, "critic_output", "categorical")
+    normalize_rewards: bool = like(SACSettings, "normalize_rewards", True)
+    batch_norm: str = like(SACSettings, "batch_norm", "before")
+    unit_weights: str = like(SACSettings, "unit_weights", "all")
+    joint_batch: bool = like(SACSettings, "joint_batch", True)
 
 
 @dataclass(frozen=True)
@@ -125,6 +181,14 @@ class CQLSettings(OfflineSettings):
     alpha: float = setting(1.0, "first weight of the entropy", low=1e-12)
     cql_weight: float = setting(5.0, "weight of the penalty on actions outside the data")
     sampled_actions: int = setting(10, "actions drawn from each of the penalty's three sources", low=1)
+
+
+@dataclass(frozen=True)
+class TD3BCSettings(OfflineSettings):
+    alpha: float = setting(2.5, "weight of the value beside cloning; 0 clones the data")
+    actor_delay: int = like(TD3Settings, "actor_delay", 2)
+    target_noise: float = like(TD3Settings, "target_noise", 0.2)
+    target_noise_clip: float = like(TD3Settings, "target_noise_clip", 0.5)
 
 
 @dataclass(frozen=True)

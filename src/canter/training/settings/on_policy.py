@@ -1,13 +1,16 @@
-"""Settings of PPO, A2C and REINFORCE. The defaults serve envs that have no preset."""
+"""Settings of PPO, A2C, REINFORCE and PQN. The defaults serve envs that have no preset."""
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import AgentSettings, setting
+from canter.training.settings.base import AgentSettings, like, setting
+from canter.training.settings.off_policy import DQNSettings
 from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
-class OnPolicySettings(AgentSettings):
+class RolloutSettings(AgentSettings):
+    """What learning from each round's own steps takes."""
+
     num_envs: int = setting(16, "envs stepped side by side", low=1)
     rollout_steps: int = setting(128, "steps of each env between updates", low=1)
     lr: Scheduled = setting(1e-3, "Adam's learning rate, or its schedule")
@@ -15,12 +18,16 @@ class OnPolicySettings(AgentSettings):
     max_grad_norm: float = setting(0.5, "longest gradient; 0 for no limit")
     normalize_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; returns are reported unclipped")
-    log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
 
     @property
     def trace_decay(self) -> float:
         """The advantage estimate's lambda. Without a setting for it, returns are sums of real rewards."""
         return vars(self).get("gae_lambda", 1.0)
+
+
+@dataclass(frozen=True)
+class OnPolicySettings(RolloutSettings):
+    log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
 
 
 @dataclass(frozen=True)
@@ -49,3 +56,24 @@ class ReinforceSettings(OnPolicySettings):
     num_envs: int = setting(8, "envs stepped side by side", low=1)
     rollout_steps: int = setting(256, "steps of each env between updates", low=1)
     lr: Scheduled = setting(3e-3, "Adam's learning rate, or its schedule")
+
+
+@dataclass(frozen=True)
+class PQNSettings(RolloutSettings):
+    hidden: tuple[int, ...] = like(RolloutSettings, "hidden", (128, 128))
+    activation: str = like(RolloutSettings, "activation", "relu")
+    layer_norm: bool = like(RolloutSettings, "layer_norm", True)
+    num_envs: int = like(RolloutSettings, "num_envs", 32)
+    rollout_steps: int = like(RolloutSettings, "rollout_steps", 32)
+    lr: Scheduled = like(RolloutSettings, "lr", 5e-4)
+    max_grad_norm: float = like(RolloutSettings, "max_grad_norm", 10.0)
+    epochs: int = like(PPOSettings, "epochs", 4)
+    batch_size: int = like(PPOSettings, "batch_size", 128)
+    q_lambda: float = setting(0.8, "lambda of the returns that the values learn", high=1)
+    final_epsilon: float = like(DQNSettings, "final_epsilon", 0.05)
+    exploration_fraction: float = like(DQNSettings, "exploration_fraction", 0.2)
+    dueling: bool = like(DQNSettings, "dueling", False)
+
+    @property
+    def trace_decay(self) -> float:
+        return self.q_lambda

@@ -17,7 +17,7 @@ from canter.training.settings.base import AgentSettings, Settings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.settings.off_policy import CQLSettings, OffPolicySettings
-from canter.training.settings.on_policy import OnPolicySettings
+from canter.training.settings.on_policy import RolloutSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -90,7 +90,7 @@ def training_needs(settings: AgentSettings, agents: Agents, envs: int, device: t
         needs.append(Need(f"a rollout of {rows:,} steps", rows * row, counted))
         # Agents of a group need not act at every step, and only decisions are learnt from.
         updates.append(_update(settings, sizes, batch_rows(settings, envs * steps), counted, device))
-        if isinstance(settings, OnPolicySettings):
+        if isinstance(settings, RolloutSettings):
             widest = max(2 * max(settings.critic_widths, default=0), sizes.pixels)
             values = envs * steps * _FLOAT * (sizes.features + widest + 4)
             updates.append(Need("the values of a rollout", values, (*counted, *_WIDTHS), device))
