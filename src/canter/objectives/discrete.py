@@ -21,7 +21,9 @@ from canter.objectives.soft import SoftLoss
 
 def _log_chances(distribution: Distribution) -> Tensor:
     if not isinstance(logits := getattr(distribution, "logits", None), Tensor):
-        raise TypeError(f"This loss needs an actor that draws one of some actions, not a {type(distribution).__name__}.")
+        raise TypeError(
+            f"This loss needs an actor that draws one of some actions, not a {type(distribution).__name__}."
+        )
     return logits.log_softmax(-1)
 
 

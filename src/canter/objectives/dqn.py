@@ -119,7 +119,11 @@ class QuantileDQNLoss(DQNLoss):
         reduction: str | None = None,
     ) -> None:
         super().__init__(
-            value_network, delay_value=delay_value, double_dqn=double_dqn, action_space=action_space, reduction=reduction
+            value_network,
+            delay_value=delay_value,
+            double_dqn=double_dqn,
+            action_space=action_space,
+            reduction=reduction,
         )
         self._fixed += ("loss_function",)
 

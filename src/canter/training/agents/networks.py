@@ -190,7 +190,9 @@ def _action_noise(width: int, settings: DeterministicSettings) -> TensorDictModu
     if settings.noise_type == "normal":
         return AdditiveGaussianModule(*level, action_key=ACTION)
     sigma = math.sqrt(_OU_PULL * (2 - _OU_PULL))  # The process then has a deviation of 1.
-    return OrnsteinUhlenbeckProcessModule(*level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None)
+    return OrnsteinUhlenbeckProcessModule(
+        *level, theta=_OU_PULL, sigma=sigma, dt=1, action_key=ACTION, is_init_key=None
+    )
 
 
 class _LocAndScale(nn.Module):

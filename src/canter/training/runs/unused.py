@@ -65,7 +65,9 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "loss", "on quantiles, which have their own"
     if isinstance(settings, SACSettings):
         for output, names in _OF_OUTPUT.items():
-            yield from ((name, f"unless critic_output is {output}") for name in names if settings.critic_output != output)
+            yield from (
+                (name, f"unless critic_output is {output}") for name in names if settings.critic_output != output
+            )
         if settings.batch_norm == "off":
             yield "renorm_after", "without batch_norm"
         if settings.fixed_alpha:

@@ -65,7 +65,9 @@ class DQNSettings(OffPolicySettings):
     final_epsilon: float = setting(0.05, "last chance of a random action; the first is 1", high=1)
     exploration_fraction: float = setting(0.2, "share of the steps over which that chance falls", high=1)
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]")
-    quantiles: int = setting(0, "quantiles of each action's return to learn, as in QR-DQN; 0 learns its mean", high=1024)
+    quantiles: int = setting(
+        0, "quantiles of each action's return to learn, as in QR-DQN; 0 learns its mean", high=1024
+    )
     dueling: bool = setting(False, "learn a state's value and its actions' advantages in two streams")
 
     @property
