@@ -21,7 +21,7 @@ _Schedule = tuple[str, float, float, int]  # The level's name, its start and end
 _LEVEL = property(lambda self: self.module.level)
 
 
-def _exploring() -> bool:
+def is_exploring() -> bool:
     return interaction_type() in (None, InteractionType.RANDOM)
 
 
@@ -53,7 +53,7 @@ class _Uniform(_Noise):
     spec: TensorSpec
 
     def forward(self, action: Tensor, *mask: Tensor) -> Tensor:
-        if not _exploring():
+        if not is_exploring():
             return action
         if self.spec.device != action.device:
             self.spec = self.spec.to(action.device)
@@ -90,7 +90,7 @@ class _Gaussian(_Noise):
 
 class _Independent(_Gaussian):
     def forward(self, action: Tensor) -> Tensor:
-        return self.add(action, self.draw(action)) if _exploring() else action
+        return self.add(action, self.draw(action)) if is_exploring() else action
 
 
 class _Correlated(_Gaussian):
@@ -100,7 +100,7 @@ class _Correlated(_Gaussian):
         elif is_init is not None:
             starts = is_init.reshape(*is_init.shape[:-1], *[1] * (noise.ndim - is_init.ndim + 1))
             noise = torch.where(starts, 0, noise)
-        if not _exploring():
+        if not is_exploring():
             return action, noise
         noise = self.draw(action).add_(noise, alpha=self.kept)
         return self.add(action, noise), noise

@@ -11,11 +11,13 @@ from canter.data.keys import Key, Leaves
 from canter.data.specs import Bounded
 from canter.errors import InputError
 from canter.modules.masks import choice_counts
+from canter.training.agents.encoder import one_hots
 from canter.training.agents.heads import ToBounds, ToSpec, head_for
 from canter.training.agents.task import Task
 
 ACTION, MASK = "_action", "_mask"
 _MOST_CHOICES = 4096
+_FAR = 3.0  # An unbounded draw is remembered as at most this.
 
 
 def is_discrete(task: Task) -> bool:
@@ -41,6 +43,14 @@ class Decoder(nn.Module):
         """The way back."""
         raise NotImplementedError
 
+    def embed(self, *draws: Tensor) -> Tensor:
+        """The draws as `embedded` features."""
+        raise NotImplementedError
+
+    @property
+    def embedded(self) -> int:
+        return self.width
+
     def masks(self, observations: Sequence[Tensor]) -> Leaves:
         """What the actor reads of the observations that rule choices out."""
         return {}
@@ -60,6 +70,16 @@ class SeparateActions(Decoder):
 
     def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
         return [head.part.encode(action) for head, action in zip(self.heads, actions, strict=True)]
+
+    def embed(self, *draws: Tensor) -> Tensor:
+        parts = []
+        for head, draw in zip(self.heads, draws, strict=True):
+            if head.continuous:
+                parts.append(draw.clamp(-_FAR, _FAR))
+            else:
+                counts = head.options.get("nvec")
+                parts.append(one_hots(draw, counts) if counts else one_hots(draw[..., None], [head.width]))
+        return torch.cat(parts, -1)
 
     def masks(self, observations: Sequence[Tensor]) -> Leaves:
         return {f"{MASK}_{i}": options for i, options in self.allowed(observations).items()}
@@ -84,6 +104,9 @@ class ContinuousAction(Decoder):
 
     def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
         return [torch.cat([part.encode(action) for part, action in zip(self._parts, actions, strict=True)], -1)]
+
+    def embed(self, *draws: Tensor) -> Tensor:
+        return draws[0]
 
 
 class DiscreteAction(Decoder):
@@ -120,6 +143,13 @@ class DiscreteAction(Decoder):
     def encode(self, actions: Sequence[Tensor]) -> list[Tensor]:
         choices = [part.encode(action) for part, action in zip(self._parts, actions, strict=True)]
         return [(torch.cat(choices, -1) * self.strides).sum(-1)]
+
+    def embed(self, *draws: Tensor) -> Tensor:
+        return one_hots(nn.functional.embedding(draws[0], self.table), self.counts)
+
+    @property
+    def embedded(self) -> int:
+        return sum(self.counts)
 
     def masks(self, observations: Sequence[Tensor]) -> Leaves:
         """Which combinations are allowed. A choice that has no option left does not matter, and rules none out."""

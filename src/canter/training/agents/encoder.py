@@ -120,11 +120,16 @@ def _counts(spec: TensorSpec) -> list[int]:
     return (choice_counts(spec) or []) if isinstance(spec, Categorical | MultiCategorical) else []
 
 
+def one_hots(choices: Tensor, counts: list[int]) -> Tensor:
+    """From [*batch, choices] to [*batch, options]."""
+    hot = [choices[..., i, None] == torch.arange(n, device=choices.device) for i, n in enumerate(counts)]
+    return torch.cat(hot, -1).float()
+
+
 def _flattened(leaf: Tensor, spec: TensorSpec, counts: list[int], scaled: bool) -> Tensor:
     leaf = _flat(leaf, spec)
     if counts:
-        hot = [leaf[..., i, None] == torch.arange(n, device=leaf.device) for i, n in enumerate(counts)]
-        return torch.cat(hot, -1).float()
+        return one_hots(leaf, counts)
     if leaf.dtype is torch.float32:
         return leaf
     return leaf / 255 if scaled else leaf.float()

@@ -27,6 +27,7 @@ class Learner(Generic[S]):
     """It is built around a `policy` from `make_policy`, which is on its device already, and trains it in place."""
 
     optimizer: FlatAdam
+    takes_memory = False  # Whether it trains a policy's memory.
 
     def __init__(self, policy: Policy, settings: S) -> None:
         self.policy, self.settings, self.device = policy, settings, policy.device

@@ -52,7 +52,9 @@ class PPO(OnPolicyLearner[PPOSettings]):
         if not self.ragged:
             return minibatch
         count = len(minibatch["advantage"])
-        step = max(min(self.settings.batch_size, 8 << count.bit_length()) // 8, 16)
+        length = minibatch["advantage"][0].numel()  # Of a sequence, if rows are those.
+        step = max(min(self.settings.batch_size // length, 8 << count.bit_length()) // 8, 16 // length, 1)
         rows = torch.arange(-(-count // step) * step, device=self.device)
         padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}
-        return {**padded, ("collector", "mask"): rows < count}
+        counts = (rows < count).repeat_interleave(length).view(padded["advantage"].shape[:-1])
+        return {**padded, ("collector", "mask"): counts}

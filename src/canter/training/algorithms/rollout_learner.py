@@ -13,7 +13,10 @@ from canter.data.keys import Key, Leaves
 from canter.graphs.cpu import Replayed
 from canter.modules.program import BatchShape, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam, LossModule
+from canter.training.agents.encoder import FEATURES
+from canter.training.agents.memory import NEXT_STATE, STATE, Memory
 from canter.training.agents.networks import TEAM
+from canter.training.agents.noise import NOISE
 from canter.training.agents.policy import Policy
 from canter.training.agents.rewards import RewardScaler
 from canter.training.agents.task import DONE, REWARD
@@ -21,6 +24,7 @@ from canter.training.algorithms.learner import Learner, Notes, Terms, losses_in
 from canter.training.settings.on_policy import RolloutSettings
 
 S = TypeVar("S", bound=RolloutSettings, covariant=True)
+_RESTARTS = "_restarts"
 
 
 class RolloutLearner(Learner[S]):
@@ -30,24 +34,29 @@ class RolloutLearner(Learner[S]):
     features of the team.
     """
 
+    takes_memory = True
+
     def __init__(self, policy: Policy, settings: S, team_width: int | None = None) -> None:
         super().__init__(policy, settings)
         self.ragged, self.critic = team_width is not None, self.make_critic(team_width or 0).to(self.device)
         self.loss = self.make_loss().to(self.device)
-        self.optimizer = self.adam(self.loss.parameters(), settings.lr, settings.max_grad_norm, eps=1e-5)
+        trained = [*self.loss.parameters(), *policy.memory.parameters()]
+        self.optimizer = self.adam(trained, settings.lr, settings.max_grad_norm, eps=1e-5)
         self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
         # With images, each state's value is worked out once, rather than again as the next state.
-        shifted = bool(policy.encoder.images) and not self.ragged
+        shifted = bool(policy.encoder.images) and not (self.ragged or policy.recurrent)
         gae = GAE(gamma=settings.gamma, lmbda=settings.trace_decay, value_network=self.critic, shifted=shifted)
         read = [*(inputs_of(flatten(policy.actor)) or ()), *policy.stored, *[TEAM] * bool(team_width)]
         read += ["state_value"] * bool(vars(settings).get("clip_value"))
+        read = [key for key in read if key not in (NEXT_STATE, NOISE)]
         estimate = partial(_with_advantages, policy, gae, self.reward_scaler, settings, [*dict.fromkeys(read)])
         fixed = not (shifted or self.ragged)  # A graph needs shapes that do not follow the episodes.
         self._estimate = self.captured(estimate, on_gpu=False) if fixed else estimate
         self._observe = self.captured(policy.observe, on_gpu=False) if fixed else policy.observe
         self._notes, self._norms = Notes(self.device), torch.zeros((), device=self.device)
         self._carried = torch.zeros(0, device=self.device)
-        step = partial(_gradient_step, self.compiled(self.loss.terms), self.optimizer, self._notes, self._norms)
+        terms = partial(_terms_of_sequences, policy.recurrent, self.loss) if policy.recurrent else self.loss.terms
+        step = partial(_gradient_step, self.compiled(terms), self.optimizer, self._notes, self._norms)
         self.gradient_step = self.captured(step)
 
     def make_critic(self, team_width: int) -> TensorDictModuleBase:
@@ -78,7 +87,7 @@ class RolloutLearner(Learner[S]):
         return self._notes.read()
 
     def with_advantages(self, batch: Leaves) -> Leaves:
-        """What the loss reads, with envs and time as one dimension."""
+        """What the loss reads, with envs and time as one dimension, or for a memory as [sequences, time]."""
         if len(self._carried) != len(batch[DONE]):
             self._carried = self._carried.new_zeros(len(batch[DONE]))
         return self._estimate(batch, self._carried)
@@ -130,7 +139,22 @@ def _with_advantages(
     reward = scaler(reward, batch[DONE], carried) if settings.normalize_rewards else reward
     values = {**policy.inputs(batch), **batch, **policy.next_inputs(batch), REWARD: reward}
     values.update(gae.estimate(values, BatchShape(reward.shape[:2]), 1))
-    return {key: values[key].flatten(0, 1) for key in (*read, "advantage", "value_target")}
+    if policy.recurrent is None:
+        return {key: values[key].flatten(0, 1) for key in (*read, "advantage", "value_target")}
+    restarts = batch[DONE].roll(1, 1)
+    restarts[:, 0] = True
+    values |= {**policy.encoded(batch), _RESTARTS: restarts}
+    # Sequences run on from one env into the next, and the last is filled up from the first.
+    count = restarts.numel()
+    length = min(settings.sequence_length, vars(settings).get("batch_size", count))
+    rows = torch.arange(-(-count // length) * length, device=restarts.device).view(-1, length) % count
+    return {key: values[key].flatten(0, 1)[rows] for key in (*read, "advantage", "value_target", _RESTARTS)}
+
+
+def _terms_of_sequences(memory: Memory, loss: LossModule, sequences: Leaves, _: BatchShape, diagnose: bool) -> Terms:
+    values = {**sequences, **memory(sequences[FEATURES], sequences[STATE], sequences[_RESTARTS])}
+    values = {key: value.flatten(0, 1) for key, value in values.items()}
+    return loss.terms(values, BatchShape(values[FEATURES].shape[:1]), diagnose)
 
 
 def _gradient_step(

@@ -81,6 +81,8 @@ def _loop(
     def policy_for(task: Task) -> Policy:
         assert isinstance(settings, AgentSettings)
         check_encoder(policy := kind.make_policy(task, settings), settings)
+        if vars(settings).get("memory") and not (policy.recurrent and kind.takes_memory):
+            raise InputError(f"The setting memory is not available for {algorithm.name}, which does not train one.")
         return policy.to(device)
 
     if isinstance(settings, GroupPPOSettings):

@@ -12,6 +12,8 @@ from canter.collectors import Collector
 from canter.data.columns import Row
 from canter.data.files import State
 from canter.errors import InputError
+from canter.training.agents.noise import NOISE
+from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD
 from canter.training.algorithms.learner import StepLearner
 from canter.training.loop.base import ALONE, LOG_ROWS, REPLAY, ROWS, Loop, Report
@@ -21,8 +23,15 @@ from canter.training.loop.updates import Updates
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.sources.replay import OnlineReplay
+from canter.training.sources.sequences import SequenceReplay
 
 _MOST_ROUNDS = 64
+
+
+def _replay(envs: Envs, policy: Policy, settings: OffPolicySettings) -> OnlineReplay:
+    if policy.recurrent is not None:
+        return SequenceReplay(envs.task, envs.reward_key, settings, policy.device, policy.recurrent)
+    return OnlineReplay(envs.task, envs.reward_key, settings, policy.device)
 
 
 class OffPolicyLoop(Loop):
@@ -32,13 +41,14 @@ class OffPolicyLoop(Loop):
         super().__init__(settings, learner.device)
         self.envs, self.learner, policy = envs, learner, learner.policy
         self.policies, self.learners, self.stage, self.pool = {ALONE: policy}, {ALONE: learner}, envs, envs.pool
-        self.replay = OnlineReplay(envs.task, envs.reward_key, settings, self.device)
+        self.replay = _replay(envs, policy, settings)
         self.updates = Updates(learner, self.replay)
         self._observe = learner.captured(policy.observe, on_gpu=False)
         seen = zip(envs.task.observation_keys, envs.task.observation_specs, strict=True)
         self._observed = dict(seen) if policy.encoder.normalize else {}
-        # A policy that has been trained already fills the buffer better than random actions would.
-        envs.start(self.policies, settings.rollout_steps, 0 if settings.init else settings.warmup_steps)
+        # A policy that has been trained already, or has coloured noise, fills the buffer better than random actions.
+        explores = settings.init or NOISE in policy.stored
+        envs.start(self.policies, settings.rollout_steps, 0 if explores else settings.warmup_steps)
 
     def iterate(self) -> Report:
         updates, collector = self.updates.count, self.envs.pool.collector
@@ -74,7 +84,7 @@ class OffPolicyLoop(Loop):
             self._observe(on_device(observations, self.device))
         self.replay.anneal(self.steps / settings.steps)
         self.learner.advance(self.steps - steps, self.steps)
-        if self.replay.buffer.storage.has_rows:
+        if self.replay.is_ready:
             with torch.enable_grad():
                 self.updates.take(
                     int((self.steps - settings.warmup_steps) * settings.updates_per_step) - self.updates.count
@@ -117,6 +127,8 @@ class OffPolicyLoop(Loop):
             return f"the run ended within its warm-up (warmup_steps = {settings.warmup_steps})"
         if not self.replay.buffer.storage.has_rows:
             return f"no env has taken n_steps = {settings.n_steps} steps"
+        if not self.replay.is_ready:
+            return f"no env has taken a whole sequence of {settings.window} steps"
         return f"the steps after the warm-up earn none at updates_per_step = {settings.updates_per_step:g}"
 
     def state_dict(self) -> State:

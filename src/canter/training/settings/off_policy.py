@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from canter.errors import InputError
 from canter.training.settings.base import ACTIVATIONS, AgentSettings, DatasetSettings, like, setting
+from canter.training.settings.memory import ReplayedMemorySettings
 from canter.training.settings.schedules import Scheduled
 
 _CRITIC_OUTPUTS = "scalar", "quantile", "categorical"
@@ -26,7 +27,7 @@ class ReplaySettings(AgentSettings):
 
 
 @dataclass(frozen=True)
-class OffPolicySettings(ReplaySettings):
+class OffPolicySettings(ReplaySettings, ReplayedMemorySettings):
     num_envs: int = setting(1, "envs stepped side by side", low=1)
     rollout_steps: int = setting(16, "steps of each env between rounds of updates", low=1)
     updates_per_step: float = setting(1.0, "gradient steps for each env step", low=1e-6)
@@ -36,6 +37,7 @@ class OffPolicySettings(ReplaySettings):
     prioritized: bool = setting(False, "replay transitions in proportion to their TD errors")
     priority_alpha: float = setting(0.6, "exponent of the priorities", high=1)
     priority_beta: float = setting(0.4, "first exponent of the importance weights, which rises to 1", high=1)
+    sequence_length: int = like(ReplayedMemorySettings, "sequence_length", 32)
 
     def check(self) -> None:
         super().check()
@@ -44,6 +46,16 @@ class OffPolicySettings(ReplaySettings):
                 f"buffer_size={self.buffer_size} cannot hold one round of num_envs x rollout_steps = "
                 f"{self.num_envs * self.rollout_steps} transitions."
             )
+        if self.memory and self.buffer_size < self.num_envs * self.window:
+            raise InputError(
+                f"buffer_size={self.buffer_size} cannot hold a sequence of each of the {self.num_envs} envs: "
+                f"burn_in + sequence_length + n_steps - 1 = {self.window} steps."
+            )
+
+    @property
+    def window(self) -> int:
+        """The steps that are drawn for each sequence."""
+        return self.burn_in + self.sequence_length + self.n_steps - 1
 
     @property
     def clips_rewards(self) -> bool:
@@ -104,6 +116,7 @@ class SACSettings(OffPolicySettings):
     actor_delay: int = setting(1, "gradient steps for each that also moves the actor", low=1)
     target_entropy_per_dim: float = setting(-1.0, "entropy to keep for each continuous action", low=-10, high=0.6)
     target_entropy_weight: float = setting(0.7, "share of their greatest entropy that discrete actions keep", high=1)
+    noise_color: float = setting(0.0, "correlation in time of continuous exploration: 0 white, 1 pink, 2 red", high=2)
     critic_output: str = setting("scalar", "what a critic says of the return", choices=_CRITIC_OUTPUTS)
     quantiles: int = setting(25, "of a quantile critic", low=1, high=1024)
     dropped_quantiles: int = setting(2, "highest quantiles that the target leaves out, for each critic")

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import AgentSettings, like, setting
-from canter.training.settings.off_policy import DQNSettings
+from canter.training.settings.base import like, setting
+from canter.training.settings.memory import MemorySettings
+from canter.training.settings.off_policy import DQNSettings, SACSettings
 from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
-class RolloutSettings(AgentSettings):
+class RolloutSettings(MemorySettings):
     """What learning from each round's own steps takes."""
 
     num_envs: int = setting(16, "envs stepped side by side", low=1)
@@ -28,6 +29,7 @@ class RolloutSettings(AgentSettings):
 @dataclass(frozen=True)
 class OnPolicySettings(RolloutSettings):
     log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
+    noise_color: float = like(SACSettings, "noise_color", 0.0)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from canter.data.columns import Row
 from canter.data.keys import Key, Leaves, key_of
 from canter.data.replay.journal import Journal
 from canter.data.room import check_memory
+from canter.training.agents.memory import STATE
 from canter.training.agents.task import REWARD, STEPS, Task
 from canter.training.agents.vision import Image
 from canter.training.settings.off_policy import OffPolicySettings
@@ -53,7 +54,10 @@ class Replay:
         if self._sampler is not None:
             # The weights are relative to the buffer's least error, and shrink with it faster than Adam adapts.
             batch["priority_weight"] = batch["priority_weight"] / batch["priority_weight"].mean()
-        return {**batch, **{key: rows[stored] for key, stored in self._keys.items() if stored in rows}}
+        return {**batch, **self._renamed(rows)}
+
+    def _renamed(self, rows: Leaves) -> Leaves:
+        return {key: rows[stored] for key, stored in self._keys.items() if stored in rows}
 
     def prioritize(self, batch: Leaves, errors: Tensor) -> None:
         if self._sampler is not None:  # A NaN is left for the loop to report, with the step and the term.
@@ -61,10 +65,15 @@ class Replay:
 
 
 class OnlineReplay(Replay):
-    """It is given the consecutive steps of some envs. Their reward is under `reward_key`."""
+    """It is given the consecutive steps of some envs. Their reward is under `reward_key`.
 
-    def __init__(self, task: Task, reward_key: Key, settings: OffPolicySettings, device: torch.device) -> None:
-        storage, sampler = _storage(task, settings, device), None
+    With a `state_size` it keeps each step's recurrent state too.
+    """
+
+    def __init__(
+        self, task: Task, reward_key: Key, settings: OffPolicySettings, device: torch.device, state_size: int = 0
+    ) -> None:
+        storage, sampler = _storage(task, settings, device, state_size), None
         if settings.prioritized:
             sampler = PrioritizedSampler(settings.buffer_size, settings.priority_alpha, settings.priority_beta)
             if storage.on_device:  # A captured update reads it from a tensor.
@@ -73,8 +82,15 @@ class OnlineReplay(Replay):
         self._journal, self._gamma = Journal(self.buffer), settings.gamma
         self._first_beta, self._clips = settings.priority_beta, settings.clips_rewards
         self._spans = MultiStep(settings.gamma, settings.n_steps) if settings.n_steps > 1 else None
-        rows = task.transition_keys(reward_key).items()
+        state: dict[Key, Key] = {STATE: task.free_name(STATE)} if state_size else {}
+        self._keys |= state
+        rows = (task.transition_keys(reward_key) | state).items()
         self._places = [(key, True, key_of(at[1:])) if key[0] == "next" else (key, False, at) for key, at in rows]
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there is enough to draw a batch from."""
+        return self.buffer.storage.has_rows
 
     def store(self, batch: Row) -> None:
         """A learner's batch of [envs, time]."""
@@ -109,7 +125,7 @@ class OnlineReplay(Replay):
             self._sampler.beta = held.fill_(beta) if isinstance(held, Tensor) else beta
 
 
-def _storage(task: Task, settings: OffPolicySettings, device: torch.device) -> LazyTensorStorage:
+def _storage(task: Task, settings: OffPolicySettings, device: torch.device, state_size: int) -> LazyTensorStorage:
     """Images whose planes come first may be stacks of frames, which are held once each, on the host."""
     seen = task.observation_specs
     images = {key: image for key in task.images if (image := Image.of(seen[key])) is not None}
@@ -118,7 +134,8 @@ def _storage(task: Task, settings: OffPolicySettings, device: torch.device) -> L
     row = sum(
         size // seen[key].shape[0] if key in stacks else size * (1 + (key in seen)) for key, size in sizes.items()
     )
-    rows, row = settings.buffer_size, row + 6 + 8 * (settings.n_steps > 1)  # The reward, two flags, and steps spanned.
+    row += 6 + 8 * (settings.n_steps > 1) + 4 * state_size  # The reward, two flags, and steps spanned.
+    rows = settings.buffer_size
     # The storage would refuse too, but only at the first write, when the run has a folder.
     check_memory(
         row * rows, rows, torch.device("cpu") if stacks else device, "shrink the observations. Its size is buffer_size"
