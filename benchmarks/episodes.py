@@ -9,13 +9,17 @@ import numpy as np
 Act = Callable[..., np.ndarray | int]
 
 
-def play(act: Act, env_id: str, episodes: int = 100) -> float:
-    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info."""
+def play(act: Act, env_id: str, episodes: int = 100, reset: Callable[[], None] = lambda: None) -> float:
+    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info.
+
+    `reset` is called before each episode.
+    """
     returns = []
     with gymnasium.make(env_id) as env:
         for episode in range(episodes):
             observation, info = env.reset(seed=10_000 + episode)
             total, done = 0.0, False
+            reset()
             while not done:
                 action = act(observation, mask=info["action_mask"]) if "action_mask" in info else act(observation)
                 observation, reward, terminated, truncated, info = env.step(action)

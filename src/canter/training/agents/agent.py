@@ -1,7 +1,7 @@
 """A trained policy, ready to act."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from canter.envs.libs.masks import MASK, MaskReader, mask_in
 from canter.errors import InputError
 from canter.modules.program import BatchShape, flatten, row_policy, run
 from canter.training.agents.decoders import DiscreteAction
+from canter.training.agents.memory import NEXT_STATE, STATE
 from canter.training.agents.normalizer import Normalizer
 from canter.training.agents.policy import Policy
 from canter.training.agents.probabilities import probabilities_of
@@ -49,6 +50,8 @@ class Agent:
         self._read_mask, self._masks = MaskReader(self.task.action_specs), self.task.action_masks()
         self._taken_as_raw: bool | None = None
         self._warned = False
+        self._state: np.ndarray | None = None  # The memory's, for `act`.
+        self._states: np.ndarray | None = None  # And for `act_batch`.
 
     def __reduce__(self) -> tuple[type["Agent"], tuple[object, ...]]:
         return Agent, (self.policy, self.normalizer, self._make_policy, self._critics, self._frame_stack)
@@ -62,36 +65,63 @@ class Agent:
         `raw` says that the observation comes from beneath it, and is to be normalised by training's statistics.
         For a Canter env, several leaves come and go as a dict, and a lone one as an array. A one-hot
         leaf is its index. An agent that learnt with `frame_stack` takes a stack, or stacks single frames itself.
+        One with a memory takes each call for the next step of an episode, until `reset`.
         """
         if self._frames is not None and self._frames.is_frame(observation):
             observation = self._frames.push(observation)
         agent = self._for(mask)
         row = agent._row(observation, mask, raw)
         with torch.no_grad(), _exploring(not deterministic):
-            return self.task.actions.read(agent._act(row), ...)
+            written = agent._act(row if self.policy.recurrent is None else {**row, **self._recalled(self._state, ())})
+        if self.policy.recurrent is not None:
+            self._state = written[self.policy.stored[NEXT_STATE]].copy()
+        return self.task.actions.read(written, ...)
 
-    def reset(self) -> None:
-        """Start an episode: forget the frames that `act` has been given."""
-        if self._frames is not None:
-            self._frames.clear()
+    def reset(self, rows: Sequence[bool] | Sequence[int] | np.ndarray | None = None) -> None:
+        """Start an episode: clear the memory, and forget the frames that `act` has been given.
+
+        With `rows`, flags or indices, only those of `act_batch`'s observations start one.
+        """
+        if rows is None:
+            self._state = self._states = None
+            if self._frames is not None:
+                self._frames.clear()
+        elif self._states is not None and len(rows):
+            try:
+                self._states[np.asarray(rows)] = 0
+            except IndexError:
+                raise InputError(
+                    f"reset takes flags or indices for the {len(self._states)} rows of act_batch."
+                ) from None
+
+    def _recalled(self, state: np.ndarray | None, size: tuple[int, ...]) -> Row:
+        if (memory := self.policy.recurrent) is None:
+            return {}
+        if state is not None and state.shape[:-1] != size:
+            raise InputError(f"This agent remembers {len(state)} episodes, not {size[0]}. Call reset() first.")
+        return {self.policy.stored[STATE]: np.zeros((*size, memory.size), np.float32) if state is None else state}
 
     def act_batch(
         self, observations: object, deterministic: bool = True, *, mask: object = None, raw: bool | None = None
     ) -> Any:
         """Actions as a vector env takes them, for `observations` as it gives them, or for a list of single ones.
 
-        `mask` has one for each observation. `deterministic` and `raw` are as for `act`.
+        `mask` has one for each observation. `deterministic` and `raw` are as for `act`. A memory is kept for each row.
         """
         agent, (observations, size) = self._for(mask), self._batch(observations)
-        values: Leaves = {key: torch.from_numpy(x) for key, x in agent._row(observations, mask, raw, size).items()}
+        row = {**agent._row(observations, mask, raw, size), **self._recalled(self._states, size)}
+        values: Leaves = {key: torch.from_numpy(x) for key, x in row.items()}
         with torch.no_grad(), _exploring(not deterministic):
             run(flatten(agent.policy), values, BatchShape(size))
+        if self.policy.recurrent is not None:
+            self._states = values[self.policy.stored[NEXT_STATE]].numpy()
         return self.task.actions.read({key: values[key].numpy() for key in self.task.action_specs}, ...)
 
     def value(self, observation: object, *, mask: object = None, raw: bool | None = None) -> float:
         """The discounted return that the critics expect from `observation`. `mask` and `raw` are as for `act`.
 
         From Q-values, that is the greatest allowed one, or the least of the critics' for the deterministic action.
+        A memory is read as `act` would read it next, here and in `q_values` and `probabilities`, and is not changed.
         """
         with torch.no_grad():
             return self._valuing().value(self._seen(observation, mask, raw)).item()
@@ -153,7 +183,8 @@ class Agent:
         agent = self._for(mask)
         row = agent._row(observation, mask, raw)
         with torch.no_grad(), _exploring(False):
-            values = agent.policy.module.inputs([torch.from_numpy(value) for value in row.values()])
+            state = None if self._state is None else torch.from_numpy(self._state)
+            values = agent.policy.module.inputs([torch.from_numpy(value) for value in row.values()], state)
             return run(flatten(agent.policy.actor), values, BatchShape(()))
 
     def _for(self, mask: object) -> "Agent":

@@ -11,6 +11,7 @@ from canter.training.settings.memory import MemorySettings
 
 STATE, NEXT_STATE = "recurrent_state", ("next", "recurrent_state")
 CRITIC_FEATURES = "_critic_features"
+STARTS = "_starts"  # The steps of a sequence that do not go on from the one before.
 HIDDEN = "_hidden"  # The next state, but for the action that is still to be chosen.
 _TIME_SCALES = 1.5, 64.0  # Steps over which the quickest and the slowest unit at first forget.
 

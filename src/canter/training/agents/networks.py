@@ -30,7 +30,7 @@ from canter.training.agents.task import Task
 from canter.training.agents.trunk import Trunk, TrunkNetwork
 from canter.training.agents.vision import Vision
 from canter.training.settings.base import AgentSettings
-from canter.training.settings.memory import MemorySettings
+from canter.training.settings.memory import MemorySettings, remembers
 from canter.training.settings.off_policy import DeterministicSettings, DQNSettings, OffPolicySettings, SACSettings
 from canter.training.settings.on_policy import PQNSettings, RolloutSettings
 
@@ -82,11 +82,13 @@ def _encoder(task: Task, settings: AgentSettings) -> Encoder:
 
 def _memory(encoder: Encoder, decoder: Decoder, settings: AgentSettings, critics: bool = True) -> Memory | None:
     """Any trunk comes before it. The `critics` have one of each to themselves, unless they share the actor's."""
-    if not (isinstance(settings, MemorySettings) and settings.memory):
+    if not (isinstance(settings, MemorySettings) and remembers(settings)):
         return None
     apart = critics and (not settings.share_encoder or vars(settings).get("central_critic", False))
     actions, replayed = decoder.embedded * settings.remember_actions, isinstance(settings, OffPolicySettings)
-    towers = [Tower(_trunk(encoder, settings, not replayed), encoder.width, actions, settings) for _ in range(1 + apart)]
+    towers = [
+        Tower(_trunk(encoder, settings, not replayed), encoder.width, actions, settings) for _ in range(1 + apart)
+    ]
     return Memory(towers, actions, led_by_critics=critics and replayed and not apart)
 
 
@@ -169,7 +171,9 @@ class _Quantiles(nn.Module):
 def _q_network(encoder: Encoder | int, actions: int, settings: AgentSettings) -> TensorDictModule:
     count = vars(settings).get("quantiles", 0)
     if vars(settings).get("dueling"):
-        trunk, width = (None, encoder) if isinstance(encoder, int) else (_trunk(encoder, settings, False), encoder.width)
+        trunk, width = (
+            (None, encoder) if isinstance(encoder, int) else (_trunk(encoder, settings, False), encoder.width)
+        )
         streams = Dueling(trunk.out_features if trunk else width, actions, count or 1, settings)
         network: nn.Module = TrunkNetwork(trunk, streams) if trunk else streams
     else:
@@ -266,7 +270,9 @@ def value_critic(policy: Policy, settings: AgentSettings, team_width: int = 0) -
 
 def state_critic(policy: Policy, settings: AgentSettings) -> TensorDictModule:
     """V(s), beside Q-networks."""
-    return ValueOperator(make_network(_critics_input(policy, settings), 1, settings, critic=True), [policy.critic_features])
+    return ValueOperator(
+        make_network(_critics_input(policy, settings), 1, settings, critic=True), [policy.critic_features]
+    )
 
 
 def q_critics(policy: Policy, settings: AgentSettings, count: int) -> list[TensorDictModule]:

@@ -26,7 +26,11 @@ class ColoredNoise(nn.Module):
         times = torch.tensor(_TIME_SCALES)[:, None]
         kept, power = 1 - 1 / times, times ** (color - 1)
         self.shape = len(times), width
-        for name, value in {"kept": kept, "fresh": (1 - kept**2).sqrt(), "shares": (power / power.sum()).sqrt()}.items():
+        for name, value in {
+            "kept": kept,
+            "fresh": (1 - kept**2).sqrt(),
+            "shares": (power / power.sum()).sqrt(),
+        }.items():
             self.register_buffer(name, value, persistent=False)
 
     def forward(self, like: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -64,7 +68,9 @@ class Redraw(nn.Module):
     def forward(self, state: Tensor | None, *normals: Tensor) -> tuple[Tensor, ...]:
         locs, scales = normals[0::4], normals[1::4]
         if not is_exploring():
-            return self.noise.blank(locs[0]), *[x for pair in zip(normals[2::4], normals[3::4], strict=True) for x in pair]
+            return self.noise.blank(locs[0]), *[
+                x for pair in zip(normals[2::4], normals[3::4], strict=True) for x in pair
+            ]
         noises, state = self.noise(locs[0], state)
         drawn = [state]
         for loc, scale, noise in zip(locs, scales, noises.split([x.shape[-1] for x in locs], -1), strict=True):

@@ -12,13 +12,12 @@ from canter.objectives import SoftUpdate
 from canter.objectives.off_policy import OffPolicyLoss
 from canter.training.agents.decoders import ACTION
 from canter.training.agents.encoder import FEATURES
-from canter.training.agents.memory import HIDDEN, NEXT_STATE, STATE, Memory
+from canter.training.agents.memory import HIDDEN, NEXT_STATE, STARTS, STATE, Memory
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import REWARD, STEPS
 from canter.training.algorithms.learner import StepLearner, Terms, losses_in
 from canter.training.settings.off_policy import OffPolicySettings, ReplaySettings
 from canter.training.sources.replay import Replay
-from canter.training.sources.sequences import STARTS
 
 S = TypeVar("S", bound=ReplaySettings, covariant=True)
 
@@ -32,7 +31,9 @@ class ReplayLearner(StepLearner[S]):
         """Set `loss`, with one `optimizer` for all its networks, and `targets`, whose `step` moves their targets."""
         settings = self.settings
         self.loss = loss.set_keys(action=ACTION).make_value_estimator(gamma=settings.gamma).to(self.device)
-        self.optimizer = self.adam([*loss.parameters(), *self.policy.memory.parameters()], settings.lr, settings.max_grad_norm)
+        self.optimizer = self.adam(
+            [*loss.parameters(), *self.policy.memory.parameters()], settings.lr, settings.max_grad_norm
+        )
         if loss.target_pairs():
             self.targets = SoftUpdate(loss, tau=settings.tau)
         self._terms = self.compiled(partial(_terms, self.policy, loss, settings))

@@ -14,7 +14,7 @@ from canter.graphs.cpu import Replayed
 from canter.modules.program import BatchShape, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam, LossModule
 from canter.training.agents.encoder import FEATURES
-from canter.training.agents.memory import NEXT_STATE, STATE, Memory
+from canter.training.agents.memory import NEXT_STATE, STARTS, STATE, Memory
 from canter.training.agents.networks import TEAM
 from canter.training.agents.noise import NOISE
 from canter.training.agents.policy import Policy
@@ -24,7 +24,6 @@ from canter.training.algorithms.learner import Learner, Notes, Terms, losses_in
 from canter.training.settings.on_policy import RolloutSettings
 
 S = TypeVar("S", bound=RolloutSettings, covariant=True)
-_RESTARTS = "_restarts"
 
 
 class RolloutLearner(Learner[S]):
@@ -143,16 +142,16 @@ def _with_advantages(
         return {key: values[key].flatten(0, 1) for key in (*read, "advantage", "value_target")}
     restarts = batch[DONE].roll(1, 1)
     restarts[:, 0] = True
-    values |= {**policy.encoded(batch), _RESTARTS: restarts}
+    values |= {**policy.encoded(batch), STARTS: restarts}
     # Sequences run on from one env into the next, and the last is filled up from the first.
     count = restarts.numel()
     length = min(settings.sequence_length, vars(settings).get("batch_size", count))
     rows = torch.arange(-(-count // length) * length, device=restarts.device).view(-1, length) % count
-    return {key: values[key].flatten(0, 1)[rows] for key in (*read, "advantage", "value_target", _RESTARTS)}
+    return {key: values[key].flatten(0, 1)[rows] for key in (*read, "advantage", "value_target", STARTS)}
 
 
 def _terms_of_sequences(memory: Memory, loss: LossModule, sequences: Leaves, _: BatchShape, diagnose: bool) -> Terms:
-    values = {**sequences, **memory(sequences[FEATURES], sequences[STATE], sequences[_RESTARTS])}
+    values = {**sequences, **memory(sequences[FEATURES], sequences[STATE], sequences[STARTS])}
     values = {key: value.flatten(0, 1) for key, value in values.items()}
     return loss.terms(values, BatchShape(values[FEATURES].shape[:1]), diagnose)
 

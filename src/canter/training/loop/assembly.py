@@ -41,6 +41,7 @@ from canter.training.loop.transfer import check_alike, donors_for, take_over, wa
 from canter.training.settings.base import AgentSettings, Algorithm, DatasetSettings, Settings, changed, portable
 from canter.training.settings.cloning import GroupBCSettings
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.memory import remembers
 from canter.training.settings.multi_agent import GroupPPOSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import RolloutSettings
@@ -81,7 +82,7 @@ def _loop(
     def policy_for(task: Task) -> Policy:
         assert isinstance(settings, AgentSettings)
         check_encoder(policy := kind.make_policy(task, settings), settings)
-        if vars(settings).get("memory") and not (policy.recurrent and kind.takes_memory):
+        if remembers(settings) and not (policy.recurrent and kind.takes_memory):
             raise InputError(f"The setting memory is not available for {algorithm.name}, which does not train one.")
         return policy.to(device)
 

@@ -17,13 +17,13 @@ from canter.training.algorithms.learner import Learner
 from canter.training.settings.base import AgentSettings
 
 # These decide what a network computes, and leave no trace in the shapes of its weights.
-_UNSEEN = ("activation", "normalize_observations")
+_UNSEEN = ("activation", "normalize_observations", "batch_norm")
 _CRITICS = ("critic", "critics", "value")
 
 
 def check_alike(settings: AgentSettings, theirs: AgentSettings) -> None:
     for name in _UNSEEN:
-        if (own := getattr(settings, name)) != (other := getattr(theirs, name)):
+        if (own := vars(settings).get(name, "off")) != (other := vars(theirs).get(name, "off")):
             raise InputError(f"{settings.init} was trained with {name} = {other!r}, not {own!r}. Leave {name} out.")
 
 
@@ -48,7 +48,7 @@ def take_over(
     """Copy the weights of another run's `policy`, and what else of `theirs` fits. Returns what was taken, in words."""
     settings, own = learner.settings, learner.weights()
     _check_policies(learner.policy, policy, settings.init)
-    acting, given = (_part(weights, "actor", "encoder") for weights in (own, theirs))
+    acting, given = (_part(weights, "actor", "encoder", "memory.0") for weights in (own, theirs))
     deviations = {name: acting.pop(name) for name in list(acting) if ".log_std." in name}
     given = {name: tensor for name, tensor in given.items() if ".log_std." not in name}
     # Layers first, so that a misfit is told by one of those and not by the normaliser.
@@ -63,7 +63,11 @@ def take_over(
     scaled, were_scaled = (getattr(each, "normalize_rewards", False) for each in (settings, trained_by))
     for name in _CRITICS if "critics" not in settings.init_skip and scaled == were_scaled else ():
         taken += _take(_part(own, name), _part(theirs, name), {"value": "the value network"}.get(name, f"the {name}"))
-    if scaled and "the critic" in taken:  # Whose values are in the scaler's units.
+    if criticised := {"the critic", "the critics"} & set(taken):
+        taken += _take(_part(own, "memory.1"), _part(theirs, "memory.1"), "the critics' memory")
+    if scaled and (
+        criticised or (were_scaled and learner.policy.kind == "greedy")
+    ):  # Whose values are in the scaler's units.
         taken += _take(_part(own, "reward_scaler"), _part(theirs, "reward_scaler"), "the scale of rewards")
     if "log_alpha" not in settings.init_skip and not getattr(settings, "fixed_alpha", False):
         taken += _take(_part(own, "log_alpha"), _part(theirs, "log_alpha"), "the entropy's weight")
@@ -75,7 +79,8 @@ def _check_policies(own: Policy, other: Policy, init: str) -> None:
     if own.kind != other.kind:
         raise InputError(
             f"{init} has a {other.kind or 'custom'} policy, and this algorithm a {own.kind or 'custom'} one. Weights "
-            "pass among ppo, a2c, reinforce and bc; among sac, redq and cql; and among ddpg, td3 and iql."
+            "pass among ppo, a2c, reinforce and bc; among sac, tqc, crossq, xqc, redq and cql; among ddpg, td3, td3_bc and "
+            "iql; and on discrete actions between sac and iql, and among dqn, pqn and cql."
         )
     mine, theirs = _reading(own.task), _reading(other.task)
     for what in mine:
@@ -109,7 +114,7 @@ def _reading(task: Task) -> dict[str, object]:
 
 
 def _part(weights: Mapping[str, Tensor], *names: str) -> Weights:
-    return {name: tensor for name, tensor in weights.items() if name.partition(".")[0] in names}
+    return {name: tensor for name, tensor in weights.items() if f"{name}.".startswith(tuple(f"{x}." for x in names))}
 
 
 def _take(own: Weights, theirs: Weights, words: str) -> list[str]:

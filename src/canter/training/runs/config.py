@@ -36,7 +36,8 @@ _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 # From the run that another starts from.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
-    *("share_encoder", "frame_stack", "lora", "lora_rank"),
+    *("share_encoder", "frame_stack", "lora", "lora_rank", "batch_norm", "dueling"),
+    *("memory", "memory_size", "remember_actions"),
 )
 
 

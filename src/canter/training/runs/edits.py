@@ -14,6 +14,8 @@ _NETWORKS = {
     *("hidden", "activation", "normalize_observations", "noise_type", "critics", "fixed_alpha"),
     *("central_critic", "critic_agents", "lora", "lora_rank"),
     *("actor_hidden", "critic_hidden", "layer_norm", "share_encoder", "frame_stack"),
+    *("memory", "memory_size", "remember_actions", "dueling", "quantiles", "critic_output", "atoms", "value_limit"),
+    *("batch_norm", "target_network"),
 }
 _REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
 _EVALUATED_IN = {"env_kwargs", "wrappers", "max_episode_steps", "eval_env", "eval_env_kwargs"}
@@ -27,12 +29,20 @@ _FIRST_VALUES = {
 }  # Of things that the checkpoint now holds.
 
 
+def _saved(config: Config, state: State) -> dict[str, object]:
+    """A checkpoint from before a part of the networks could be chosen has that part's default."""
+    defaults = recorded(type(config.settings)())
+    return {name: value for name, value in defaults.items() if name in _NETWORKS and value is not None} | state[
+        "settings"
+    ]
+
+
 def _edits(config: Config, state: State, checkpoint: Path) -> dict[str, object]:
     """The checkpoint's value of each setting that has another now."""
     if state["algorithm"] != config.algorithm:
         raise InputError(f"{checkpoint} was trained by {state['algorithm']}, but config.toml names {config.algorithm}.")
     now = recorded(config.settings)
-    return {name: value for name, value in state["settings"].items() if now.get(name, value) != value}
+    return {name: value for name, value in _saved(config, state).items() if now.get(name, value) != value}
 
 
 def _told(name: str, then: object, config: Config, checkpoint: Path) -> str:
@@ -63,7 +73,13 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
         fixed.add("encoder")
     if "n_steps" in saved:  # They made the rows in the replay buffer.
         spans = [count > 1 for count in (saved["n_steps"], vars(config.settings)["n_steps"])]
-        fixed |= {"clip_rewards", "buffer_size", *["gamma"] * spans[0], *["n_steps"] * (spans[0] != spans[1])}
+        fixed |= {
+            "clip_rewards",
+            "buffer_size",
+            "normalize_rewards",
+            *["gamma"] * spans[0],
+            *["n_steps"] * (spans[0] != spans[1]),
+        }
     if "validation_fraction" in saved:  # They chose the held-out data, on which the best loss was measured.
         fixed |= {"validation_fraction", "seed"}
     for name, then in _edits(config, state, checkpoint).items():

@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterator
 
 from canter.training.agents.decoders import is_discrete
 from canter.training.agents.heads import WithScale
+from canter.training.agents.noise import NOISE
 from canter.training.agents.policy import Policy
 from canter.training.runs.config import Config
 from canter.training.settings.base import AgentSettings, DatasetSettings, Settings
 from canter.training.settings.cloning import BCSettings
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.memory import remembers
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.settings.off_policy import CQLSettings, DQNSettings, SACSettings
 from canter.training.settings.on_policy import PPOSettings, PQNSettings
@@ -61,6 +63,10 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "no_graphics", "in the Editor"
     if isinstance(settings, DQNSettings | PQNSettings) and settings.final_epsilon == 1:
         yield "exploration_fraction", "with final_epsilon = 1"
+    if not remembers(settings):
+        yield from (
+            (name, "without memory") for name in ("memory_size", "remember_actions", "sequence_length", "burn_in")
+        )
     if isinstance(settings, DQNSettings) and settings.quantiles:
         yield "loss", "on quantiles, which have their own"
     if isinstance(settings, SACSettings):
@@ -77,10 +83,12 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
 def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Iterator[tuple[str, str]]:
     if not any(isinstance(module, WithScale) for policy in policies for module in policy.modules()):
         yield "log_std_init", "without continuous actions"
+    if not any(NOISE in policy.stored for policy in policies) and vars(settings).get("noise_color"):
+        yield "noise_color", "without continuous actions"
     if getattr(settings, "normalize_observations", False) and not any(each.encoder.normalize for each in policies):
         yield "normalize_observations", "without real-valued observations"
-    if not any(policy.encoder.has_trunk for policy in policies):
-        yield "share_encoder", "without an encoder or images"
+    if not any(policy.encoder.has_trunk or policy.recurrent for policy in policies):
+        yield "share_encoder", "without an encoder or images, or a memory"
     if not all(is_discrete(policy.task) for policy in policies):
         yield "target_entropy_weight", "on continuous actions"
     else:

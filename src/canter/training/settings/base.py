@@ -168,7 +168,12 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
             raise InputError(f"{source}Unknown setting {written!r}. {hint}".rstrip())
         if name in parsed:
             raise InputError(f"{source}The setting {name} is given twice.")
-        if value is None and name != "seed" and fields[name].default in ("", 0) and fields[name].type is not bool:
+        if (
+            value is None
+            and name != "seed"
+            and fields[name].default in ("", 0, "none", "off")
+            and fields[name].type is not bool
+        ):
             value = fields[name].default  # None is Python's word for "off", but for a seed it would mean "random".
         try:
             parsed[name] = parse(value, fields[name].type, fields[name].metadata)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import DatasetSettings, setting
+from canter.training.settings.base import DatasetSettings, like, setting
+from canter.training.settings.memory import ReplayedMemorySettings
 from canter.training.settings.multi_agent import UnitySettings
 from canter.training.settings.schedules import Scheduled
 
 
 @dataclass(frozen=True)
-class BCSettings(DatasetSettings):
+class BCSettings(DatasetSettings, ReplayedMemorySettings):
     steps: int = setting(5_000, "gradient steps to train for", low=1)
     dataset: str = setting("", "a Unity .demo file, a Minari id, or the folder of a saved buffer")
     alignment: str = setting(
@@ -19,6 +20,8 @@ class BCSettings(DatasetSettings):
     validation_fraction: float = setting(
         0.1, "share of the data held out; the weights that fit it best are kept. 0 keeps the last", high=0.9
     )
+    # A clone that is told its last action learns to repeat it (de Haan et al., 2019).
+    remember_actions: bool = like(ReplayedMemorySettings, "remember_actions", False)
 
 
 @dataclass(frozen=True)

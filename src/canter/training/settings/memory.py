@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
-from canter.training.settings.base import AgentSettings, setting
+from canter.training.settings.base import AgentSettings, Settings, setting
 
 
 @dataclass(frozen=True)
 class MemorySettings(AgentSettings):
-    memory: str = setting("", "a recurrent layer, for envs that do not show their whole state", choices=("lstm", "gru"))
+    memory: str = setting("none", "a recurrent layer, for envs that hide some state", choices=("none", "lstm", "gru"))
     memory_size: int = setting(64, "its width", low=1, high=8192)
     remember_actions: bool = setting(True, "tell it each previous action too")
     sequence_length: int = setting(64, "steps that its gradient reaches back over", low=1, high=1024)
+
+
+def remembers(settings: Settings) -> bool:
+    return isinstance(settings, MemorySettings) and settings.memory != "none"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from canter.errors import InputError
 from canter.training.settings.base import ACTIVATIONS, AgentSettings, DatasetSettings, like, setting
-from canter.training.settings.memory import ReplayedMemorySettings
+from canter.training.settings.memory import ReplayedMemorySettings, remembers
 from canter.training.settings.schedules import Scheduled
 
 _CRITIC_OUTPUTS = "scalar", "quantile", "categorical"
@@ -46,7 +46,7 @@ class OffPolicySettings(ReplaySettings, ReplayedMemorySettings):
                 f"buffer_size={self.buffer_size} cannot hold one round of num_envs x rollout_steps = "
                 f"{self.num_envs * self.rollout_steps} transitions."
             )
-        if self.memory and self.buffer_size < self.num_envs * self.window:
+        if remembers(self) and self.buffer_size < self.num_envs * self.window:
             raise InputError(
                 f"buffer_size={self.buffer_size} cannot hold a sequence of each of the {self.num_envs} envs: "
                 f"burn_in + sequence_length + n_steps - 1 = {self.window} steps."

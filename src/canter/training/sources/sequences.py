@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from canter.data.keys import Key, Leaves
-from canter.training.agents.memory import STATE, Memory
+from canter.training.agents.memory import STARTS, STATE, Memory
 from canter.training.agents.task import DONE, STEPS, Task
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.sources.replay import OnlineReplay
-
-STARTS = "_starts"
 
 
 class SequenceReplay(OnlineReplay):

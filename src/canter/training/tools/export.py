@@ -20,11 +20,12 @@ from canter.errors import InputError, require
 from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.agent import Agent
 from canter.training.agents.custom import CustomEncoder
+from canter.training.agents.memory import NEXT_STATE, STATE
 from canter.training.runs.folder import check_new_file
 
 
 class _Deterministic(nn.Module):
-    """From a batch of the env's observations to its actions, with one tensor for each leaf."""
+    """From a batch of the env's observations to its actions, with one tensor for each leaf, and then a memory's state."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
@@ -39,12 +40,14 @@ class _Deterministic(nn.Module):
     def forward(self, *leaves: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self.normalizer is not None:
             leaves = (self.normalizer(leaves[0]), *leaves[1:])
-        values = {
-            part.key: _entering(leaf, part) for leaf, part in zip(leaves, self.task.observations.parts, strict=True)
-        }
+        parts, stored = self.task.observations.parts, self.policy.stored
+        values = {part.key: _entering(leaf, part) for leaf, part in zip(leaves[: len(parts)], parts, strict=True)}
+        if STATE in stored:
+            values[stored[STATE]] = leaves[-1]
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             run(flatten(self.policy), values, BatchShape(leaves[0].shape[:1]))
         actions = tuple(_leaving(values[part.key], part) for part in self.task.actions.parts)
+        actions += (values[stored[NEXT_STATE]],) if STATE in stored else ()
         return actions[0] if len(actions) == 1 else actions
 
 
@@ -117,6 +120,9 @@ def export(agent: object, path: Path, group: str | None = None) -> tuple[list[st
     parts = agent.task.observations.parts
     inputs, outputs = _names(parts), _names(agent.task.actions.parts)
     examples = tuple(_leaving(part.spec.zero((2,)), part) for part in parts)
+    if (memory := agent.policy.recurrent) is not None:
+        inputs, outputs = [*inputs, state := str(agent.policy.stored[STATE])], [*outputs, f"next.{state}"]
+        examples += (torch.zeros(2, memory.size),)
     batch = torch.export.Dim("batch")
     with _blaming_encoder(agent), _quiet(), torch.no_grad(), replacing(path) as scratch:
         shapes = (tuple({0: batch} for _ in examples),)
