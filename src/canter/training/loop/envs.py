@@ -24,7 +24,7 @@ from canter.training.loop.evaluation import play
 from canter.training.settings.base import AgentSettings, DatasetSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import RolloutSettings
-from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, repeatable
+from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, make_env, repeatable
 from canter.training.sources.pool import Pool
 from canter.training.sources.recipe import Recipe
 from canter.training.sources.survey import say_text_is_left_out, with_images
@@ -52,7 +52,7 @@ class Envs:
     def __init__(
         self, source: EnvSource, settings: AgentSettings, count: int, stack: contextlib.ExitStack, task: Task | None
     ) -> None:
-        self.source, self.settings = repeatable(source), settings
+        self.source, self.settings, self._stack = repeatable(source), settings, stack
         self._recipe, apart = Recipe.of(settings), None if task is None else task.apart is not None
         # Such an env only lends its spaces. It may have no simulator, or be a robot.
         is_idle = isinstance(settings, DatasetSettings) and not settings.eval_episodes
@@ -99,6 +99,13 @@ class Envs:
                 "The function returns the same env each time, and workers and evaluation need their own. "
                 "Each call must make a new one. To train on copies, pass the env itself."
             )
+
+    def open_one(self) -> EnvBase:
+        """Envs like the run's that are open in this process."""
+        if not (self.settings.workers or self.settings.ray):
+            return self.pool.env
+        with keeping_generators():
+            return self._stack.enter_context(contextlib.closing(make_env(self.source, self._recipe)))
 
     def start(self, policies: Mapping[str, Policy], steps: int, random_frames: int = 0) -> None:
         """Get ready to collect `steps` steps of each env at a time."""

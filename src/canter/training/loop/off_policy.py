@@ -22,6 +22,8 @@ from canter.training.loop.episodes import Episode
 from canter.training.loop.updates import Updates
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import OffPolicySettings
+from canter.training.sources.goals import Judge
+from canter.training.sources.hindsight import HindsightReplay
 from canter.training.sources.replay import OnlineReplay
 from canter.training.sources.sequences import SequenceReplay
 
@@ -29,6 +31,8 @@ _MOST_ROUNDS = 64
 
 
 def _replay(envs: Envs, policy: Policy, settings: OffPolicySettings) -> OnlineReplay:
+    if settings.her:
+        return HindsightReplay(envs.task, envs.reward_key, settings, policy.device, Judge(envs.open_one(), envs.task))
     if policy.recurrent is not None:
         return SequenceReplay(envs.task, envs.reward_key, settings, policy.device, policy.recurrent)
     return OnlineReplay(envs.task, envs.reward_key, settings, policy.device)
@@ -81,7 +85,7 @@ class OffPolicyLoop(Loop):
         settings, start = self.settings, time.perf_counter()
         self.steps += steps
         if observations:
-            self._observe(on_device(observations, self.device))
+            self._observe(on_device(self.replay.for_statistics(observations), self.device))
         self.replay.anneal(self.steps / settings.steps)
         self.learner.advance(self.steps - steps, self.steps)
         if self.replay.is_ready:

@@ -21,6 +21,8 @@ from canter.training.sources.scenes import EDITOR
 _NEEDS = {
     "priority_alpha": "prioritized",
     "priority_beta": "prioritized",
+    "her_strategy": "her",
+    "her_goals": "her",
     "noise_type": "noise",
     "target_noise_clip": "target_noise",
     "target_noise": "target_noise_clip",
@@ -83,6 +85,8 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
 def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Iterator[tuple[str, str]]:
     if not any(isinstance(module, WithScale) for policy in policies for module in policy.modules()):
         yield "log_std_init", "without continuous actions"
+    if vars(settings).get("encoder") or not any(policy.encoder.images for policy in policies):
+        yield "vision", "beside an encoder" if vars(settings).get("encoder") else "without images"
     if not any(NOISE in policy.stored for policy in policies) and vars(settings).get("noise_color"):
         yield "noise_color", "without continuous actions"
     if getattr(settings, "normalize_observations", False) and not any(each.encoder.normalize for each in policies):

@@ -37,6 +37,9 @@ class OffPolicySettings(ReplaySettings, ReplayedMemorySettings):
     prioritized: bool = setting(False, "replay transitions in proportion to their TD errors")
     priority_alpha: float = setting(0.6, "exponent of the priorities", high=1)
     priority_beta: float = setting(0.4, "first exponent of the importance weights, which rises to 1", high=1)
+    her: bool = setting(False, "in a goal env, also replay steps as if what they reached had been the goal")
+    her_strategy: str = setting("future", "whence those goals come", choices=("future", "final", "episode"))
+    her_goals: float = setting(4.0, "such steps for each that is replayed as it was", low=1e-6)
     sequence_length: int = like(ReplayedMemorySettings, "sequence_length", 32)
 
     def check(self) -> None:
@@ -46,6 +49,8 @@ class OffPolicySettings(ReplaySettings, ReplayedMemorySettings):
                 f"buffer_size={self.buffer_size} cannot hold one round of num_envs x rollout_steps = "
                 f"{self.num_envs * self.rollout_steps} transitions."
             )
+        if self.her and remembers(self):
+            raise InputError("her and memory do not go together: a stored state remembers the goal that it was given.")
         if remembers(self) and self.buffer_size < self.num_envs * self.window:
             raise InputError(
                 f"buffer_size={self.buffer_size} cannot hold a sequence of each of the {self.num_envs} envs: "

@@ -1,6 +1,8 @@
 """Calling a method of the user's own envs, beneath whatever Canter has put around them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import cast
 
 import cloudpickle
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -10,17 +12,35 @@ from canter.envs.libs.normalizers import layers_of
 from canter.errors import InputError, suggest
 
 
+def _layers(env: EnvBase) -> list[object]:
+    if isinstance(env, GymWrapper):
+        return [*layers_of(env._env), env]
+    return [env._env, env._env.unwrapped, env] if isinstance(env, PettingZooWrapper) else [env]
+
+
+def method_of(env: EnvBase, name: str) -> Callable[..., object] | None:
+    """That of the first env of a batch, if it has one."""
+    if isinstance(env, SerialEnv) or (isinstance(env, TransformedEnv) and not hasattr(type(env), name)):
+        return method_of(env.envs[0] if isinstance(env, SerialEnv) else env.base_env, name)
+    for layer in _layers(env):
+        if callable(found := getattr(layer, name, None)):
+            return cast(Callable[..., object], found)
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
+            return partial(_first_answer, layer, name)
+    return None
+
+
+def _first_answer(envs: SyncVectorEnv | AsyncVectorEnv, name: str, *args: object) -> object:
+    return envs.envs[0].get_wrapper_attr(name)(*args) if isinstance(envs, SyncVectorEnv) else envs.call(name, *args)[0]
+
+
 def call_each(env: EnvBase, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     """One result for each env of a batch, or one for a simulator that is a batch itself."""
     if isinstance(env, SerialEnv):
         return [result for member in env.envs for result in call_each(member, name, args, kwargs)]
     if isinstance(env, TransformedEnv) and not hasattr(type(env), name):
         return call_each(env.base_env, name, args, kwargs)
-    layers: list[object] = [env]
-    if isinstance(env, GymWrapper):
-        layers = [*layers_of(env._env), env]
-    elif isinstance(env, PettingZooWrapper):
-        layers = [env._env, env._env.unwrapped, env]
+    layers = _layers(env)
     for layer in layers:
         if hasattr(layer, name):
             if callable(found := getattr(layer, name)):

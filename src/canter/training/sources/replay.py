@@ -92,6 +92,10 @@ class OnlineReplay(Replay):
         """Whether there is enough to draw a batch from."""
         return self.buffer.storage.has_rows
 
+    def for_statistics(self, observations: Row) -> Row:
+        """What the normaliser is to learn from, for these of the envs' observations."""
+        return observations
+
     def store(self, batch: Row) -> None:
         """A learner's batch of [envs, time]."""
         leaves: Leaves = {**batch, REWARD: batch[REWARD].clip(-1, 1)} if self._clips else batch
