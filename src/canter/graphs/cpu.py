@@ -20,7 +20,7 @@ from canter.graphs.effects import is_understood
 from canter.graphs.graph import FLOAT_TYPES, Disagrees, Gradients, Graph, own_copy, shares_memory
 from canter.graphs.program import GaveWay
 from canter.graphs.recording import Call, NeedsFloats, Recording, is_plain, record
-from canter.graphs.tracing import runs_eagerly
+from canter.graphs.tracing import RECURRENCE, runs_eagerly
 from canter.graphs.trees import Structure, flatten, unflatten
 
 T = TypeVar("T")
@@ -65,7 +65,8 @@ def may_replay() -> bool:
 
 def modes() -> Hashable:
     """The switches that a function's operations depend on, besides its arguments."""
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), interaction_type()
+    gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return gradients, torch.get_default_dtype(), interaction_type(), RECURRENCE.chosen
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Whether something is watching a call, so that a short cut around it would be missed."""
 
+import threading
+
 import torch
 from torch import nn
 from torch.autograd import forward_ad
@@ -8,6 +10,16 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _transforming, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _tracing, _casting = torch._C._is_tracing, torch._C._is_any_autocast_enabled
+
+
+class _Recurrence(threading.local):
+    """Whether recurrent modules take sequences: as the user has `chosen`, or else if they run `in_loss`."""
+
+    chosen: bool | None = None
+    in_loss = False
+
+
+RECURRENCE = _Recurrence()
 
 
 def is_recording() -> bool:

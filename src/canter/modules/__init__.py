@@ -4,6 +4,7 @@ from tensordict.nn import NormalParamExtractor
 
 from canter.graphs import capture
 from canter.modules.actors import Actor, ActorValueOperator, ProbabilisticActor, ValueOperator
+from canter.modules.batch_renorm import BatchRenorm1d
 from canter.modules.convnet import ConvNet
 from canter.modules.distributions import IndependentNormal, MaskedCategorical, OneHotCategorical, TanhNormal
 from canter.modules.exploration import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
@@ -11,15 +12,19 @@ from canter.modules.mlp import MLP
 from canter.modules.multi_agent import MultiAgentMLP
 from canter.modules.q_value import QValueActor, QValueModule
 from canter.modules.random_policy import RandomPolicy
+from canter.modules.rnn import GRUModule, LSTMModule, recurrent_mode, set_recurrent_mode
 
 __all__ = [
     "MLP",
     "Actor",
     "ActorValueOperator",
     "AdditiveGaussianModule",
+    "BatchRenorm1d",
     "ConvNet",
     "EGreedyModule",
+    "GRUModule",
     "IndependentNormal",
+    "LSTMModule",
     "MaskedCategorical",
     "MultiAgentMLP",
     "NormalParamExtractor",
@@ -32,4 +37,6 @@ __all__ = [
     "TanhNormal",
     "ValueOperator",
     "capture",
+    "recurrent_mode",
+    "set_recurrent_mode",
 ]

@@ -15,6 +15,7 @@ from canter.data.keys import Key, Leaves, groups_of, leaves_of
 from canter.errors import suggest
 from canter.graphs.autograd import Differentiable
 from canter.graphs.cpu import may_replay
+from canter.graphs.tracing import RECURRENCE
 from canter.modules.program import BatchShape
 from canter.objectives.keyed import KeyedModule, aligned
 
@@ -92,7 +93,11 @@ class LossModule(KeyedModule):
     ) -> tuple[Terms, Leaves]:
         self._follow()  # A graph notices any such change by itself, and gives way to this.
         values = {**tensors, **objects.leaves}
-        terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
+        outer, RECURRENCE.in_loss = RECURRENCE.in_loss, True
+        try:
+            terms = self.terms(values, BatchShape(torch.Size(size), dict(groups)))
+        finally:
+            RECURRENCE.in_loss = outer
         written = [getattr(self.tensor_keys, name) for name in self._written]  # torch 2.11 cannot compile `vars`.
         return terms, {key: values[key] for key in written}
 

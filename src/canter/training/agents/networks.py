@@ -66,7 +66,7 @@ def make_network(
 def _trunk(encoder: Encoder, settings: AgentSettings, orthogonal: bool) -> Trunk | None:
     if settings.encoder:
         return encoder.custom(settings.encoder)
-    return Vision(encoder.images, encoder.width, orthogonal) if encoder.images else None
+    return Vision(encoder.images, encoder.width, orthogonal, settings.vision == "impala") if encoder.images else None
 
 
 def check_encoder(policy: Policy, settings: AgentSettings) -> None:

@@ -34,6 +34,10 @@ class RewardScaler(nn.Module):
         if self.limit:
             self.largest.copy_(torch.maximum(self.largest, returns.abs().amax()))
 
+    def allow_for(self, reward: Tensor) -> None:
+        """Keep within the limit what rewards like these would add up to, although no env has paid them."""
+        self.largest.copy_(torch.maximum(self.largest, reward.abs().amax() / max(1 - self.gamma, 1e-3)))
+
     def factor(self) -> Tensor:
         factor = (self.moments.var + 1e-8).rsqrt().float()
         return torch.minimum(factor, self.limit / self.largest.clamp_min(1e-8)) if self.limit else factor
@@ -45,5 +49,5 @@ class RewardScaler(nn.Module):
 
 
 def reward_scaler(settings: AgentSettings) -> RewardScaler:
-    bounded = isinstance(settings, SACSettings) and settings.critic_output == "categorical"
+    bounded = isinstance(settings, SACSettings) and (settings.critic_output == "categorical" or settings.her)
     return RewardScaler(settings.gamma, vars(settings)["value_limit"] if bounded else 0)

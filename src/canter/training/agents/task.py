@@ -155,7 +155,8 @@ class Task:
             )
         # A checkpoint that does not say was trained with every byte scaled, and with only flat masks obeyed.
         seen = {part.key: part.spec for part in observations.parts}
-        images = {key: 255.0 if spec.dtype is torch.uint8 else 1.0 for key, spec in seen.items() if Image.of(spec)}
+        shaded = {key: spec for key, spec in seen.items() if Image.of(spec) and spec.dtype is not torch.bool}
+        images = {key: 255.0 if spec.dtype is torch.uint8 else 1.0 for key, spec in shaded.items()}
         masks = [
             key
             for part in actions.parts

@@ -53,6 +53,8 @@ class SAC(ReplayLearner[SACSettings]):
     def update(self, batch: Leaves, with_actor: bool) -> Terms:
         """One step of Adam on the losses of the critics, the actor and alpha. The target critics then follow."""
         if self.watches:
+            if self.settings.her:
+                self.reward_scaler.allow_for(batch[REWARD])
             batch = {**batch, REWARD: batch[REWARD] * self.reward_scaler.factor()}
         terms = self.descend(batch, with_actor)
         to_unit_rows(self._critic_rows + self._actor_rows * with_actor)

@@ -37,7 +37,7 @@ _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
     *("share_encoder", "frame_stack", "lora", "lora_rank", "batch_norm", "dueling"),
-    *("memory", "memory_size", "remember_actions"),
+    *("memory", "memory_size", "remember_actions", "vision"),
 )
 
 

@@ -15,7 +15,7 @@ _NETWORKS = {
     *("central_critic", "critic_agents", "lora", "lora_rank"),
     *("actor_hidden", "critic_hidden", "layer_norm", "share_encoder", "frame_stack"),
     *("memory", "memory_size", "remember_actions", "dueling", "quantiles", "critic_output", "atoms", "value_limit"),
-    *("batch_norm", "target_network"),
+    *("batch_norm", "target_network", "vision"),
 }
 _REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
 _EVALUATED_IN = {"env_kwargs", "wrappers", "max_episode_steps", "eval_env", "eval_env_kwargs"}
@@ -77,6 +77,7 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
             "clip_rewards",
             "buffer_size",
             "normalize_rewards",
+            "her",
             *["gamma"] * spans[0],
             *["n_steps"] * (spans[0] != spans[1]),
         }

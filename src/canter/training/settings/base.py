@@ -65,6 +65,7 @@ class AgentSettings(Settings):
     critic_hidden: Widths = setting(None, "those of the critics, in place of hidden", low=1)
     activation: str = setting("tanh", "between the layers", choices=ACTIVATIONS)
     layer_norm: bool = setting(False, "normalise each hidden layer before its activation")
+    vision: str = setting("plain", "the convolutions for images; impala is deeper", choices=("plain", "impala"))
     encoder: Code = setting(Code(), "module:function from the observation space to a network that gives features")
     share_encoder: bool = setting(True, "give the actor and the critics one encoder, or the same convolutions")
     init_skip: tuple[str, ...] = setting((), "parts not to take from init", choices=OPTIONAL_PARTS)

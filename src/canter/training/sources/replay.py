@@ -133,7 +133,9 @@ def _storage(task: Task, settings: OffPolicySettings, device: torch.device, stat
     """Images whose planes come first may be stacks of frames, which are held once each, on the host."""
     seen = task.observation_specs
     images = {key: image for key in task.images if (image := Image.of(seen[key])) is not None}
-    stacks = [key for key, image in images.items() if len(image.shape) > 2 and not image.channels_last]
+    stacks = [
+        key for key, image in images.items() if len(image.shape) > 2 and not (image.channels_last or image.is_board)
+    ]
     sizes = {key: spec.shape.numel() * spec.dtype.itemsize for key, spec in {**seen, **task.action_specs}.items()}
     row = sum(
         size // seen[key].shape[0] if key in stacks else size * (1 + (key in seen)) for key, size in sizes.items()
