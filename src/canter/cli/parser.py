@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import canter
 from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import (
+    AUTO,
+    AUTO_CHOICES,
     algorithms,
     asks_for_groups,
     built_in_settings,
@@ -124,24 +126,26 @@ def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any],
 
 
 def _add_trainer(
-    commands: "argparse._SubParsersAction[Parser]", name: str, summary: str, own: Algorithm | None
+    commands: "argparse._SubParsersAction[Parser]", name: str, summary: str, own: list[Algorithm]
 ) -> Parser:
-    listing = "".join(f"\n  {each:<10} {text}" for each, text in summaries().items())
+    """It has flags for the settings of all its `own` algorithms."""
+    known = {AUTO: "chooses one by the env's spaces, and says why", **summaries()}
+    listing = "".join(f"\n  {each:<10} {text}" for each, text in known.items())
     epilog = f"algorithms:{listing}\n\nFor an algorithm's settings: canter {name} ppo --help"
     parser = commands.add_parser(name, help=summary, epilog=None if own else epilog)
-    parser.add_argument("algorithm", metavar="ALGO", help=", ".join(summaries()))
+    parser.add_argument("algorithm", metavar="ALGO", help=", ".join(known))
     parser.add_argument(
         "env",
         metavar="ENV",
         help="a Gymnasium id, module:function, dmc:NAME, compiled:ID, unity:PATH, pettingzoo:MODULE, or grpo's model",
     )
-    parser.add_argument("--preset", default="default", metavar="NAME", help=f"{' or '.join(PRESETS)} (default)")
+    parser.add_argument("--preset", default="default", metavar="NAME", help=f"{', '.join(PRESETS)} (default)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")
-    if own is not None:
+    if own:
         held = " Those that are given are held fixed." * (name == "tune")
         group = parser.add_argument_group("settings", f"In brackets, the value for envs that have no preset.{held}")
-        for field in dataclasses.fields(own.settings):
-            _add_setting(group, field)
+        for field in {field.name: field for each in own[::-1] for field in dataclasses.fields(each.settings)}.values():
+            _add_setting(group, field, with_default=not own[1:])
     return parser
 
 
@@ -157,7 +161,8 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     parser = Parser(prog="canter", description="Fast reinforcement learning for PyTorch.")
     parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    own = None if algorithm is None else find_algorithm(algorithm, env)
+    names = [] if algorithm is None else [algorithm] if algorithm != AUTO else ["ppo", "bc"] if env else AUTO_CHOICES
+    own = [find_algorithm(name, env) for name in names]
 
     train = _add_trainer(commands, "train", "train an agent", own)
     train.add_argument("--out", type=Path, metavar="DIR", help="the run folder, new or empty (runs/ALGO-ENV-N)")
@@ -224,12 +229,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     algorithm, env = None, ""
     if words[:1] in (["train"], ["tune"]):
         named = len(words) > 1 and not words[1].startswith("-")
-        algorithm = words[1] if named else next((word for word in words if word in summaries()), None)
+        algorithm = words[1] if named else next((word for word in words if word in (AUTO, *summaries())), None)
         # Some kinds of env, such as unity:, bring settings of their own.
         kinds = tuple(prefix for entry in algorithms() for prefix in entry.envs)
         env = next((word for word in words if word.startswith(kinds)), "")
         flags = [word[2:].partition("=")[0].removeprefix("no-") for word in words if word.startswith("--")]
-        if algorithm and not env and asks_for_groups(algorithm, flags):
+        if algorithm and not env and asks_for_groups("ppo" if algorithm == AUTO else algorithm, flags):
             env = ZOO
     parser, commands = build(algorithm, env)
     if words and not words[0].startswith("-") and words[0] not in commands:

@@ -32,7 +32,7 @@ _MODES: dict[bool | str | None, bool | None] = {
 
 @contextlib.contextmanager
 def set_recurrent_mode(mode: bool | str | None = True) -> Iterator[None]:
-    """In this block or function, and this thread, `LSTMModule` and `GRUModule` take the batch's last dimension for time.
+    """In this block or function, and this thread, `LSTMModule` and `GRUModule` take the last batch dimension for time.
 
     A `mode` of False or "sequential" has them take one step, and None leaves it to each module.
     """

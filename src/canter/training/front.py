@@ -1,5 +1,6 @@
 """What `import canter` offers: each command of the command line, as a function."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING, overload
 from canter.data.files import State
 from canter.errors import InputError
 from canter.training import api
+from canter.training.algorithms.auto import Choice, choose
+from canter.training.algorithms.registry import AUTO
 from canter.training.api import Encoder, PathLike, Run, Saved, load
 from canter.training.arguments import (
     RowReader,
@@ -24,7 +27,7 @@ from canter.training.arguments import (
 )
 from canter.training.display import displaying
 from canter.training.loop.driver import Progress
-from canter.training.runs.config import make_config, warn_of_file
+from canter.training.runs.config import make_config, read_toml, warn_of_file
 from canter.training.runs.folder import seeds_in
 from canter.training.search import tune as tuning
 from canter.training.search.study import FILE
@@ -122,6 +125,7 @@ def train(
 ) -> Run | list[Run]:
     """Train an agent with the `algorithm` of that name, into a new run folder, `out` or one under runs/.
 
+    "auto" chooses one by the env's spaces and any `steps`, and says why.
     `env` is a name as on the command line, a function that makes a Gymnasium, PettingZoo or Canter env, or an
     env to copy. `settings`, such as `steps` and `seed`, override the `config` file, which overrides the `preset`.
     `canter.settings` lists them.
@@ -134,6 +138,7 @@ def train(
     by default as many as the cores have room for, and each row that `callback` gets has its "seed".
     """
     reader, folder, file = read_callback(callback), read_path(out, "out"), read_path(config, "config")
+    algorithm, settings = _chosen(algorithm, env, file, settings)
     jobs, title = read_jobs(jobs), _title(algorithm, env)
     if seeds is not None:
         if "seed" in map(canonical, settings):
@@ -355,10 +360,26 @@ def tune(
     trials. `jobs` and `progress` are as for `train`. It needs the `tune` extra.
     """
     trials, jobs = read_count(trials, "trials"), read_jobs(jobs)
+    algorithm, settings = _chosen(algorithm, env, file := read_path(config, "config"), settings)
     changes = {canonical(name): value for name, value in settings.items()}
-    request = tuning.Request(algorithm, env, preset, read_path(config, "config"), changes)
+    request = tuning.Request(algorithm, env, preset, file, changes)
     with displaying(f"tuning {_title(algorithm, env)}", progress) as display:
         return tuning.tune(request, trials, read_path(out, "out"), jobs, display)
+
+
+def _chosen(
+    algorithm: str, env: EnvSource, file: Path | None, settings: dict[str, object]
+) -> tuple[str, dict[str, object]]:
+    """What "auto" stands for, and the settings with any that it adds."""
+    if algorithm != AUTO:
+        return algorithm, settings
+    given = {canonical(name): x for name, x in {**(read_toml(file) if file else {}), **settings}.items()}
+    choice = (
+        Choice(named, f"{file} names it") if isinstance(named := given.get("algorithm"), str) else choose(env, given)
+    )
+    adds = choice.her and "her" not in given and given.get("memory") in (None, "none")
+    print(f"canter: auto chose {choice.algorithm}{' with her' * adds}: {choice.reason}.", file=sys.stderr)
+    return choice.algorithm, {**settings, **({"her": True} if adds else {})}
 
 
 def _title(algorithm: str, env: EnvSource) -> str:

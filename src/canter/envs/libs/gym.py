@@ -292,9 +292,9 @@ def _wrapped(env: gymnasium.Env, from_pixels: bool, pixels_only: bool, frame_ski
 
 def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
     is_atari(env_name)  # Registers the games, if it may be one.
-    if env_name.startswith("MinAtar/") and not any(name.startswith("MinAtar/") for name in gymnasium.registry):
-        if importlib.util.find_spec("minatar"):
-            importlib.import_module("minatar.gym").register_envs()
+    unknown = env_name.startswith("MinAtar/") and not any(name.startswith("MinAtar/") for name in gymnasium.registry)
+    if unknown and importlib.util.find_spec("minatar"):
+        importlib.import_module("minatar.gym").register_envs()
     for package in _REGISTERING:
         if env_name not in gymnasium.registry and ":" not in env_name and importlib.util.find_spec(package):
             importlib.import_module(package)

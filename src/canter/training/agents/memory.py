@@ -73,7 +73,7 @@ class Memory(nn.Module):
         return torch.cat([hidden, action], -1) if self.actions else hidden
 
     def replay(self, features: Tensor, first: Tensor, actions: Tensor, starts: Tensor, burn_in: int) -> Leaves:
-        """Sequences that start from the states `first`, and in which `actions` were taken and episodes begin at `starts`.
+        """Sequences from the states `first`, in which `actions` were taken and episodes begin at `starts`.
 
         The first `burn_in` steps only bring the state up to date, and are left out of the result.
         """

@@ -92,7 +92,7 @@ class _Residual(nn.Sequential):
 
 
 class Impala(nn.Sequential):
-    """The residual convolutions of Espeholt et al. (2018): fifteen layers, in three stages that each halve the sides."""
+    """The residual convolutions of Espeholt et al. (2018): three stages of five, which each halve the sides."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -10,6 +10,8 @@ from canter.errors import InputError, suggest
 from canter.training.settings import cloning, grpo, multi_agent, off_policy, on_policy
 from canter.training.settings.base import Algorithm, DatasetSettings, Settings, canonical
 
+AUTO = "auto"
+AUTO_CHOICES = "ppo", "dqn", "sac", "iql", "bc"
 _ENTRY_POINTS = "canter.algorithms"
 _SAC = "canter.training.algorithms.sac:SAC"
 _LOOPS = on_policy.RolloutSettings, off_policy.OffPolicySettings, DatasetSettings, grpo.GRPOSettings
@@ -54,7 +56,7 @@ def register(algorithm: Algorithm) -> None:
     if not isinstance(algorithm, Algorithm):
         raise InputError(f"register takes a canter.training.settings.base.Algorithm, not a {type(algorithm).__name__}.")
     name = algorithm.name
-    if name in _BUILT_IN:
+    if name in (*_BUILT_IN, AUTO):
         raise InputError(f"{name!r} is one of Canter's own algorithms. Choose another name.")
     if not re.fullmatch(r"\w[\w-]*", name):
         raise InputError(f"An algorithm's name has only letters, digits, _ and -, unlike {name!r}.")
@@ -86,6 +88,8 @@ def summaries() -> dict[str, str]:
 
 def find_algorithm(name: str, env: str = "") -> Algorithm:
     """The algorithm's form for this kind of env, or else its general one."""
+    if name == AUTO:
+        raise InputError("auto only chooses an algorithm, as train and tune start. Name one here.")
     if all(entry.name != name for entry in _registered):  # Only now, since looking through packages takes time.
         _register_installed()
     fitting = [entry for entry in _registered if entry.name == name and (not entry.envs or env.startswith(entry.envs))]

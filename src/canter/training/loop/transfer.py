@@ -79,8 +79,8 @@ def _check_policies(own: Policy, other: Policy, init: str) -> None:
     if own.kind != other.kind:
         raise InputError(
             f"{init} has a {other.kind or 'custom'} policy, and this algorithm a {own.kind or 'custom'} one. Weights "
-            "pass among ppo, a2c, reinforce and bc; among sac, tqc, crossq, xqc, redq and cql; among ddpg, td3, td3_bc and "
-            "iql; and on discrete actions between sac and iql, and among dqn, pqn and cql."
+            "pass among ppo, a2c, reinforce and bc; among sac, tqc, crossq, xqc, redq and cql; among ddpg, td3, "
+            "td3_bc and iql; and on discrete actions between sac and iql, and among dqn, pqn and cql."
         )
     mine, theirs = _reading(own.task), _reading(other.task)
     for what in mine:

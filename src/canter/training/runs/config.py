@@ -29,7 +29,7 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
-PRESETS = ("default", "zoo")
+PRESETS = ("default", "none", "zoo", "published")
 _HEADER = ("format", "algorithm", "env")
 _ONLY_FLAGS = ("preset", "seeds", "jobs", "out", "trials")
 _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
@@ -106,7 +106,7 @@ def preset_values(algorithm: str, env: str, preset: str) -> dict[str, object]:
     path = Path(__file__).parents[1] / "algorithms" / "presets" / f"{algorithm}.toml"
     tables = read_toml(path).get(preset, {}) if path.exists() else {}
     matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
-    if not matching and preset != "default":
+    if not matching and preset not in ("default", "none"):
         raise InputError(f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}.")
     return {name: value for values in matching for name, value in values.items()}
 

@@ -14,8 +14,9 @@ from canter.training.settings.off_policy import (
     OffPolicySettings,
     REDQSettings,
     SACSettings,
+    TD3BCSettings,
 )
-from canter.training.settings.on_policy import A2CSettings, OnPolicySettings, PPOSettings
+from canter.training.settings.on_policy import A2CSettings, PPOSettings, PQNSettings, RolloutSettings
 
 Value = float | str | list[int]
 Space = dict[str, list[Value]]
@@ -31,7 +32,7 @@ _ADVANTAGES: Space = {"gae_lambda": [0.8, 0.9, 0.95, 0.98, 1.0], "entropy_coeff"
 # An algorithm has those of every class that its settings are, the later over the earlier.
 _SPACES: list[tuple[type[Settings], Space]] = [
     (
-        OnPolicySettings,
+        RolloutSettings,
         {
             "lr": _RATES,
             "gamma": _GAMMAS,
@@ -44,6 +45,15 @@ _SPACES: list[tuple[type[Settings], Space]] = [
     (
         PPOSettings,
         {**_ADVANTAGES, "epochs": [2, 4, 10, 20], "batch_size": _BATCHES[1:], "clip_epsilon": [0.1, 0.2, 0.3]},
+    ),
+    (
+        PQNSettings,
+        {
+            "activation": ["relu"],
+            "rollout_steps": [8, 16, 32, 64],
+            "q_lambda": [0.5, 0.65, 0.8, 0.95],
+            "epochs": [1, 2, 4, 8],
+        },
     ),
     (
         OffPolicySettings,
@@ -63,6 +73,7 @@ _SPACES: list[tuple[type[Settings], Space]] = [
     (REDQSettings, _SOFT),
     (OfflineSettings, {"lr": _RATES, "gamma": _GAMMAS, "hidden": _WIDTHS[1:], "tau": _TAUS}),
     (CQLSettings, {"cql_weight": [0.1, 0.3, 1.0, 2.0, 5.0, 10.0]}),
+    (TD3BCSettings, {"alpha": [0.5, 1.0, 2.5, 5.0, 10.0]}),
     (IQLSettings, {"expectile": [0.6, 0.7, 0.8, 0.9], "temperature": [0.5, 1.0, 3.0, 10.0]}),
     (BCSettings, {"lr": _RATES, "hidden": _WIDTHS, "activation": ["tanh", "relu"], "batch_size": _BATCHES}),
     (

@@ -25,7 +25,7 @@ from canter.training.runs.folder import check_new_file
 
 
 class _Deterministic(nn.Module):
-    """From a batch of the env's observations to its actions, with one tensor for each leaf, and then a memory's state."""
+    """From a batch of the env's observations to its actions: a tensor for each leaf, and then any memory's state."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()

@@ -1,0 +1,70 @@
+"""Choosing an algorithm from an env's spaces and the number of steps."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from canter.envs.seeding import keeping_generators
+from canter.errors import InputError
+from canter.modules.masks import choice_counts
+from canter.training.agents.decoders import ContinuousAction, DiscreteAction, is_discrete
+from canter.training.agents.task import Task
+from canter.training.settings.base import AgentSettings, canonical, changed
+from canter.training.settings.multi_agent import ZOO
+from canter.training.sources.calls import method_of
+from canter.training.sources.envs import EnvSource, GroupsError, make_env
+from canter.training.sources.goals import goal_keys
+from canter.training.sources.recipe import Recipe
+
+_FEW_STEPS = 300_000  # Up to here, replay's reuse of each step is worth its time.
+_FEW_CHOICES = 32  # Q-learning must try each action in each state.
+_SHAPING = "steps", "env_kwargs", "wrappers", "max_episode_steps", "frame_stack"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An `algorithm`, the `reason` for it, and whether it is to learn in hindsight, by `her`."""
+
+    algorithm: str
+    reason: str
+    her: bool = False
+
+
+def choose(env: EnvSource, given: Mapping[str, object]) -> Choice:
+    """It makes one env and closes it, without a step. `given` are the user's settings."""
+    given = {canonical(name): value for name, value in given.items()}
+    groups = isinstance(env, str) and env.startswith((ZOO, "unity:"))
+    if dataset := given.get("dataset"):
+        if groups or str(dataset).lower().endswith(".demo"):
+            return Choice("bc", "the dataset is of a group's agents, or a recording, and those are cloned")
+        return Choice("iql", "there is a dataset, and iql learns from one with few settings to get right")
+    settings = changed(AgentSettings(), {name: given[name] for name in _SHAPING if name in given})
+    if not groups:
+        with contextlib.suppress(GroupsError), keeping_generators():
+            with contextlib.closing(make_env(env, Recipe.of(settings))) as made:
+                task, has_reward = Task.of(made), method_of(made, "compute_reward") is not None
+                steps = settings.steps if "steps" in given else None
+                return _by_spaces(task, has_reward, made.batch_size.numel(), steps)
+    return Choice("ppo", "the env has groups of agents")
+
+
+def _by_spaces(task: Task, has_reward: bool, envs: int, steps: int | None) -> Choice:
+    discrete = is_discrete(task)
+    try:
+        (DiscreteAction if discrete else ContinuousAction)(task)
+    except InputError:
+        return Choice("ppo", "the actions are of mixed kinds, unbounded or very many, and only it takes those")
+    kind, replaying = ("discrete", "dqn") if discrete else ("continuous", "sac")
+    if has_reward and goal_keys(task):
+        return Choice(replaying, f"the env has goals, which are learnt in hindsight, and {kind} actions", her=True)
+    if envs > 1:
+        return Choice("ppo", f"the env is a batch of {envs}, which gives steps faster than replay could use them")
+    if steps is not None and steps > _FEW_STEPS:
+        return Choice("ppo", f"with {steps:,} steps to learn from, it is the quickest")
+    if not discrete:
+        return Choice("sac", "the actions are continuous and bounded, and it needs the fewest steps for those")
+    choices = math.prod(math.prod(choice_counts(spec) or ()) for spec in task.action_specs.values())
+    if steps is not None and choices <= _FEW_CHOICES:
+        return Choice("dqn", f"there are {choices} actions, and replay makes the most of {steps:,} steps")
+    return Choice("ppo", "the actions are discrete, and it is the steadiest for those")
