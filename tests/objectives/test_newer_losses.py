@@ -23,7 +23,9 @@ def discrete(name, library="canter", **options):
     if name == "DiscreteCQLLoss":
         return kind(modules.QValueActor(MLP(3, 4, depth=1), spec=spec), action_space="categorical", **options)
     logits = TensorDictModule(MLP(3, 4, depth=1), ["observation"], ["logits"])
-    actor = modules.ProbabilisticActor(logits, ["logits"], spec=spec, distribution_class=torch.distributions.Categorical)
+    actor = modules.ProbabilisticActor(
+        logits, ["logits"], spec=spec, distribution_class=torch.distributions.Categorical
+    )
     writes = "action_value" if name == "DiscreteSACLoss" else "state_action_value"
     critics = [TensorDictModule(MLP(3, 4, depth=1), ["observation"], [writes]) for _ in range(2)]
     if name == "DiscreteSACLoss":
@@ -51,7 +53,6 @@ def test_terms_and_gradients_are_torchrls(name, options, torchrl):
         return drift(kind(parts.actor_network, list(parts.qvalue_network), **options))
 
     ours, theirs = made("canter"), made("torchrl")
-    torchrl.objectives.SoftUpdate(theirs, tau=0.1)
     batch = transitions("TD3Loss" if name == "TD3BCLoss" else "DQNLoss")
     found, wanted = ours(batch.clone()), theirs(batch.clone())
     names = [key for key in wanted.keys() if key.startswith("loss")]
@@ -168,7 +169,9 @@ def test_quantile_dqn_bootstraps_from_the_allowed_action_with_the_best_mean():
 
 def test_discrete_sac_wants_no_more_entropy_than_a_mask_allows():
     logits = TensorDictModule(nn.Linear(3, 4), ["observation"], ["logits"])
-    actor = ProbabilisticActor(logits, {"logits": "logits", "mask": "action_mask"}, distribution_class=MaskedCategorical)
+    actor = ProbabilisticActor(
+        logits, {"logits": "logits", "mask": "action_mask"}, distribution_class=MaskedCategorical
+    )
     critic = TensorDictModule(nn.Linear(3, 4), ["observation"], ["action_value"])
     batch = transitions("DQNLoss").set("action", torch.zeros(12, dtype=torch.int64))
     batch["action_mask"] = batch["next", "action_mask"] = torch.tensor([True, False, False, False]).expand(12, 4)

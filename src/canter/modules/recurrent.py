@@ -1,7 +1,6 @@
 """The maths of an LSTM and a GRU: one step, and a sequence whose state may start again at any step."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -79,13 +78,13 @@ def unroll(gates: Gates, inputs: Tensor, stored: State, restarts: Tensor, first_
 
 
 @torch.no_grad()
-def spread_time_scales(cell: nn.LSTMCell | nn.GRUCell, span: Sequence[float]) -> None:
-    """Start each unit as a leaky average, over a time that is log-uniform in `span` (Tallec and Ollivier, 2018).
-
-    With torch's own biases a state halves at every step, and nothing is left of a cue after ten.
+def spread_time_scales(cell: nn.LSTMCell | nn.GRUCell, longest: float) -> None:
+    """Start half the units as leaky averages, over times that are log-uniform from an eighth of `longest` steps up to
+    it (Tallec and Ollivier, 2018). The others halve their state at every step, as all of torch's do.
     """
-    size, (shortest, longest) = cell.hidden_size, span
-    bias = (torch.linspace(math.log(shortest), math.log(longest), size).exp() - 1).log()
+    size = cell.hidden_size
+    times = torch.linspace(math.log(longest / 8), math.log(longest), size - size // 2).exp()
+    bias = torch.cat([torch.zeros(size // 2), (times - 1).log()])
     cell.bias_ih.zero_()
     cell.bias_hh.zero_()
     cell.bias_ih[size : 2 * size] = bias  # The forget gate, or a GRU's update gate.

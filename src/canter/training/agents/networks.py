@@ -23,7 +23,7 @@ from canter.training.agents.decoders import ACTION, MASK, ContinuousAction, Deco
 from canter.training.agents.encoder import FEATURES, Encoder
 from canter.training.agents.heads import WithScale
 from canter.training.agents.layers import Dueling, dense
-from canter.training.agents.memory import Memory, Tower
+from canter.training.agents.memory import Memory
 from canter.training.agents.noise import NOISE, ColoredNoise, Redraw, SquashedRedraw
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
@@ -86,10 +86,8 @@ def _memory(encoder: Encoder, decoder: Decoder, settings: AgentSettings, critics
         return None
     apart = critics and (not settings.share_encoder or vars(settings).get("central_critic", False))
     actions, replayed = decoder.embedded * settings.remember_actions, isinstance(settings, OffPolicySettings)
-    towers = [
-        Tower(_trunk(encoder, settings, not replayed), encoder.width, actions, settings) for _ in range(1 + apart)
-    ]
-    return Memory(towers, actions, led_by_critics=critics and replayed and not apart)
+    trunks = [_trunk(encoder, settings, not replayed) for _ in range(1 + apart)]
+    return Memory(encoder, trunks, actions, settings, led_by_critics=critics and replayed and not apart)
 
 
 def _read(encoder: Encoder, memory: Memory | None) -> Encoder | int:

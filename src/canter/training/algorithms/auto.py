@@ -41,11 +41,10 @@ def choose(env: EnvSource, given: Mapping[str, object]) -> Choice:
         return Choice("iql", "there is a dataset, and iql learns from one with few settings to get right")
     settings = changed(AgentSettings(), {name: given[name] for name in _SHAPING if name in given})
     if not groups:
-        with contextlib.suppress(GroupsError), keeping_generators():
-            with contextlib.closing(make_env(env, Recipe.of(settings))) as made:
-                task, has_reward = Task.of(made), method_of(made, "compute_reward") is not None
-                steps = settings.steps if "steps" in given else None
-                return _by_spaces(task, has_reward, made.batch_size.numel(), steps)
+        recipe, steps = Recipe.of(settings), settings.steps if "steps" in given else None
+        with contextlib.suppress(GroupsError), keeping_generators(), contextlib.closing(make_env(env, recipe)) as made:
+            has_reward = method_of(made, "compute_reward") is not None
+            return _by_spaces(Task.of(made), has_reward, made.batch_size.numel(), steps)
     return Choice("ppo", "the env has groups of agents")
 
 
