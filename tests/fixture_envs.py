@@ -100,3 +100,41 @@ def encoder(space):
 def normalised():
     """A Canter env with one-hot actions, and statistics of its own to save."""
     return TransformedEnv(GymEnv("CartPole-v1"), VecNorm(["observation"]))
+
+
+def flags():
+    return Noise(spaces.Box(0, 1, (8, 8, 2), bool), spaces.Discrete(3))
+
+
+class Reaching(gymnasium.Env):
+    """A walk along a line, to within 0.1 of a goal. Stepping off the line costs 5 more, and ends the episode."""
+
+    observation_space = spaces.Dict(dict.fromkeys(("observation", "achieved_goal", "desired_goal"), spaces.Box(-2, 2)))
+
+    def __init__(self, discrete=False, ends=True, length=7):
+        self.action_space = spaces.Discrete(3) if discrete else spaces.Box(-1, 1, (1,))
+        self.ends, self.length = ends, length
+
+    def _seen(self):
+        found = {"observation": self.time / self.length, "achieved_goal": self.place, "desired_goal": self.goal}
+        return {name: np.array([value], np.float32) for name, value in found.items()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.place, self.goal), self.time = self.np_random.uniform(-0.9, 0.9, 2), 0
+        return self._seen(), {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (np.abs(achieved_goal - desired_goal)[..., 0] < 0.1) - 1.0
+
+    def step(self, action):
+        self.place += 0.3 * float(action[0] if np.ndim(action) else action - 1) + self.np_random.uniform(-0.01, 0.01)
+        self.time, fell = self.time + 1, abs(self.place) > 1
+        seen = self._seen()
+        reward = float(self.compute_reward(seen["achieved_goal"], seen["desired_goal"], {}))
+        ended = bool(fell or (self.ends and reward == 0))
+        return seen, reward - 5 * fell, ended, self.time == self.length, {"is_success": reward == 0}
+
+
+def goals(discrete=False):
+    return Reaching(discrete)

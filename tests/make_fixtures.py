@@ -38,6 +38,7 @@ DQN = {**OFF, "n_steps": 1, "target_interval": 32, "exploration_fraction": 1.0}
 OFFLINE = {**SMALL, "steps": 6, "batch_size": 8, "dataset": "inputs/continuous"}
 # Long enough, and fast enough to overfit, that the weights kept are not the last ones.
 BC = {**OFFLINE, "steps": 100, "validation_fraction": 0.3}
+LSTM, GRU = ({"memory": cell, "memory_size": 3, "sequence_length": 4} for cell in ("lstm", "gru"))
 UNITY = {"probe_steps": 8, "no_graphics": True}
 OWN = {"encoder": ENVS + "encoder", "layer_norm": True, "critic_hidden": (3,), "lr": "cosine:0.02:0.01"}
 GRPO = {
@@ -84,6 +85,22 @@ RUNS = {
     "mappo": ("ppo", GAMES, {**PPO, "steps": 96, "central_critic": True}),
     "mappo-pixels": ("ppo", GAMES + ":with_cameras", {**PPO, "lr": 0.002, "central_critic": True}),
     "mappo-unity": ("ppo", PLAYER, {**PPO, **UNITY, "num_envs": 1, "central_critic": True, "critic_agents": 2}),
+    "tqc": ("tqc", ENVS + "continuous", {**OFF, "quantiles": 5, "dropped_quantiles": 1, "noise_color": 1.0}),
+    "crossq": ("crossq", ENVS + "continuous_parts", {**OFF, "renorm_after": 3, "actor_delay": 2}),
+    "xqc": ("xqc", ENVS + "continuous", {**OFF, "atoms": 7, "actor_delay": 2}),
+    "sac-discrete": ("sac", ENVS + "masked_pair", OFF),
+    "dqn-heads": ("dqn", ENVS + "masked_pair", {**DQN, "quantiles": 3, "dueling": True}),
+    "pqn": ("pqn", ENVS + "masked_pair", PPO),
+    "pqn-flags": ("pqn", ENVS + "flags", {**PPO, "lr": 0.002}),
+    "td3_bc": ("td3_bc", ENVS + "continuous", OFFLINE),
+    "cql-discrete": ("cql", ENVS + "discrete", {**OFFLINE, "dataset": "inputs/discrete"}),
+    "iql-discrete": ("iql", ENVS + "discrete", {**OFFLINE, "dataset": "inputs/discrete"}),
+    "ppo-lstm": ("ppo", ENVS + "many_parts", {**PPO, **LSTM, "lr": 0.002, "share_encoder": False, "noise_color": 1.0}),
+    "mappo-gru": ("ppo", GAMES, {**PPO, **GRU, "steps": 96, "central_critic": True}),
+    "dqn-gru": ("dqn", ENVS + "pixels", {**DQN, **GRU, "lr": 0.002, "burn_in": 2, "n_steps": 2, "prioritized": True}),
+    "sac-lstm": ("sac", ENVS + "continuous", {**OFF, **LSTM, "burn_in": 2}),
+    "bc-gru": ("bc", ENVS + "continuous", {**BC, **GRU, "burn_in": 2}),
+    "td3-her": ("td3", ENVS + "goals", {**OFF, "her": True, "n_steps": 2}),
     "grpo": ("grpo", "inputs/model", GRPO),
     "grpo-lora": ("grpo", "inputs/model", {**GRPO, "lora": True, "lora_rank": 2, "kl_coeff": 0.1}),
     "grpo-killed": ("grpo", "inputs/model", GRPO),
@@ -125,7 +142,7 @@ def make_inputs(folder):
     from tests.toy_models import letter_tokenizer, small_model
 
     folder.mkdir()
-    for name in ("continuous", "continuous_pixels"):
+    for name in ("continuous", "continuous_pixels", "discrete"):
         collect(canter.train("a2c", ENVS + name, out=f"teacher-{name}", **ON), folder / name, steps=30)
     cues = np.random.default_rng(0).uniform(-0.8, 0.8, 30).tolist()
     pairs = [

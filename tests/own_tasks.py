@@ -10,9 +10,10 @@ ON = {"steps": 64, "num_envs": 2, "rollout_steps": 16}
 OFF = {"steps": 48, "warmup_steps": 16, "batch_size": 8, "rollout_steps": 8, "updates_per_step": 0.5}
 QUICK = {
     **{"ppo": {**ON, "batch_size": 16, "epochs": 2}, "a2c": ON, "reinforce": ON},
-    **dict.fromkeys(("dqn", "ddpg", "td3", "sac"), OFF),
+    "pqn": {**ON, "batch_size": 16, "epochs": 2},
+    **dict.fromkeys(("dqn", "ddpg", "td3", "sac", "tqc", "crossq", "xqc"), OFF),
     "redq": {**OFF, "critics": 3, "actor_delay": 2},
-    **{name: {"steps": 6, "batch_size": 8} for name in ("bc", "cql", "iql")},
+    **{name: {"steps": 6, "batch_size": 8} for name in ("bc", "cql", "iql", "td3_bc")},
 }
 
 

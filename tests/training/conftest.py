@@ -15,8 +15,8 @@ class Runs:
         self._folder, self._count = folder, 0
 
     def __call__(self, algorithm, env=None, **settings):
-        env = env or (own_tasks.discrete if algorithm == "dqn" else own_tasks.Paying)
-        if algorithm in ("bc", "cql", "iql") and "dataset" not in settings:
+        env = env or (own_tasks.discrete if algorithm in ("dqn", "pqn") else own_tasks.Paying)
+        if algorithm in ("bc", "cql", "iql", "td3_bc") and "dataset" not in settings:
             shaping = {name: settings[name] for name in ("frame_stack", "env_kwargs") if name in settings}
             settings["dataset"] = collect(self("a2c", env, **shaping), steps=40, env=env)["path"]
         self._count += 1

@@ -18,7 +18,7 @@ from canter.training.algorithms.dqn import DQN
 from canter.training.algorithms.registry import summaries
 from canter.training.api import evaluate, resume
 from canter.training.runs.folder import RunFolder
-from tests.make_fixtures import ENVS, GAMES, GRPO, OFF, OFFLINE, ON, PPO, furnish
+from tests.make_fixtures import ENVS, GAMES, GRPO, GRU, LSTM, OFF, OFFLINE, ON, PPO, furnish
 from tests.own_tasks import Dense
 from tests.training.algorithms.test_graphs import weights
 
@@ -30,8 +30,14 @@ BASES = {
     **{name: (ENVS + "continuous", {**ON, **QUICK, "steps": 32}) for name in ("a2c", "reinforce")},
     "dqn": (ENVS + "masked_pair", {**SHORT, "target_interval": 16, "lr": 0.3, "exploration_fraction": 1.0}),
     **dict.fromkeys(("ddpg", "td3", "sac"), (ENVS + "continuous", SHORT)),
+    **dict.fromkeys(("tqc", "crossq", "xqc"), (ENVS + "continuous", SHORT)),
+    "sac-discrete": (ENVS + "masked_pair", SHORT),
+    "sac-goals": (ENVS + "goals", {**SHORT, "her": True}),
+    "sac-memory": (ENVS + "continuous", {**SHORT, **LSTM, "burn_in": 1}),
+    "ppo-memory": (ENVS + "continuous", {**PPO, **QUICK, **GRU, "steps": 32}),
+    "pqn": (ENVS + "masked_pair", {**PPO, **QUICK, "steps": 64, "lr": 0.3, "exploration_fraction": 1.0}),
     "redq": (ENVS + "continuous", {**SHORT, "critics": 3, "actor_delay": 2}),
-    **{name: (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3}) for name in ("iql", "bc")},
+    **{name: (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3}) for name in ("iql", "bc", "td3_bc")},
     "cql": (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3, "sampled_actions": 2}),
     "grpo": ("inputs/model", {**GRPO, "eval_episodes": 0, "epochs": 2}),
 }
@@ -47,6 +53,7 @@ OTHER |= {"clip_epsilon": 1e-3, "target_noise_clip": 0.01, "target_interval": 8,
 OTHER |= {"actor_hidden": (3,), "critic_hidden": (3,), "encoder": Dense, "max_episode_steps": 2, "target_kl": 1e-12}
 OTHER |= {"best_metric": "success", "clip_value": 1e-6}
 NEEDS = {"priority_alpha": "prioritized", "priority_beta": "prioritized", "lora_rank": "lora"}
+OTHER |= {"renorm_after": 1}
 
 
 @pytest.fixture(autouse=True)

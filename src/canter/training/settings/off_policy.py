@@ -162,7 +162,16 @@ class CrossQSettings(SACSettings):
 
 @dataclass(frozen=True)
 class XQCSettings(SACSettings):
+    """The small form that learns most for each second on a CPU. The published one is a preset."""
+
+    hidden: tuple[int, ...] = like(SACSettings, "hidden", (128, 128))
+    batch_size: int = like(SACSettings, "batch_size", 128)
+    lr: Scheduled = like(SACSettings, "lr", 1.5e-3)
     anneal: bool = like(SACSettings, "anneal", True)
+    updates_per_step: float = like(SACSettings, "updates_per_step", 2.0)
+    warmup_steps: int = like(SACSettings, "warmup_steps", 3000)
+    n_steps: int = like(SACSettings, "n_steps", 2)
+    atoms: int = like(SACSettings, "atoms", 51)
     alpha: float = like(SACSettings, "alpha", 0.01)
     actor_delay: int = like(SACSettings, "actor_delay", 3)
     target_entropy_per_dim: float = like(SACSettings, "target_entropy_per_dim", -0.5)
