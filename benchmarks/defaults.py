@@ -46,7 +46,9 @@ def suite(algorithm: str) -> dict[str, Task]:
     """The tasks that it can take, with its own numbers of steps."""
     tasks = DISCRETE if algorithm in ("dqn", "pqn") else CONTINUOUS
     tasks = DISCRETE | CONTINUOUS if algorithm in ("ppo", "a2c", "reinforce", "sac") else tasks
-    return {env: task._replace(steps=task.steps // (1 if algorithm in _ON_POLICY else 4)) for env, task in tasks.items()}
+    return {
+        env: task._replace(steps=task.steps // (1 if algorithm in _ON_POLICY else 4)) for env, task in tasks.items()
+    }
 
 
 def score(task: Task, mean_return: float) -> float:

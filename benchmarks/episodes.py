@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import gymnasium
 import numpy as np
@@ -9,17 +10,26 @@ import numpy as np
 Act = Callable[..., np.ndarray | int]
 
 
-def play(act: Act, env_id: str, episodes: int = 100, reset: Callable[[], None] = lambda: None) -> float:
-    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info.
+@dataclass(frozen=True)
+class Player:
+    """One that remembers, and so must be told when an episode starts."""
 
-    `reset` is called before each episode.
-    """
+    act: Act
+    reset: Callable[[], None]
+
+    def __call__(self, observation: object, **mask: object) -> np.ndarray | int:
+        return self.act(observation, **mask)
+
+
+def play(act: Act, env_id: str, episodes: int = 100) -> float:
+    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info."""
     returns = []
     with gymnasium.make(env_id) as env:
         for episode in range(episodes):
             observation, info = env.reset(seed=10_000 + episode)
             total, done = 0.0, False
-            reset()
+            if isinstance(act, Player):
+                act.reset()
             while not done:
                 action = act(observation, mask=info["action_mask"]) if "action_mask" in info else act(observation)
                 observation, reward, terminated, truncated, info = env.step(action)
@@ -30,7 +40,7 @@ def play(act: Act, env_id: str, episodes: int = 100, reset: Callable[[], None] =
 
 def at_step(env_id: str, number: int, action: Callable[[], object]) -> None:
     """Call `action` before this process's `number`th step in such an env. Later steps cost nothing extra."""
-    kind = gymnasium.envs.registration.load_env_creator(gymnasium.spec(env_id).entry_point)
+    kind = gymnasium.envs.registration.load_env_creator(gymnasium.spec(env_id.replace("NoVel", "")).entry_point)
     step, taken = kind.step, 0
 
     def counted(env: gymnasium.Env, chosen: np.ndarray | int) -> tuple[object, ...]:

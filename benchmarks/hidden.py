@@ -10,16 +10,16 @@ _SHOWN = {"CartPole": [1, 0, 1, 0], "Pendulum": [1, 1, 0]}
 
 
 class HideVelocity(gymnasium.ObservationWrapper):
-    def __init__(self, env: gymnasium.Env, shown: list[int]) -> None:
+    def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        self._shown = np.array(shown, np.float32)
+        self._shown = np.array(_SHOWN[env.spec.name], np.float32)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation * self._shown
 
 
 def _make(name: str) -> gymnasium.Env:
-    return HideVelocity(gymnasium.make(f"{name}-v1"), _SHOWN[name])
+    return HideVelocity(gymnasium.make(f"{name}-v1"))
 
 
 for _name in _SHOWN:

@@ -32,9 +32,11 @@ EPISODES = 2
 # Widths differ, so that a layer read from the wrong place has the wrong shape.
 SMALL = {"hidden": (5, 4), "lr": 0.02, "eval_episodes": EPISODES}
 ON = {**SMALL, "steps": 48, "num_envs": 2, "rollout_steps": 8}
-PPO = {**ON, "epochs": 2, "batch_size": 8}
+ROUNDS = {**ON, "epochs": 2, "batch_size": 8}
+PPO = {**ROUNDS, "entropy_coeff": 0.0, "noise_color": 0.0}
 OFF = {**ON, "warmup_steps": 16, "updates_per_step": 0.25, "batch_size": 8, "buffer_size": 40, "tau": 0.1}
-DQN = {**OFF, "n_steps": 1, "target_interval": 32, "exploration_fraction": 1.0}
+DQN = {**OFF, "n_steps": 1, "target_interval": 32, "exploration_fraction": 1.0, "layer_norm": False}
+SAC = {**OFF, "noise_color": 0.0}
 OFFLINE = {**SMALL, "steps": 6, "batch_size": 8, "dataset": "inputs/continuous"}
 # Long enough, and fast enough to overfit, that the weights kept are not the last ones.
 BC = {**OFFLINE, "steps": 100, "validation_fraction": 0.3}
@@ -68,10 +70,10 @@ RUNS = {
     "td3": ("td3", ENVS + "continuous", OFF),
     "td3-ou": ("td3", ENVS + "continuous_parts", {**OFF, "noise_type": "ou"}),
     "td3-pixels": ("td3", ENVS + "continuous_pixels", {**OFF, "lr": 0.002}),
-    "sac-dict": ("sac", ENVS + "continuous_parts", {**OFF, "actor_delay": 2}),
-    "sac-encoder": ("sac", "Pendulum-v1", {**OFF, **OWN, "env_kwargs": {"g": 3.7}, "wrappers": "TimeAwareObservation"}),
-    "sac-fixed-alpha": ("sac", ENVS + "continuous", {**OFF, "fixed_alpha": True, "alpha": 0.3, "critics": 1}),
-    "sac-pixels": ("sac", ENVS + "continuous_pixels", {**OFF, "lr": 0.002, "prioritized": True, "n_steps": 2}),
+    "sac-dict": ("sac", ENVS + "continuous_parts", {**SAC, "actor_delay": 2}),
+    "sac-encoder": ("sac", "Pendulum-v1", {**SAC, **OWN, "env_kwargs": {"g": 3.7}, "wrappers": "TimeAwareObservation"}),
+    "sac-fixed-alpha": ("sac", ENVS + "continuous", {**SAC, "fixed_alpha": True, "alpha": 0.3, "critics": 1}),
+    "sac-pixels": ("sac", ENVS + "continuous_pixels", {**SAC, "lr": 0.002, "prioritized": True, "n_steps": 2}),
     # More than ten critics, whose numbers sort in another order as text.
     "redq": ("redq", ENVS + "continuous", {**OFF, "critics": 11, "actor_delay": 4}),
     "cql": ("cql", ENVS + "continuous", {**OFFLINE, "sampled_actions": 2}),
@@ -81,30 +83,30 @@ RUNS = {
     "bc-pixels": ("bc", ENVS + "continuous_pixels", {**BC, "lr": 0.002, "dataset": "inputs/continuous_pixels"}),
     "bc-group": ("bc", GAMES, {**BC, "group": "pilot"}),
     "bc-unity": ("bc", PLAYER, {**BC, **UNITY, "dataset": "inputs/matcher.demo"}),
-    "ppo-groups": ("ppo", GAMES, {**PPO, "steps": 96}),
-    "mappo": ("ppo", GAMES, {**PPO, "steps": 96, "central_critic": True}),
-    "mappo-pixels": ("ppo", GAMES + ":with_cameras", {**PPO, "lr": 0.002, "central_critic": True}),
-    "mappo-unity": ("ppo", PLAYER, {**PPO, **UNITY, "num_envs": 1, "central_critic": True, "critic_agents": 2}),
+    "ppo-groups": ("ppo", GAMES, {**ROUNDS, "steps": 96}),
+    "mappo": ("ppo", GAMES, {**ROUNDS, "steps": 96, "central_critic": True}),
+    "mappo-pixels": ("ppo", GAMES + ":with_cameras", {**ROUNDS, "lr": 0.002, "central_critic": True}),
+    "mappo-unity": ("ppo", PLAYER, {**ROUNDS, **UNITY, "num_envs": 1, "central_critic": True, "critic_agents": 2}),
     "tqc": ("tqc", ENVS + "continuous", {**OFF, "quantiles": 5, "dropped_quantiles": 1, "noise_color": 1.0}),
     "crossq": ("crossq", ENVS + "continuous_parts", {**OFF, "renorm_after": 3, "actor_delay": 2}),
     "xqc": ("xqc", ENVS + "continuous", {**OFF, "atoms": 7, "actor_delay": 2}),
-    "sac-discrete": ("sac", ENVS + "masked_pair", OFF),
+    "sac-discrete": ("sac", ENVS + "masked_pair", SAC),
     "dqn-heads": ("dqn", ENVS + "masked_pair", {**DQN, "quantiles": 3, "dueling": True}),
-    "pqn": ("pqn", ENVS + "masked_pair", PPO),
-    "pqn-flags": ("pqn", ENVS + "flags", {**PPO, "lr": 0.002}),
+    "pqn": ("pqn", ENVS + "masked_pair", ROUNDS),
+    "pqn-flags": ("pqn", ENVS + "flags", {**ROUNDS, "lr": 0.002}),
     "td3_bc": ("td3_bc", ENVS + "continuous", OFFLINE),
     "cql-discrete": ("cql", ENVS + "discrete", {**OFFLINE, "dataset": "inputs/discrete"}),
     "iql-discrete": ("iql", ENVS + "discrete", {**OFFLINE, "dataset": "inputs/discrete"}),
     "ppo-lstm": ("ppo", ENVS + "many_parts", {**PPO, **LSTM, "lr": 0.002, "share_encoder": False, "noise_color": 1.0}),
-    "mappo-gru": ("ppo", GAMES, {**PPO, **GRU, "steps": 96, "central_critic": True}),
+    "mappo-gru": ("ppo", GAMES, {**ROUNDS, **GRU, "steps": 96, "central_critic": True}),
     "dqn-gru": ("dqn", ENVS + "pixels", {**DQN, **GRU, "lr": 0.002, "burn_in": 2, "n_steps": 2, "prioritized": True}),
-    "sac-lstm": ("sac", ENVS + "continuous", {**OFF, **LSTM, "burn_in": 2}),
+    "sac-lstm": ("sac", ENVS + "continuous", {**SAC, **LSTM, "burn_in": 2}),
     "bc-gru": ("bc", ENVS + "continuous", {**BC, **GRU, "burn_in": 2}),
     "td3-her": ("td3", ENVS + "goals", {**OFF, "her": True, "n_steps": 2}),
     "grpo": ("grpo", "inputs/model", GRPO),
     "grpo-lora": ("grpo", "inputs/model", {**GRPO, "lora": True, "lora_rank": 2, "kl_coeff": 0.1}),
     "grpo-killed": ("grpo", "inputs/model", GRPO),
-    "sac-killed": ("sac", ENVS + "continuous", OFF),
+    "sac-killed": ("sac", ENVS + "continuous", SAC),
 }
 BUFFERS = {
     "list": lambda: (data.ListStorage(10), data.RandomSampler()),

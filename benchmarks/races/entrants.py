@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import gymnasium
 import numpy as np
 
-from benchmarks.episodes import Act
+import benchmarks.hidden  # noqa: F401
+from benchmarks.episodes import Act, Player
 from benchmarks.races.settings import PPO, SAC, Race
 
 if TYPE_CHECKING:
@@ -61,9 +62,14 @@ def _canter_settings(race: Race) -> dict[str, object]:
         "gamma": given.gamma,
         "normalize_observations": False,
     }
+    if isinstance(given, PPO) and given.lstm:  # Both sides' gradients reach back as far as a minibatch lets them.
+        length = min(given.rollout, given.batch)
+        shared |= {"memory": "lstm", "memory_size": given.width, "sequence_length": length, "share_encoder": False}
+        shared |= {"hidden": (given.width,)}
     if isinstance(given, PPO):
         return shared | {
-            "activation": "tanh",
+            "activation": "relu" if given.lstm else "tanh",
+            "noise_color": 0.0,
             "num_envs": given.envs,
             "rollout_steps": given.rollout,
             "epochs": given.epochs,
@@ -88,6 +94,7 @@ def _canter_settings(race: Race) -> dict[str, object]:
         "buffer_size": race.steps,
         "tau": given.tau,
         "alpha": given.alpha,
+        "noise_color": 0.0,
         "anneal": False,
     }
 
@@ -104,7 +111,7 @@ def canter(entry: Entry) -> Act:
     run = canter.train(
         "ppo" if isinstance(race.settings, PPO) else "sac",
         race.env,
-        preset="zoo",
+        preset="none",
         steps=race.steps,
         seed=entry.seed,
         threads=1,
@@ -115,7 +122,7 @@ def canter(entry: Entry) -> Act:
         **_canter_settings(race),
     )
     agent = cache(partial(canter.load, run))  # Loading is part of the evaluation, which is not timed.
-    return lambda observation: agent().act(observation)
+    return Player(lambda observation: agent().act(observation), lambda: agent().reset())
 
 
 def baselines(package: str, entry: Entry) -> Act:
@@ -133,8 +140,16 @@ def baselines(package: str, entry: Entry) -> Act:
     if isinstance(given, PPO):
         if given.encoder:
             shared["policy_kwargs"] = {"net_arch": [given.width], "features_extractor_class": _extractor()}
-        model = library.PPO(
-            "MlpPolicy",
+        if given.lstm:
+            from torch import nn
+
+            shared["policy_kwargs"] = {
+                "net_arch": [given.width],
+                "lstm_hidden_size": given.width,
+                "activation_fn": nn.ReLU,
+            }
+        model = (library.RecurrentPPO if given.lstm else library.PPO)(
+            "MlpLstmPolicy" if given.lstm else "MlpPolicy",
             make_vec_env(lambda: gymnasium.make(race.env), given.envs, entry.seed),
             n_steps=given.rollout,
             n_epochs=given.epochs,
@@ -161,7 +176,13 @@ def baselines(package: str, entry: Entry) -> Act:
         )
     model.learn(race.steps)
     entry.trained()
-    return lambda observation: model.predict(observation, deterministic=True)[0]
+    state = [None]
+
+    def act(observation: np.ndarray) -> np.ndarray:
+        action, state[0] = model.predict(observation, state[0], deterministic=True)
+        return action
+
+    return Player(act, lambda: state.insert(0, None))
 
 
 class _UnitActions(gymnasium.ActionWrapper):

@@ -19,6 +19,7 @@ class PPO:
     critic_weight: float = 0.5
     max_grad_norm: float = 0.5
     encoder: bool = False  # Whether actor and critic start with one that the user wrote.
+    lstm: bool = False  # Whether each has an LSTM of that width, and then one layer with ReLU.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Race:
 RACES = {
     "ppo": Race("PPO", "CartPole-v1", 100_000, PPO(), {"sb3": 10, "sbx": 6}, 2048),
     "ppo-encoder": Race("PPO with an encoder", "CartPole-v1", 100_000, PPO(encoder=True), {"sb3": 7}, 2048),
+    "ppo-lstm": Race("PPO with LSTMs", "CartPoleNoVel-v1", 10_000, PPO(lstm=True), {"sb3-contrib": 10}, 2048),
+    "ppo-lstm-long": Race(
+        "PPO with LSTMs, in long rollouts",
+        "PendulumNoVel-v1",
+        12_288,
+        PPO(4, 1024, 128, 10, gamma=0.9, gae_lambda=0.95, lstm=True),
+        {"sb3-contrib": 10},
+        8192,
+    ),
     "small-sac": Race("Small SAC", "Pendulum-v1", 10_000, SAC(64, 100), {"rltools": 1, "sbx": 6, "sb3": 18}, 200),
     "wide-sac": Race("Wide SAC", "Pendulum-v1", 2_000, SAC(256, 256), {"rltools": 1.1, "sb3": 2.5}, 200),
 }

@@ -39,7 +39,7 @@ def discrete(name, library="canter", **options):
     "name, options",
     [
         ("DiscreteSACLoss", {"alpha_init": 0.3, "target_entropy_weight": 0.6}),
-        ("DiscreteCQLLoss", {}),
+        ("DiscreteCQLLoss", {"delay_value": False}),
         ("DiscreteIQLLoss", {"expectile": 0.8, "temperature": 2.0}),
         ("TD3BCLoss", {"policy_noise": 0.0, "alpha": 1.5, "bounds": (-1, 1)}),
     ],

@@ -20,20 +20,20 @@ def _options(args: argparse.Namespace, *names: str) -> dict[str, object]:
     return {**{name: getattr(args, name) for name in names}, **args.settings}
 
 
-def _check(args: argparse.Namespace) -> None:
+def _check_settings(args: argparse.Namespace) -> None:
     """Before torch is imported, which takes seconds."""
     if args.algorithm != AUTO:
         make_config(args.algorithm, args.env, args.preset, args.config, args.settings)
 
 
 def _train(args: argparse.Namespace) -> None:
-    _check(args)
+    _check_settings(args)
     options = _options(args, "out", "preset", "config", "seeds", "jobs")
     import_trainers(freeze=True).train(args.algorithm, args.env, progress=True, **options)
 
 
 def _tune(args: argparse.Namespace) -> None:
-    _check(args)
+    _check_settings(args)
     options = _options(args, "out", "preset", "config", "trials", "jobs")
     import_trainers(freeze=True).tune(args.algorithm, args.env, progress=True, **options)
 

@@ -43,9 +43,11 @@ def test_the_parts_combine(output, norm, target, runs):
     ],
 )
 def test_values_are_in_the_units_of_the_rewards(algorithm, settings, runs):
-    env = lambda: own_tasks.Paying(pay=3.0, length=1, discrete=algorithm in ("dqn", "pqn"))  # noqa: E731
-    agent = canter.load(runs(algorithm, env, graphs=True, lr=0.01, anneal=True, **{"steps": 2000, **settings}))
-    assert agent.value(env().reset()[0]) == pytest.approx(3, abs=0.3)
+    env = lambda: own_tasks.Paying(pay=3.0, length=2, discrete=algorithm in ("dqn", "pqn"))  # noqa: E731
+    agent = canter.load(
+        runs(algorithm, env, graphs=True, gamma=0.5, lr=0.01, anneal=True, **{"steps": 2000, **settings})
+    )
+    assert agent.value(env().reset()[0]) == pytest.approx(4.5, abs=0.4)
 
 
 def test_discrete_sac_keeps_to_its_mask_and_tells_its_chances(runs):

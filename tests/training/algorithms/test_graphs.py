@@ -10,11 +10,12 @@ from canter.cli.main import main
 from canter.graphs import GraphWarning, build
 from canter.graphs.graph import Graph
 from canter.training.api import Saved
-from tests.make_fixtures import ENVS, OFF, RUNS, furnish
+from tests.make_fixtures import ENVS, OFF, RUNS, SAC, furnish
 
 KINDS = {name: run for name, run in RUNS.items() if not name.startswith("grpo") and "killed" not in name}
-KINDS["sac-each-step"] = "sac", ENVS + "continuous_parts", {**OFF, "rollout_steps": 1, "updates_per_step": 1}
+KINDS["sac-each-step"] = "sac", ENVS + "continuous_parts", {**SAC, "rollout_steps": 1, "updates_per_step": 1}
 KINDS["dqn-each-step"] = "dqn", ENVS + "masked_pair", {**OFF, "rollout_steps": 1, "target_interval": 6}
+KINDS["dqn-each-step"][2].update(n_steps=3, layer_norm=False)
 
 
 def weights(run):

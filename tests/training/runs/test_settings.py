@@ -18,7 +18,7 @@ from canter.training.algorithms.dqn import DQN
 from canter.training.algorithms.registry import summaries
 from canter.training.api import evaluate, resume
 from canter.training.runs.folder import RunFolder
-from tests.make_fixtures import ENVS, GAMES, GRPO, GRU, LSTM, OFF, OFFLINE, ON, PPO, furnish
+from tests.make_fixtures import ENVS, GAMES, GRPO, GRU, LSTM, OFF, OFFLINE, ON, PPO, ROUNDS, furnish
 from tests.own_tasks import Dense
 from tests.training.algorithms.test_graphs import weights
 
@@ -35,7 +35,7 @@ BASES = {
     "sac-goals": (ENVS + "goals", {**SHORT, "her": True}),
     "sac-memory": (ENVS + "continuous", {**SHORT, **LSTM, "burn_in": 1}),
     "ppo-memory": (ENVS + "continuous", {**PPO, **QUICK, **GRU, "steps": 32}),
-    "pqn": (ENVS + "masked_pair", {**PPO, **QUICK, "steps": 64, "lr": 0.3, "exploration_fraction": 1.0}),
+    "pqn": (ENVS + "masked_pair", {**ROUNDS, **QUICK, "steps": 64, "lr": 0.3, "exploration_fraction": 1.0}),
     "redq": (ENVS + "continuous", {**SHORT, "critics": 3, "actor_delay": 2}),
     **{name: (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3}) for name in ("iql", "bc", "td3_bc")},
     "cql": (ENVS + "continuous", {**OFFLINE, **QUICK, "steps": 3, "sampled_actions": 2}),

@@ -33,6 +33,9 @@ PRESETS = ("default", "none", "zoo", "published")
 _HEADER = ("format", "algorithm", "env")
 _ONLY_FLAGS = ("preset", "seeds", "jobs", "out", "trials")
 _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+# What a run that has no line for a setting was trained with, where that is not the default.
+_ABSENT = {"noise_color": 0.0, "layer_norm": False, "dueling": False}
+_ALL = "all"  # A preset's table for every env that it covers.
 # From the run that another starts from.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
@@ -107,8 +110,10 @@ def preset_values(algorithm: str, env: str, preset: str) -> dict[str, object]:
     tables = read_toml(path).get(preset, {}) if path.exists() else {}
     matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
     if not matching and preset not in ("default", "none"):
-        raise InputError(f"The {preset} preset of {algorithm} covers {', '.join(tables) or 'no env'}, not {env!r}.")
-    return {name: value for values in matching for name, value in values.items()}
+        raise InputError(
+            f"The {preset} preset of {algorithm} covers {', '.join(name for name in tables if name != _ALL) or 'no env'}, not {env!r}."
+        )
+    return {name: value for values in [tables.get(_ALL, {}), *matching] for name, value in values.items()}
 
 
 def make_config(
@@ -126,6 +131,7 @@ def make_config(
     settings = usual = changed(defaults, preset_values(algorithm, env, preset))
     if file is not None:
         _check_layout(file, values, defaults)
+        values = _with_absent(values, algorithm, env) if is_a_runs else values
         settings = changed(settings, values, f"{file}: ")
         _check_unasked(file, settings, overrides)
         if "wrappers" in map(canonical, values):  # Gymnasium's modules hold more than wrappers.
@@ -237,6 +243,12 @@ def _check_version(path: Path, version: int) -> None:
         raise InputError(f"{path} has format version {version}, and this Canter reads up to {FORMAT}. Upgrade Canter.")
 
 
+def _with_absent(entries: dict[str, object], algorithm: str, env: str) -> dict[str, object]:
+    """A run's settings, with those that it has no line for as it was trained."""
+    absent = find_algorithm(algorithm, env).settings.__dataclass_fields__.keys() - map(canonical, entries)
+    return {name: value for name, value in _ABSENT.items() if name in absent} | entries
+
+
 def read_config(path: Path) -> Config:
     entries = read_toml(path)
     version, algorithm, env = (entries.pop(name, None) for name in _HEADER)
@@ -245,5 +257,5 @@ def read_config(path: Path) -> Config:
     _check_version(path, version)
     if isinstance(scale := entries.get("time_scale"), float):  # Runs could once ask for less, and Unity took it as 1.
         entries["time_scale"] = max(scale, 1.0)
-    settings = changed(find_algorithm(algorithm, env).settings(), entries, f"{path}: ")
+    settings = changed(find_algorithm(algorithm, env).settings(), _with_absent(entries, algorithm, env), f"{path}: ")
     return Config(algorithm, env, read_from(settings, path.parent))

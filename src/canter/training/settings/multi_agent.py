@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, refuse, setting
+from canter.training.settings.base import AgentSettings, refuse, like, setting
 from canter.training.settings.on_policy import PPOSettings
 from canter.training.settings.schedules import Scheduled
 
@@ -43,7 +43,7 @@ class GroupPPOSettings(PPOSettings):
     steps: int = setting(1_000_000, "decisions to train for, counted over all agents", low=1)
     num_envs: int = setting(8, "envs stepped side by side", low=1)
     rollout_steps: int = setting(100, "steps of each env between updates", low=1)
-    lr: Scheduled = setting(1e-3, "Adam's learning rate, or its schedule")
+    noise_color: float = like(PPOSettings, "noise_color", 0.0)
     entropy_coeff: Scheduled = setting(0.005, "weight of the entropy bonus, or its schedule")
     central_critic: bool = setting(False, "let the critic see each agent's team as well (MAPPO)")
     critic_agents: int = setting(8, "most agents of each group that a central critic sees", low=1)

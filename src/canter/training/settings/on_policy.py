@@ -42,14 +42,14 @@ class A2CSettings(OnPolicySettings):
 
 @dataclass(frozen=True)
 class PPOSettings(OnPolicySettings):
-    lr: Scheduled = setting(5e-4, "Adam's learning rate, or its schedule")
+    noise_color: float = like(OnPolicySettings, "noise_color", 0.5)
     epochs: int = setting(10, "passes over each batch", low=1)
     batch_size: int = setting(256, "samples in each gradient step", low=2)
     clip_epsilon: Scheduled = setting(0.2, "how far the probability ratio may move from 1, or its schedule", high=1)
     clip_value: float = setting(0.0, "how far a value may move in a round and still gain by it; 0 for no limit")
     target_kl: float = setting(0.0, "a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never")
     gae_lambda: float = setting(0.95, "lambda of the advantage estimate", high=1)
-    entropy_coeff: Scheduled = setting(0.0, "weight of the entropy bonus, or its schedule")
+    entropy_coeff: Scheduled = setting(0.003, "weight of the entropy bonus, or its schedule")
     critic_coeff: float = setting(0.5, "weight of the critic's loss")
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection
 
 _SDE = (
-    "Canter has no gSDE. The first deviation of its actions is {log_std_init}.",
-    "Canter has no gSDE. The deviation of its exploration is {noise}.",
+    "Canter has no gSDE. Its noise lasts as {noise_color} says.",
+    "Canter has no gSDE. Its noise lasts with {noise_type} = ou.",
     "Canter has no gSDE.",
 )
 _LOGS = "A run logs about 200 rows to metrics.jsonl in its folder. In Python, progress= says whether they are shown."
@@ -97,15 +97,18 @@ _ADVICE: dict[str, tuple[str, ...]] = {
     "optimizer_class optimizer_kwargs use_rms_prop rms_prop_eps": ("The optimiser is always Adam, at the rate {lr}.",),
     "ortho_init": ("The first weights are no setting. To take them from a run, give {init}.",),
     "replay_buffer_class replay_buffer_kwargs": (
-        "The buffer follows from {buffer_size}, {n_steps} and {prioritized}.",
+        "The buffer follows from {buffer_size}, {n_steps}, {prioritized} and {her}.",
     ),
     "rollout_buffer_class rollout_buffer_kwargs optimize_memory_usage": ("The storage is chosen for you.",),
     "use_masking": ("An env's action mask is always used.",),
-    "n_sampled_goal goal_selection_strategy online_sampling model_class": ("Canter has no hindsight replay.",),
-    "lstm_hidden_size n_lstm_layers shared_lstm enable_critic_lstm lstm_kwargs": (
-        "Canter has no recurrent policy. For a short memory, set {frame_stack}.",
-    ),
-    "n_quantiles top_quantiles_to_drop_per_net": ("It belongs to QR-DQN and TQC, which Canter does not have.",),
+    "n_sampled_goal": ("Here it is {her_goals}, with {her}.",),
+    "goal_selection_strategy": ("Here it is {her_strategy}, with {her}.",),
+    "online_sampling model_class": ("Hindsight replay is {her}, and always relabels as it samples.",),
+    "lstm_hidden_size": ("Here it is {memory_size}, with {memory} = lstm.",),
+    "shared_lstm enable_critic_lstm": ("The critic has its own {memory} unless {share_encoder} is set.",),
+    "n_lstm_layers lstm_kwargs": ("A {memory} is one layer, of {memory_size} units.",),
+    "n_quantiles": ("Here it is {quantiles}.",),
+    "top_quantiles_to_drop_per_net": ("Here it is {dropped_quantiles}.",),
     "cg_max_steps cg_damping line_search_shrinking_factor line_search_max_iter n_critic_updates sub_sampling_factor": (
         "It belongs to TRPO, which Canter does not have. The nearest is ppo with `target_kl`.",
     ),
