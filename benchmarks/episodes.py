@@ -21,9 +21,12 @@ class Player:
         return self.act(observation, **mask)
 
 
-def play(act: Act, env_id: str, episodes: int = 100) -> float:
-    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info."""
-    returns = []
+def play(act: Act, env_id: str, episodes: int = 100, success: bool = False) -> float:
+    """The mean return, with nothing of Canter's between the agent and the env. `act` is given any mask in the info.
+
+    With `success`, the share of episodes whose last info says that they succeeded.
+    """
+    results = []
     with gymnasium.make(env_id) as env:
         for episode in range(episodes):
             observation, info = env.reset(seed=10_000 + episode)
@@ -34,8 +37,8 @@ def play(act: Act, env_id: str, episodes: int = 100) -> float:
                 action = act(observation, mask=info["action_mask"]) if "action_mask" in info else act(observation)
                 observation, reward, terminated, truncated, info = env.step(action)
                 total, done = total + float(reward), terminated or truncated
-            returns.append(total)
-    return statistics.fmean(returns)
+            results.append(float(info.get("is_success", info.get("success"))) if success else total)
+    return statistics.fmean(results)
 
 
 def at_step(env_id: str, number: int, action: Callable[[], object]) -> None:

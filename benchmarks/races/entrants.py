@@ -252,6 +252,7 @@ class Entrant:
 ENTRANTS = {
     "canter": Entrant("Canter", "canter", canter),
     "sb3": Entrant("SB3", "stable-baselines3", partial(baselines, "stable_baselines3"), caches=False),
+    "sb3-contrib": Entrant("sb3-contrib", "sb3-contrib", partial(baselines, "sb3_contrib"), caches=False),
     "sbx": Entrant("SBX", "sbx-rl", partial(baselines, "sbx"), ".venv-sbx"),
     "rltools": Entrant("RLtools", "rltools", rltools, ".venv-rltools"),
 }
