@@ -55,7 +55,7 @@ def test_terms_and_gradients_are_torchrls(name, options, torchrl):
     ours, theirs = made("canter"), made("torchrl")
     batch = transitions("TD3Loss" if name == "TD3BCLoss" else "DQNLoss")
     found, wanted = ours(batch.clone()), theirs(batch.clone())
-    names = [key for key in wanted.keys() if key.startswith("loss")]
+    names = [key for key, _ in wanted.items() if key.startswith("loss")]
     assert names == [key for key in names if key in found]
     for key in names:
         torch.testing.assert_close(found[key], wanted[key], msg=lambda told, key=key: f"{key}: {told}")

@@ -66,6 +66,7 @@ class _Layers(nn.Module):
                 f"The recurrent state has shape {wrong[0]}, not [*batch, layers, hidden] = {[*batch, *form]}."
             )
         mode = RECURRENCE.chosen if RECURRENCE.chosen is not None else self.default_mode
+        rows: tuple[int, ...]
         if not ((RECURRENCE.in_loss if mode is None else mode) and batch):
             rows, restarts = (batch.numel(),), None
         elif is_init is None:

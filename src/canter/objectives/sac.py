@@ -2,7 +2,7 @@
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.data.keys import Leaves, path_of
 from canter.modules.actors import Spec
@@ -27,6 +27,7 @@ class SACLoss(SoftLoss):
 
     squares_td_error = False
     joint_batch = False
+    qvalue_network: nn.ModuleList
 
     def __init__(
         self,

@@ -78,8 +78,8 @@ class Memory(nn.Module):
         return [*real, features.new_ones((*features.shape[:-1], 1), dtype=torch.float32)]
 
     def forward(self, features: Tensor, state: Tensor | None = None, restarts: Tensor | None = None) -> Leaves:
-        """One step from `state`. With `restarts`, the first two dimensions are sequences and time: the towers start from
-        each sequence's first `state`, and take up a later one where `restarts` is set. The rest is always `state`'s.
+        """One step from `state`. With `restarts`, the first two dimensions are sequences and time: the towers start
+        from each sequence's first `state`, and take up a later one where `restarts` is set. The rest is `state`'s.
         """
         if state is None:
             state = features.new_zeros((*features.shape[:-1], self.size), dtype=torch.float32)

@@ -12,7 +12,7 @@ from canter.modules.program import BatchShape, flatten, run
 from canter.training.agents.decoders import ACTION, MASK, DiscreteAction
 from canter.training.agents.networks import Q_VALUE, VALUES, q_critics, returns_of, state_critic, value_critic
 from canter.training.agents.policy import Policy
-from canter.training.agents.rewards import reward_scaler
+from canter.training.agents.rewards import RewardScaler, reward_scaler
 from canter.training.agents.weights import load_weights, named_weights
 from canter.training.settings.base import AgentSettings
 
@@ -47,8 +47,8 @@ class Critics:
 
     def _unscaled(self, values: Tensor) -> Tensor:
         """Back in the units of the rewards."""
-        scaled = getattr(self._settings, "normalize_rewards", False)
-        return values / self._networks["reward_scaler"].factor() if scaled else values
+        scaler = self._networks.get("reward_scaler") if getattr(self._settings, "normalize_rewards", False) else None
+        return values / scaler.factor() if isinstance(scaler, RewardScaler) else values
 
     def value(self, values: Leaves) -> Tensor:
         """`values` are what the actor has read and written for one observation, acting deterministically."""

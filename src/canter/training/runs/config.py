@@ -110,9 +110,8 @@ def preset_values(algorithm: str, env: str, preset: str) -> dict[str, object]:
     tables = read_toml(path).get(preset, {}) if path.exists() else {}
     matching = [values for pattern, values in tables.items() if fnmatchcase(env, pattern)]
     if not matching and preset not in ("default", "none"):
-        raise InputError(
-            f"The {preset} preset of {algorithm} covers {', '.join(name for name in tables if name != _ALL) or 'no env'}, not {env!r}."
-        )
+        covered = ", ".join(name for name in tables if name != _ALL) or "no env"
+        raise InputError(f"The {preset} preset of {algorithm} covers {covered}, not {env!r}.")
     return {name: value for values in [tables.get(_ALL, {}), *matching] for name, value in values.items()}
 
 

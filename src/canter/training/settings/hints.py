@@ -40,6 +40,8 @@ class AnySettings(TypedDict, total=False):
     """between the layers"""
     layer_norm: bool
     """normalise each hidden layer before its activation"""
+    vision: str | PathLike[str]
+    """the convolutions for images; impala is deeper"""
     encoder: str | Callable[..., object] | None
     """module:function from the observation space to a network that gives features"""
     share_encoder: bool
@@ -78,6 +80,14 @@ class AnySettings(TypedDict, total=False):
     """workers that may be replaced after a fault, before one stops the run"""
     worker_timeout: float
     """seconds that a worker may take over a batch; 0 for no limit"""
+    memory: str | PathLike[str]
+    """a recurrent layer, for envs that hide some state"""
+    memory_size: float
+    """its width"""
+    remember_actions: bool
+    """tell it each previous action too"""
+    sequence_length: float
+    """steps that its gradient reaches back over"""
     num_envs: float
     """envs stepped side by side"""
     rollout_steps: float
@@ -94,6 +104,8 @@ class AnySettings(TypedDict, total=False):
     """learn from rewards clipped to [-1, 1]; returns are reported unclipped"""
     log_std_init: float
     """first log-deviation of continuous actions, bounds being 1"""
+    noise_color: float
+    """correlation in time of continuous exploration: 0 white, 1 pink, 2 red"""
     epochs: float
     """passes over each batch"""
     batch_size: float
@@ -130,6 +142,8 @@ class AnySettings(TypedDict, total=False):
     """port to listen on; 0 takes 5004 for the Editor and free ones for players"""
     timeout: float
     """seconds to wait for Unity"""
+    burn_in: float
+    """steps before each sequence that only bring the memory up to date"""
     tau: float
     """share of the way that the target network moves at each of its updates"""
     updates_per_step: float
@@ -146,6 +160,12 @@ class AnySettings(TypedDict, total=False):
     """exponent of the priorities"""
     priority_beta: float
     """first exponent of the importance weights, which rises to 1"""
+    her: bool
+    """in a goal env, also replay steps as if what they reached had been the goal"""
+    her_strategy: str | PathLike[str]
+    """whence those goals come"""
+    her_goals: float
+    """such steps for each that is replayed as it was"""
     target_interval: float
     """env steps between updates of the target network"""
     loss: str | PathLike[str]
@@ -156,6 +176,12 @@ class AnySettings(TypedDict, total=False):
     """last chance of a random action; the first is 1"""
     exploration_fraction: float
     """share of the steps over which that chance falls"""
+    quantiles: float
+    """quantiles of each action's return to learn, as in QR-DQN; 0 learns its mean"""
+    dueling: bool
+    """learn a state's value and its actions' advantages in two streams"""
+    q_lambda: float
+    """lambda of the returns that the values learn"""
     noise: float
     """deviation of the exploration noise, bounds being 1"""
     noise_type: str | PathLike[str]
@@ -172,6 +198,30 @@ class AnySettings(TypedDict, total=False):
     """keep that weight, rather than learn it"""
     critics: float
     """Q-networks"""
+    target_entropy_per_dim: float
+    """entropy to keep for each continuous action"""
+    target_entropy_weight: float
+    """share of their greatest entropy that discrete actions keep"""
+    critic_output: str | PathLike[str]
+    """what a critic says of the return"""
+    dropped_quantiles: float
+    """highest quantiles that the target leaves out, for each critic"""
+    atoms: float
+    """values whose chances a categorical critic gives"""
+    value_limit: float
+    """those values lie within plus and minus this"""
+    batch_norm: str | PathLike[str]
+    """of the inputs, and before or after each activation"""
+    renorm_after: float
+    """gradient steps after which batch norm becomes renormalisation; 0 for never"""
+    unit_weights: str | PathLike[str]
+    """layers whose units keep weights of length 1"""
+    joint_batch: bool
+    """pass each step and its next through the critics together, for batch norm"""
+    target_network: bool
+    """bootstrap from slow copies of the critics, rather than from themselves"""
+    adam_beta1: float
+    """decay of Adam's mean gradient"""
     target_critics: float
     """random Q-networks whose least value is the target"""
     dataset: str | PathLike[str]

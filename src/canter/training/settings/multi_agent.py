@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, refuse, like, setting
+from canter.training.settings.base import AgentSettings, like, refuse, setting
 from canter.training.settings.on_policy import PPOSettings
 from canter.training.settings.schedules import Scheduled
 

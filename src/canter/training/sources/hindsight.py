@@ -94,7 +94,7 @@ class HindsightReplay(OnlineReplay):
         rewards, ended = self._outcomes(spanned, goals, changed)
         counts = (ahead <= last[:, None]) & (np.cumsum(ended, 1) - ended == 0)  # Up to the first end.
         steps = counts.sum(1)
-        made = {
+        made: Row = {
             REWARD: (rewards * counts)
             @ np.float32(settings.gamma) ** np.arange(settings.n_steps, dtype=np.float32)[:, None],
             TERMINATED: (ended & counts).any(1, keepdims=True),
@@ -106,9 +106,9 @@ class HindsightReplay(OnlineReplay):
             made[STEPS] = steps
         batch |= {key: torch.from_numpy(x).to(self._device) for key, x in made.items()}
         batch[DONE] = batch[DONE] | batch[TERMINATED]
-        rows, new = torch.from_numpy(changed).to(self._device), torch.from_numpy(goals[changed])
+        chosen, new = torch.from_numpy(changed).to(self._device), torch.from_numpy(goals[changed])
         for key in (judge.desired, self._wanted):
-            batch[key][rows] = new.to(batch[key])
+            batch[key][chosen] = new.to(batch[key])
         return batch
 
     def _outcomes(self, slots: np.ndarray, goals: np.ndarray, changed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
