@@ -1,5 +1,7 @@
 """Soft actor-critic, with a learnt entropy weight (Haarnoja et al., 2018)."""
 
+from typing import cast
+
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -27,7 +29,6 @@ class SACLoss(SoftLoss):
 
     squares_td_error = False
     joint_batch = False
-    qvalue_network: nn.ModuleList
 
     def __init__(
         self,
@@ -60,12 +61,13 @@ class SACLoss(SoftLoss):
     def _wire(self) -> None:
         super()._wire()
         self._acting = flatten(self.actor_network)
-        self._read = {key for network in (self.actor_network, *self.qvalue_network) for key in network.in_keys}
+        valuing = cast(nn.ModuleList, self.qvalue_network)
+        self._read = {key for network in (self.actor_network, *valuing) for key in network.in_keys}
         found = batch_norms_in(self)
         switched = found if self.joint_batch or any(isinstance(norm, BatchRenorm1d) for norm in found) else []
         self._actor_norms, critics, targets = (
             [norm for norm in batch_norms_in(network) if norm in switched]
-            for network in (self.actor_network, self.qvalue_network, self._target_of("qvalue_network"))
+            for network in (self.actor_network, valuing, self._target_of("qvalue_network"))
         )
         self._critic_norms, self._target_norms = [norm for norm in critics if norm not in self._actor_norms], targets
 
