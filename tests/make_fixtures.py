@@ -88,7 +88,11 @@ RUNS = {
     "mappo-pixels": ("ppo", GAMES + ":with_cameras", {**ROUNDS, "lr": 0.002, "central_critic": True}),
     "mappo-unity": ("ppo", PLAYER, {**ROUNDS, **UNITY, "num_envs": 1, "central_critic": True, "critic_agents": 2}),
     "tqc": ("tqc", ENVS + "continuous", {**OFF, "quantiles": 5, "dropped_quantiles": 1, "noise_color": 1.0}),
-    "crossq": ("crossq", ENVS + "continuous_parts", {**OFF, "renorm_after": 3, "actor_delay": 2}),
+    "crossq": (
+        "crossq",
+        ENVS + "continuous_parts",
+        {**OFF, "target_network": True, "renorm_after": 3, "actor_delay": 2},
+    ),
     "xqc": ("xqc", ENVS + "continuous", {**OFF, "atoms": 7, "actor_delay": 2}),
     "sac-discrete": ("sac", ENVS + "masked_pair", SAC),
     "dqn-heads": ("dqn", ENVS + "masked_pair", {**DQN, "quantiles": 3, "dueling": True}),

@@ -61,12 +61,13 @@ class SACLoss(SoftLoss):
     def _wire(self) -> None:
         super()._wire()
         self._acting = flatten(self.actor_network)
-        valuing = cast(nn.ModuleList, self.qvalue_network)
-        self._read = {key for network in (self.actor_network, *valuing) for key in network.in_keys}
+        valuing = self.get_submodule("qvalue_network")
+        networks = cast(list[TensorDictModuleBase], [self.actor_network, *valuing.children()])
+        self._read = {key for network in networks for key in network.in_keys}
         found = batch_norms_in(self)
         switched = found if self.joint_batch or any(isinstance(norm, BatchRenorm1d) for norm in found) else []
         self._actor_norms, critics, targets = (
-            [norm for norm in batch_norms_in(network) if norm in switched]
+            [norm for norm in batch_norms_in(cast(nn.Module, network)) if norm in switched]
             for network in (self.actor_network, valuing, self._target_of("qvalue_network"))
         )
         self._critic_norms, self._target_norms = [norm for norm in critics if norm not in self._actor_norms], targets

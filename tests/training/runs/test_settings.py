@@ -30,7 +30,8 @@ BASES = {
     **{name: (ENVS + "continuous", {**ON, **QUICK, "steps": 32}) for name in ("a2c", "reinforce")},
     "dqn": (ENVS + "masked_pair", {**SHORT, "target_interval": 16, "lr": 0.3, "exploration_fraction": 1.0}),
     **dict.fromkeys(("ddpg", "td3", "sac"), (ENVS + "continuous", SHORT)),
-    **dict.fromkeys(("tqc", "crossq", "xqc"), (ENVS + "continuous", SHORT)),
+    **dict.fromkeys(("tqc", "xqc"), (ENVS + "continuous", SHORT)),
+    "crossq": (ENVS + "continuous", {name: value for name, value in SHORT.items() if name != "tau"}),
     "sac-discrete": (ENVS + "masked_pair", SHORT),
     "sac-goals": (ENVS + "goals", {**SHORT, "her": True}),
     "sac-memory": (ENVS + "continuous", {**SHORT, **LSTM, "burn_in": 1}),
@@ -53,7 +54,7 @@ OTHER |= {"clip_epsilon": 1e-3, "target_noise_clip": 0.01, "target_interval": 8,
 OTHER |= {"actor_hidden": (3,), "critic_hidden": (3,), "encoder": Dense, "max_episode_steps": 2, "target_kl": 1e-12}
 OTHER |= {"best_metric": "success", "clip_value": 1e-6}
 NEEDS = {"priority_alpha": "prioritized", "priority_beta": "prioritized", "lora_rank": "lora"}
-OTHER |= {"renorm_after": 1}
+OTHER |= {"renorm_after": 1, "quantiles": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +139,9 @@ def test_the_command_does_not_say_trained_without_an_update(capsys):
 def test_each_round_of_an_annealed_run_has_the_rate_of_its_start(monkeypatch):
     rates, update = [], DQN.update
     monkeypatch.setattr(DQN, "update", lambda dqn, *rest: rates.append(float(dqn.optimizer.lr)) or update(dqn, *rest))
-    canter.train("dqn", ENVS + "discrete", **{**SHORT, "lr": 0.4, "warmup_steps": 0, "updates_per_step": 1 / 8})
+    canter.train(
+        "dqn", ENVS + "discrete", **{**SHORT, "lr": 0.4, "warmup_steps": 0, "updates_per_step": 1 / 8, "n_steps": 3}
+    )
     assert rates == pytest.approx([0.4, 0.3, 0.2, 0.1])
 
 

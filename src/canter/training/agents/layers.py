@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from canter.modules import MLP
 from canter.modules.batch_renorm import BatchRenorm1d
 from canter.training.settings.base import AgentSettings
-from canter.training.settings.off_policy import SACSettings
+from canter.training.settings.off_policy import SoftSettings
 
 _CLASSES = nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.SELU, nn.Softplus, nn.Sigmoid
 ACTIVATIONS = {kind.__name__.lower(): kind for kind in _CLASSES} | {"leaky_relu": nn.LeakyReLU}
@@ -20,7 +20,7 @@ def dense(
     inputs: int, outputs: int, widths: tuple[int, ...], settings: AgentSettings, last_gain: float | None = None
 ) -> nn.Module:
     """It joins its arguments. With `last_gain`, weights start orthogonal and the last layer's are scaled."""
-    if isinstance(settings, SACSettings) and settings.batch_norm != "off":
+    if isinstance(settings, SoftSettings) and settings.batch_norm != "off":
         return _Joining(*_batch_normed(inputs, outputs, widths, settings))
     norms = (nn.LayerNorm(width) for width in widths)
     mlp = MLP(
@@ -42,13 +42,15 @@ class _Joining(nn.Sequential):
         return super().forward(torch.cat(inputs, -1) if inputs[1:] else inputs[0])
 
 
-def _batch_normed(inputs: int, outputs: int, widths: tuple[int, ...], settings: SACSettings) -> list[nn.Module]:
+def _batch_normed(inputs: int, outputs: int, widths: tuple[int, ...], settings: SoftSettings) -> list[nn.Module]:
     def norm(width: int) -> nn.Module:
         most_r, most_d = (3.0, 5.0) if settings.renorm_after else (1.0, 0.0)
         # The loss turns to a batch's statistics where it needs them. Acting takes the running ones.
         return BatchRenorm1d(width, eps=1e-3, max_r=most_r, max_d=most_d, warmup_steps=settings.renorm_after).eval()
 
     before, layers = settings.batch_norm == "before", [norm(inputs)]
+    # The next norm would remove this shift, and Adam would make a random walk of its rounding errors.
+    layers[0].get_parameter("bias").requires_grad_(not (before and widths))
     for read, written in itertools.pairwise((inputs, *widths)):
         pair = norm(written), ACTIVATIONS[settings.activation]()
         layers += nn.Linear(read, written, bias=not before), *(pair if before else pair[::-1])

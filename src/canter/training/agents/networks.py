@@ -31,7 +31,7 @@ from canter.training.agents.trunk import Trunk, TrunkNetwork
 from canter.training.agents.vision import Vision
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.memory import MemorySettings, remembers
-from canter.training.settings.off_policy import DeterministicSettings, DQNSettings, OffPolicySettings, SACSettings
+from canter.training.settings.off_policy import DeterministicSettings, DQNSettings, OffPolicySettings, SoftSettings
 from canter.training.settings.on_policy import PQNSettings, RolloutSettings
 
 TEAM = "_team"  # What a central critic sees of the other agents.
@@ -286,7 +286,7 @@ def q_critics(policy: Policy, settings: AgentSettings, count: int) -> list[Tenso
 
 def returns_of(settings: AgentSettings) -> tuple[Returns | None, int]:
     """How to read a critic's outputs, if they are a distribution, and how many there are."""
-    if not isinstance(settings, SACSettings) or settings.critic_output == "scalar":
+    if not isinstance(settings, SoftSettings) or settings.critic_output == "scalar":
         return None, 1
     if settings.critic_output == "quantile":
         return Quantiles(settings.dropped_quantiles), settings.quantiles

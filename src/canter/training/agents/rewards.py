@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from canter.kernels.scan import reverse_scan
 from canter.modules.moments import RunningMoments
 from canter.training.settings.base import AgentSettings
-from canter.training.settings.off_policy import SACSettings
+from canter.training.settings.off_policy import SoftSettings
 
 
 class RewardScaler(nn.Module):
@@ -49,5 +49,5 @@ class RewardScaler(nn.Module):
 
 
 def reward_scaler(settings: AgentSettings) -> RewardScaler:
-    bounded = isinstance(settings, SACSettings) and (settings.critic_output == "categorical" or settings.her)
+    bounded = isinstance(settings, SoftSettings) and (settings.critic_output == "categorical" or settings.her)
     return RewardScaler(settings.gamma, vars(settings)["value_limit"] if bounded else 0)

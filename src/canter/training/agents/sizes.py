@@ -68,7 +68,7 @@ def _convolutions(image: Image) -> list[tuple[int, int]]:
 
 def network_counts(settings: AgentSettings) -> tuple[int, int]:
     """How many critics there are beside the policy, and how many copies of networks that are not trained."""
-    if isinstance(settings, off_policy.SACSettings | off_policy.REDQSettings):
+    if isinstance(settings, off_policy.SoftSettings | off_policy.REDQSettings):
         return settings.critics, settings.critics * vars(settings).get("target_network", True)
     known = {
         PQNSettings: (0, 0),

@@ -13,7 +13,6 @@ from canter.training.settings.base import Algorithm, DatasetSettings, Settings, 
 AUTO = "auto"
 AUTO_CHOICES = "ppo", "dqn", "sac", "iql", "bc"
 _ENTRY_POINTS = "canter.algorithms"
-_SAC = "canter.training.algorithms.sac:SAC"
 _LOOPS = on_policy.RolloutSettings, off_policy.OffPolicySettings, DatasetSettings, grpo.GRPOSettings
 
 
@@ -32,9 +31,9 @@ _registered = [
     _own("ddpg", "deep deterministic policy gradients", off_policy.DDPGSettings, "DDPG"),
     _own("td3", "twin delayed DDPG", off_policy.TD3Settings, "TD3"),
     _own("sac", "soft actor-critic", off_policy.SACSettings, "SAC"),
-    Algorithm("tqc", "SAC with truncated quantile critics", off_policy.TQCSettings, _SAC),
-    Algorithm("crossq", "SAC with batch norm in place of target networks", off_policy.CrossQSettings, _SAC),
-    Algorithm("xqc", "SAC with batch norm, unit weights and categorical critics", off_policy.XQCSettings, _SAC),
+    _own("tqc", "SAC with truncated quantile critics", off_policy.TQCSettings, "TQC"),
+    _own("crossq", "SAC with batch norm in place of target networks", off_policy.CrossQSettings, "CrossQ"),
+    _own("xqc", "SAC with batch norm, unit weights and categorical critics", off_policy.XQCSettings, "XQC"),
     _own("redq", "SAC with many critics and updates", off_policy.REDQSettings, "REDQ"),
     _own("cql", "conservative Q-learning, from a dataset", off_policy.CQLSettings, "CQL"),
     _own("iql", "implicit Q-learning, from a dataset", off_policy.IQLSettings, "IQL"),

@@ -13,7 +13,7 @@ from canter.training.settings.cloning import BCSettings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.memory import remembers
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
-from canter.training.settings.off_policy import CQLSettings, DQNSettings, SACSettings
+from canter.training.settings.off_policy import CQLSettings, DQNSettings, SoftSettings
 from canter.training.settings.on_policy import PPOSettings, PQNSettings
 from canter.training.sources.scenes import EDITOR
 
@@ -71,13 +71,15 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         )
     if isinstance(settings, DQNSettings) and settings.quantiles:
         yield "loss", "on quantiles, which have their own"
-    if isinstance(settings, SACSettings):
+    if isinstance(settings, SoftSettings):
         for output, names in _OF_OUTPUT.items():
             yield from (
                 (name, f"unless critic_output is {output}") for name in names if settings.critic_output != output
             )
         if settings.batch_norm == "off":
             yield "renorm_after", "without batch_norm"
+        if settings.batch_norm == "off" and not settings.encoder:
+            yield "joint_batch", "without batch_norm"
         if settings.fixed_alpha:
             yield from ((name, "with fixed_alpha") for name in ("target_entropy_per_dim", "target_entropy_weight"))
 

@@ -13,7 +13,7 @@ from canter.training.settings.off_policy import (
     OfflineSettings,
     OffPolicySettings,
     REDQSettings,
-    SACSettings,
+    SoftSettings,
     TD3BCSettings,
 )
 from canter.training.settings.on_policy import A2CSettings, PPOSettings, PQNSettings, RolloutSettings
@@ -69,7 +69,7 @@ _SPACES: list[tuple[type[Settings], Space]] = [
         },
     ),
     (DeterministicSettings, {"tau": _TAUS, "noise": [0.05, 0.1, 0.2, 0.3, 0.5]}),
-    (SACSettings, _SOFT),
+    (SoftSettings, _SOFT),
     (REDQSettings, _SOFT),
     (OfflineSettings, {"lr": _RATES, "gamma": _GAMMAS, "hidden": _WIDTHS[1:], "tau": _TAUS}),
     (CQLSettings, {"cql_weight": [0.1, 0.3, 1.0, 2.0, 5.0, 10.0]}),

@@ -51,9 +51,11 @@ class OffPolicySettings(ReplaySettings, ReplayedMemorySettings):
             )
         if self.her and remembers(self):
             raise InputError("her and memory do not go together: a stored state remembers the goal that it was given.")
+        if self.her and self.frame_stack > 1:
+            raise InputError("her and frame_stack do not go together: a stack of goals is no goal that an env knows.")
         if remembers(self) and self.buffer_size < self.num_envs * self.window:
             raise InputError(
-                f"buffer_size={self.buffer_size} cannot hold a sequence of each of the {self.num_envs} envs: "
+                f"buffer_size={self.buffer_size} cannot hold a memory's sequence for {self.num_envs} envs: "
                 f"burn_in + sequence_length + n_steps - 1 = {self.window} steps."
             )
 
@@ -116,7 +118,9 @@ class TD3Settings(DeterministicSettings):
 
 
 @dataclass(frozen=True)
-class SACSettings(OffPolicySettings):
+class SoftSettings(OffPolicySettings):
+    """Of SAC and its relatives, which differ only in their defaults."""
+
     alpha: float = setting(1.0, "first weight of the entropy", low=1e-12)
     fixed_alpha: bool = setting(False, "keep that weight, rather than learn it")
     critics: int = setting(2, "Q-networks", low=1)
@@ -148,42 +152,47 @@ class SACSettings(OffPolicySettings):
 
 
 @dataclass(frozen=True)
-class TQCSettings(SACSettings):
-    critic_output: str = like(SACSettings, "critic_output", "quantile")
+class SACSettings(SoftSettings):
+    """It has none of the further parts."""
 
 
 @dataclass(frozen=True)
-class CrossQSettings(SACSettings):
-    actor_delay: int = like(SACSettings, "actor_delay", 3)
-    batch_norm: str = like(SACSettings, "batch_norm", "after")
-    renorm_after: int = like(SACSettings, "renorm_after", 100_000)
-    joint_batch: bool = like(SACSettings, "joint_batch", True)
-    target_network: bool = like(SACSettings, "target_network", False)
-    adam_beta1: float = like(SACSettings, "adam_beta1", 0.5)
+class TQCSettings(SoftSettings):
+    critic_output: str = like(SoftSettings, "critic_output", "quantile")
 
 
 @dataclass(frozen=True)
-class XQCSettings(SACSettings):
+class CrossQSettings(SoftSettings):
+    actor_delay: int = like(SoftSettings, "actor_delay", 3)
+    batch_norm: str = like(SoftSettings, "batch_norm", "after")
+    renorm_after: int = like(SoftSettings, "renorm_after", 100_000)
+    joint_batch: bool = like(SoftSettings, "joint_batch", True)
+    target_network: bool = like(SoftSettings, "target_network", False)
+    adam_beta1: float = like(SoftSettings, "adam_beta1", 0.5)
+
+
+@dataclass(frozen=True)
+class XQCSettings(SoftSettings):
     """The small form that learns most for each second on a CPU. The published one is a preset."""
 
-    hidden: tuple[int, ...] = like(SACSettings, "hidden", (192, 192))
-    batch_size: int = like(SACSettings, "batch_size", 128)
-    tau: float = like(SACSettings, "tau", 0.01)
-    noise_color: float = like(SACSettings, "noise_color", 0.0)
-    lr: Scheduled = like(SACSettings, "lr", 1.5e-3)
-    anneal: bool = like(SACSettings, "anneal", True)
-    updates_per_step: float = like(SACSettings, "updates_per_step", 2.0)
-    warmup_steps: int = like(SACSettings, "warmup_steps", 3000)
-    n_steps: int = like(SACSettings, "n_steps", 2)
-    atoms: int = like(SACSettings, "atoms", 51)
-    alpha: float = like(SACSettings, "alpha", 0.01)
-    actor_delay: int = like(SACSettings, "actor_delay", 3)
-    target_entropy_per_dim: float = like(SACSettings, "target_entropy_per_dim", -0.5)
-    critic_output: str = like(SACSettings, "critic_output", "categorical")
-    normalize_rewards: bool = like(SACSettings, "normalize_rewards", True)
-    batch_norm: str = like(SACSettings, "batch_norm", "before")
-    unit_weights: str = like(SACSettings, "unit_weights", "all")
-    joint_batch: bool = like(SACSettings, "joint_batch", True)
+    hidden: tuple[int, ...] = like(SoftSettings, "hidden", (192, 192))
+    batch_size: int = like(SoftSettings, "batch_size", 128)
+    tau: float = like(SoftSettings, "tau", 0.01)
+    noise_color: float = like(SoftSettings, "noise_color", 0.0)
+    lr: Scheduled = like(SoftSettings, "lr", 1.5e-3)
+    anneal: bool = like(SoftSettings, "anneal", True)
+    updates_per_step: float = like(SoftSettings, "updates_per_step", 2.0)
+    warmup_steps: int = like(SoftSettings, "warmup_steps", 3000)
+    n_steps: int = like(SoftSettings, "n_steps", 2)
+    atoms: int = like(SoftSettings, "atoms", 51)
+    alpha: float = like(SoftSettings, "alpha", 0.01)
+    actor_delay: int = like(SoftSettings, "actor_delay", 3)
+    target_entropy_per_dim: float = like(SoftSettings, "target_entropy_per_dim", -0.5)
+    critic_output: str = like(SoftSettings, "critic_output", "categorical")
+    normalize_rewards: bool = like(SoftSettings, "normalize_rewards", True)
+    batch_norm: str = like(SoftSettings, "batch_norm", "before")
+    unit_weights: str = like(SoftSettings, "unit_weights", "all")
+    joint_batch: bool = like(SoftSettings, "joint_batch", True)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from canter.training.settings.base import like, setting
 from canter.training.settings.memory import MemorySettings
-from canter.training.settings.off_policy import DQNSettings, SACSettings
+from canter.training.settings.off_policy import DQNSettings, SoftSettings
 from canter.training.settings.schedules import Scheduled
 
 
@@ -29,7 +29,7 @@ class RolloutSettings(MemorySettings):
 @dataclass(frozen=True)
 class OnPolicySettings(RolloutSettings):
     log_std_init: float = setting(-0.5, "first log-deviation of continuous actions, bounds being 1", low=-10, high=2)
-    noise_color: float = like(SACSettings, "noise_color", 0.0)
+    noise_color: float = like(SoftSettings, "noise_color", 0.0)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class SequenceReplay(OnlineReplay):
         slots, envs, window = drawn["index"].to(storage.clock.device), storage.envs, settings.window
         now = storage.clock // envs
         times = now - 1 - (storage.clock - 1 - slots) % storage.capacity // envs
-        first = times - settings.burn_in - torch.randint_like(times, settings.sequence_length)
+        first = times - settings.burn_in - torch.randint(settings.sequence_length, times.shape, device=times.device)
         first = first.clamp((now - storage.capacity // envs).clamp_min(0), now - window)
         times = first[:, None] + torch.arange(window, device=first.device)
         slots = (times * envs + slots[:, None] % envs) % storage.capacity
