@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 
 from canter.collectors.weights import Weights, check_weights, load_weights, weights_of
-from canter.data.columns import TRAJ_IDS, Row, to_row
+from canter.data.columns import TRAJ_IDS, Row, filled, to_row
 from canter.data.room import check_fits
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
 from canter.envs.base import EnvMaker, Keywords
 from canter.envs.rollout import Policy, Rollout
 from canter.envs.spec_set import Layout
+from canter.envs.tensor_rollout import TensorRollout
 from canter.modules.guarded import Guarded
 from canter.modules.program import device_of
 
@@ -79,7 +80,10 @@ class BaseCollector(Guarded):
         return batch if self.postproc is None else self.postproc(batch)
 
     def next_columns(self) -> Row:
-        """The next batch as a flat dict of NumPy arrays, whatever `total_frames` is and without `postproc`."""
+        """The next batch as a flat dict of NumPy arrays, whatever `total_frames` is and without `postproc`.
+
+        From an env on tensors in this process, they are tensors on its device.
+        """
         columns = self._columns()
         self._frames += self.frames_per_batch
         return columns
@@ -170,7 +174,8 @@ class Collector(BaseCollector):
     actions are random. It runs on `device`, as a copy if it lives elsewhere, and batches arrive there. `policy_device`
     and `storing_device` each change one of the two. ("collector", "traj_ids") numbers the episodes, and
     ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
-    `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it.
+    `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it. The graph holds
+    the env's step too if that is `capturable`. The batches of an env on a GPU never leave it, and carry no gradients.
     """
 
     def __init__(
@@ -198,7 +203,9 @@ class Collector(BaseCollector):
         self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
         self._split_over(self.env.batch_size.numel(), self.env.row_layout)
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
-        self._loop, self._graphed, self._device = Rollout(self.env), cudagraph_policy, policy_device or device
+        self._loop = TensorRollout(self.env) if self.env.on_tensors else Rollout(self.env)
+        self._graphed, self._device = cudagraph_policy, policy_device or device
+        self._started = torch.zeros((), dtype=torch.int64)  # Episodes of an env on tensors that `_episodes` lacks.
         self.policy = policy
         self.reset()
 
@@ -229,9 +236,33 @@ class Collector(BaseCollector):
             self.reset()
         with set_exploration_type(self.exploration_type):
             columns = self._loop.run(steps, random=self._frames < self.init_random_frames, stop=stop)
-        episodes = columns[TRAJ_IDS] = self._number_episodes(columns["next", "done"], self._current)
-        columns[POLICY_VERSION] = np.full(episodes.shape, self.policy_version, np.int64)
+        done = columns["next", "done"]
+        episodes = (
+            self._number_on_device(done) if isinstance(done, Tensor) else self._number_episodes(done, self._current)
+        )
+        columns[TRAJ_IDS], columns[POLICY_VERSION] = (
+            episodes,
+            filled(episodes, episodes.shape, np.int64, self.policy_version),
+        )
         return columns
+
+    def _number_on_device(self, done: Tensor) -> Tensor:
+        """`_number_episodes`, with nothing read on the host."""
+        size = self.env.batch_size
+        ended = done.reshape(size.numel(), done.shape[len(size)], -1).any(-1).T
+        current = ended.new_full(ended.shape[1:], -1, dtype=torch.int64) if self._numbers is None else self._numbers
+        starts = torch.cat([current[None] < 0, ended[:-1]])
+        counted = starts.flatten().cumsum(0).view_as(starts) + (self._episodes - 1) + self._started
+        numbers = torch.where(starts, counted, current).cummax(0).values
+        self._started, self._numbers = self._started + starts.sum(), torch.where(ended[-1], -1, numbers[-1])
+        return numbers.T.reshape(*size, -1)
+
+    def counters(self) -> dict[str, int]:
+        return super().counters() | {"episodes": self._episodes + int(self._started)}
+
+    def load_counters(self, state: Mapping[str, int]) -> None:
+        super().load_counters(state)
+        self._started = torch.zeros_like(self._started)
 
     @property
     def current_row(self) -> Row:
@@ -242,6 +273,7 @@ class Collector(BaseCollector):
         """Start new episodes at the next batch."""
         self._loop.restart()
         self._current = np.full(self.env.batch_size, -1, np.int64)
+        self._numbers: Tensor | None = None
 
     def set_seed(self, seed: int) -> int | None:
         """Start new episodes from `seed`. Returns a seed for something further."""

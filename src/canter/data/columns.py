@@ -2,17 +2,22 @@
 
 A row maps each leaf's key to an array that starts with the batch's shape. Its arrays are values:
 once a row is handed on, nobody writes to them. Python objects sit in arrays of dtype object.
+For an env on tensors the arrays are tensors on its device, and the functions here take either form.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from canter.data.keys import Groups, Key, Leaves, leaves_of, nest
 
 Row = dict[Key, np.ndarray]
+Array = np.ndarray | torch.Tensor
+ArrayT = TypeVar("ArrayT", np.ndarray, torch.Tensor)
 _Column = tuple[np.ndarray, tuple[int, ...], np.dtype]  # A view with time in front, and one step's shape and dtype.
 
 TRAJ_IDS = ("collector", "traj_ids")
@@ -46,8 +51,10 @@ def to_array(value: torch.Tensor | NonTensorData | NonTensorStack) -> np.ndarray
     return objects(items, size)
 
 
-def to_leaf(array: np.ndarray, time_dim: int = -1) -> torch.Tensor | NonTensorData | NonTensorStack:
+def to_leaf(array: Array, time_dim: int = -1) -> torch.Tensor | NonTensorData | NonTensorStack:
     """An array as a TensorDict's leaf, sharing its memory. Objects have their `time_dim` named, if they have one."""
+    if isinstance(array, torch.Tensor):
+        return array
     array = np.asarray(array)  # Arithmetic on a 0-d array gives a NumPy scalar.
     if not array.dtype.hasobject:
         return torch.from_numpy(array)
@@ -79,14 +86,14 @@ def to_tensordict(
     row: Leaves, batch_size: Sequence[int], device: torch.device | None = None, groups: Groups | None = None
 ) -> TensorDict:
     """The inverse of `to_row`, and of `indexable_leaves`."""
-    leaves = {key: value if isinstance(value, torch.Tensor) else to_leaf(value) for key, value in row.items()}
+    leaves = {key: to_leaf(value) for key, value in row.items()}
     return nest(leaves, batch_size, device, groups)
 
 
 def to_trajectories(columns: Row, batch_size: Sequence[int], device: torch.device | None, groups: Groups) -> TensorDict:
     """`to_tensordict`, with the last batch dimension named "time"."""
     # Objects go in afterwards, since renaming their stack visits each of them several times.
-    boxed = {key: column for key, column in columns.items() if column.dtype.hasobject}
+    boxed = {key: column for key, column in columns.items() if has_objects(column)}
     places = {key: np.empty(column.shape, bool) for key, column in boxed.items()}
     data = to_tensordict({**columns, **places}, batch_size, device, groups)
     data.names = [None] * (len(batch_size) - 1) + ["time"]
@@ -100,9 +107,52 @@ def blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return np.empty(shape, dtype) if dtype.hasobject else np.zeros(shape, dtype)
 
 
-def where(mask: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:
+def where(mask: ArrayT, chosen: ArrayT, others: ArrayT) -> ArrayT:
     """`np.where` with a mask over the leading (batch) dimensions."""
-    return np.where(mask.reshape(mask.shape + (1,) * (others.ndim - mask.ndim)), chosen, others)
+    mask = mask.reshape(mask.shape + (1,) * (others.ndim - mask.ndim))
+    if isinstance(others, torch.Tensor):
+        return torch.where(mask, chosen, others)
+    return np.where(mask.cpu() if isinstance(mask, torch.Tensor) else mask, chosen, others)
+
+
+def has_objects(value: Array) -> bool:
+    return not isinstance(value, torch.Tensor) and value.dtype.hasobject
+
+
+def torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
+
+
+def filled(like: ArrayT, shape: Sequence[int], dtype: DTypeLike, value: float = 0) -> ArrayT:
+    """A new array, or a tensor on the device of `like` if that is one."""
+    if isinstance(like, torch.Tensor):
+        return torch.full(tuple(shape), value, dtype=torch_dtype(dtype), device=like.device)
+    return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+
+
+def in_form_of(like: ArrayT, value: Array) -> ArrayT:
+    """`value` as an array, or as a tensor on the device of `like` if that is one. Python objects stay as they are."""
+    if isinstance(like, torch.Tensor) and not has_objects(value):
+        return torch.as_tensor(value, device=like.device)
+    return to_array(value) if isinstance(value, torch.Tensor) else value
+
+
+def row_like(like: Array, data: TensorDictBase) -> Leaves:
+    """A row of `data`, in the form of `like`."""
+    return indexable_leaves(data) if isinstance(like, torch.Tensor) else to_row(data)
+
+
+def copied(value: ArrayT) -> ArrayT:
+    return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def joined(parts: Sequence[ArrayT], dim: int) -> ArrayT:
+    return torch.cat(list(parts), dim) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts, dim)
+
+
+def blank_like(value: ArrayT, shape: Sequence[int] | None = None) -> ArrayT:
+    shape = value.shape if shape is None else shape
+    return value.new_zeros(tuple(shape)) if isinstance(value, torch.Tensor) else blank(shape, value.dtype)
 
 
 class Columns:

@@ -9,13 +9,28 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 
-from canter.data.columns import Row, blank, to_array, to_leaf, to_row, where
+from canter.data.columns import (
+    Array,
+    Row,
+    blank,
+    blank_like,
+    copied,
+    filled,
+    in_form_of,
+    indexable_leaves,
+    row_like,
+    to_array,
+    to_leaf,
+    to_row,
+    where,
+)
 from canter.data.keys import Key, Leaves, inside, leaves_of, nest, under
 from canter.envs.check import mismatches
 from canter.envs.mdp import step_mdp
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices, join_columns
-from canter.envs.seeding import as_seed, derive_seeds
-from canter.envs.spec_set import Forms, RowEnv, from_row, leading_dims
+from canter.envs.seeding import as_seed, derive_seeds, keeping_torch_generators
+from canter.envs.spec_set import UNSEEN, Forms, RowEnv, from_row, leading_dims
+from canter.envs.tensor_rollout import TensorRollout, wants_gradients
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
 EnvMaker = Callable[..., "EnvBase"]
@@ -37,11 +52,19 @@ class EnvBase(RowEnv):
     `_step` returns what goes under "next". Flags that it leaves out follow from the others.
     When only some rows are reset, `_reset` finds their mask under "_reset", and its other rows are ignored.
     An env with `batch_locked = False` takes its batch size from the TensorDict that it is given.
+
+    On a device other than the CPU, its data stays there. One flag a step is then read on the host, to see whether an
+    episode has ended, unless the class sets `resets_by_mask`: `_reset` is then called at every step, and must leave
+    the rows outside "_reset" alone. With `capturable` too, it keeps to the rules of `canter.modules.capture`.
     """
 
     batch_locked = True
     _wrapped: dict[Key, tuple[object, NonTensorData]] = {}
     _reset_keywords: Keywords = {}  # Those of the reset under way.
+
+    @property
+    def takes_tensors(self) -> bool:
+        return self.row_layout.is_numeric
 
     def _reset(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset.")
@@ -64,10 +87,11 @@ class EnvBase(RowEnv):
         mask = leaves.pop("_reset", None)
         fresh = self._reset_leaves(tensordict.copy(), size, kwargs)
         if mask is not None and not mask.all():
-            rows = to_array(mask).reshape(size)
-            for key, new in fresh.items():
-                old = to_array(leaves[key]) if key in leaves else blank(new.shape, to_array(new).dtype)
-                fresh[key] = to_leaf(where(rows, to_array(new), old))
+            for key, leaf in fresh.items():
+                new = leaf if isinstance(leaf, torch.Tensor) else to_array(leaf)
+                old = leaves.get(key, blank_like(new))
+                old = in_form_of(new, old if isinstance(old, Array) else to_array(old))
+                fresh[key] = to_leaf(where(in_form_of(new, mask.bool().reshape(size)), new, old))
         return self._nest({**leaves, **fresh}, size)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -126,7 +150,8 @@ class EnvBase(RowEnv):
         """Run `policy`, or act at random, for up to `max_steps`, and return the steps with batch shape [*envs, time].
 
         Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`, the rollout
-        carries on from `tensordict`. `callback` sees the env and where each step led. No gradients are recorded.
+        carries on from `tensordict`. `callback` sees the env and where each step led. An env that is written in
+        torch passes gradients, unless they are switched off or there is nothing that needs them. Others never do.
         The policy is always given its inputs on its own device, so `auto_cast_to_device` makes no difference.
         """
         if max_steps < 1:
@@ -134,8 +159,14 @@ class EnvBase(RowEnv):
         if tensordict is None and not auto_reset:
             raise ValueError("auto_reset=False needs the tensordict to carry on from.")
         size = self.batch_size if tensordict is None else self._batch_size_of(tensordict)
-        given = None if tensordict is None else to_row(tensordict.exclude("next", "_reset"))
-        loop = Rollout(self, policy, given, size)
+        start = None if tensordict is None else tensordict.exclude("next", "_reset")
+        given = {} if start is None else indexable_leaves(start)
+        loop: Rollout
+        if (gradients := self.takes_tensors and wants_gradients(self, policy, given)) or self.on_tensors:
+            watched = break_when_any_done or callback is not None
+            loop = TensorRollout(self, policy, given, size, gradients=gradients, watched=watched)
+        else:
+            loop = Rollout(self, policy, None if start is None else to_row(start), size)
         if not auto_reset:
             loop.carry_on()
 
@@ -147,8 +178,8 @@ class EnvBase(RowEnv):
         if not break_when_any_done:
             return loop.as_tensordict(loop.run(max_steps, stop=callback and stop))
         parts = []
-        for start in range(0, max_steps, _CHUNK):
-            parts.append(loop.run(min(_CHUNK, max_steps - start), stop=stop))
+        for taken in range(0, max_steps, _CHUNK):
+            parts.append(loop.run(min(_CHUNK, max_steps - taken), stop=stop))
             if loop.finished is not None:
                 break
         return loop.as_tensordict(join_columns(parts, len(size)))
@@ -208,6 +239,10 @@ class EnvBase(RowEnv):
     # The rollout loop speaks in rows. These three translate for an env that speaks in TensorDicts.
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        if isinstance(mask, torch.Tensor):
+            given = {**row, "_reset": mask[..., None]} if "done" in row else row  # Else nothing is under way.
+            data = self._given(given, mask.shape) if given or mask.shape != self.batch_size else None
+            return _own(self._reset_leaves(data, mask.shape, self._reset_keywords))
         if np.count_nonzero(mask) < mask.size:
             row = {**row, "_reset": mask[..., None]}
         data = from_row(self, row, mask.shape) if row or mask.shape != self.batch_size else None
@@ -216,6 +251,8 @@ class EnvBase(RowEnv):
 
     def step_row(self, row: Row) -> Row:
         size = self.batch_size if self.batch_locked else row["done"].shape[:-1]
+        if isinstance(row.get("done"), torch.Tensor):
+            return _own(self._completed(self._step(self._given(row, size)), "_step", size, self.row_layout.after_step))
         output = self._step(self._step_input(row, size))
         if type(output) is TensorDict and self.batch_locked:
             following, layout = self._step_output(output), self.row_layout
@@ -231,6 +268,10 @@ class EnvBase(RowEnv):
                 return following
         leaves = self._completed(output, "_step", size, self.row_layout.after_step)
         return {key: to_array(value) for key, value in leaves.items()}
+
+    def _given(self, row: Row, size: Sequence[int]) -> TensorDict:
+        """Copies of a row's tensors, since the env may work in place."""
+        return from_row(self, {key: copied(value) for key, value in row.items() if key != UNSEEN}, size)
 
     # Wrapping and unwrapping a Python object costs more than all else in a step. So for one env with flat data,
     # an object that `_step` returned goes back to it in the same wrapper.
@@ -301,6 +342,11 @@ class EnvBase(RowEnv):
         return nest(leaves, size, self.device, self.row_layout.groups)
 
 
+def _own(leaves: Leaves) -> Leaves:
+    """Copies, since an env may reuse its buffers."""
+    return {key: leaf.clone() if isinstance(leaf, torch.Tensor) else to_array(leaf) for key, leaf in leaves.items()}
+
+
 @contextlib.contextmanager
 def resetting_with(env: EnvBase, keywords: Keywords) -> Iterator[None]:
     """Hold the keywords of a reset for the simulator, since rows cannot carry them."""
@@ -319,7 +365,7 @@ def check_env_specs(
     Dtypes count unless `check_dtype` is False. `seed` goes to the env, and leaves torch's generator as it was.
     `tensordict` is passed to `reset`, and gives an env that is not batch-locked its batch size.
     """
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+    with contextlib.nullcontext() if seed is None else keeping_torch_generators():
         if seed is not None:
             env.set_seed(seed)
         try:
@@ -379,6 +425,10 @@ class ArrayEnv(EnvBase):
 
     _reset_takes: tuple[str, ...] = ()  # The keywords of `reset` that `_reset_arrays` looks for in `_reset_keywords`.
 
+    @property
+    def takes_tensors(self) -> bool:
+        return False
+
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         raise NotImplementedError
 
@@ -394,15 +444,24 @@ class ArrayEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._check_keywords(kwargs)
         size = self.batch_size if tensordict is None else tensordict.batch_size
-        row = {} if tensordict is None else to_row(tensordict)
-        mask = row.pop("_reset").reshape(size).astype(bool) if "_reset" in row else np.ones(size, bool)
+        like = self._form_for(tensordict)
+        row = {} if tensordict is None else row_like(like, tensordict)
+        mask = (
+            in_form_of(like, row.pop("_reset").reshape(size) != 0) if "_reset" in row else filled(like, size, bool, 1)
+        )
         with resetting_with(self, kwargs):
             return from_row(self, self._reset_arrays(row, mask), size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        row = to_row(tensordict)
-        row.setdefault("done", np.zeros((*tensordict.batch_size, 1), bool))
+        row = row_like(like := self._form_for(tensordict), tensordict)
+        row.setdefault("done", filled(like, (*tensordict.batch_size, 1), bool))
         return from_row(self, self._step_arrays(row), tensordict.batch_size)
+
+    def _form_for(self, data: TensorDictBase | None) -> np.ndarray:
+        """An array or a tensor, as the rows made of `data` should hold."""
+        if self.on_tensors or (self.takes_tensors and data is not None and data.requires_grad):
+            return torch.empty(0, device=self.device)
+        return np.empty(0)
 
     # A user's subclass may still override `_reset` or `_step`, and is then called through them.
 

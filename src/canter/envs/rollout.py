@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from canter.data.columns import Columns, Row, blank, to_trajectories, where
+from canter.data.columns import Columns, Row, blank, blank_like, joined, to_trajectories, where
 from canter.data.composite import fitted
 from canter.data.keys import Key, Leaves, key_of, missing_key, under
 from canter.data.specs import first_element
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
 from canter.graphs.cpu import is_sealed
 from canter.modules.masks import ActionMasks, choice_counts
-from canter.modules.program import BatchShape, RowPolicy, policy_steps, random_row_policy, row_policy, wiring_of
+from canter.modules.program import BatchShape, RowPolicy, Step, policy_steps, random_row_policy, row_policy, wiring_of
 from canter.modules.random_policy import MaskedRandomPolicy, RandomPolicy
 
 # From a TensorDict to one with actions, or from observations to actions.
@@ -38,6 +38,10 @@ def check_choices(values: Leaves, choices: list[Key]) -> None:
         floating = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
         if floating and (fractions := value[value != value.round()]).shape[0]:
             raise ValueError(f"{key!r} is an index, so it must be a whole number, not {fractions[0].item():g}.")
+
+
+def _as(value: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return value.to(like) if isinstance(value, torch.Tensor) else value.astype(like.dtype)
 
 
 class Rollout:
@@ -66,9 +70,12 @@ class Rollout:
         act: RowPolicy | None = None
         if policy is not None and policy is not random:
             steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
-            act = row_policy(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
+            act = self._acting(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
         self._random, self._act = random, act
         self.policy, self.graphed, self._wiring = policy, graphed, wiring_of(policy)
+
+    def _acting(self, policy: Policy, steps: list[Step], batch: BatchShape, graphed: bool) -> RowPolicy:
+        return row_policy(policy, steps, batch, graphed)
 
     @property
     def random_policy(self) -> RandomPolicy:
@@ -116,9 +123,9 @@ class Rollout:
 
         def stand_in(row: Row) -> Row:
             if not blanks:
-                blanks.update({key: blank(value.shape, value.dtype) for key, value in act(row).items()})
+                blanks.update({key: blank_like(value) for key, value in act(row).items()})
             drawn = random(row)
-            return {**blanks, **{key: drawn[key].astype(blanks.get(key, drawn[key]).dtype) for key in drawn}}
+            return {**blanks, **{key: _as(value, blanks.get(key, value)) for key, value in drawn.items()}}
 
         return stand_in
 
@@ -177,12 +184,12 @@ def join_columns(parts: list[Row], dim: int) -> Row:
     """Concatenate runs along `dim`, with blanks where a run lacks a key."""
     if len(parts) == 1:
         return parts[0]
-    joined = {}
+    columns = {}
     for key, sample in {key: value for part in parts for key, value in part.items()}.items():
         lengths = [part["next", "done"].shape[dim] for part in parts]
         pieces = [
-            part[key] if key in part else blank((*sample.shape[:dim], n, *sample.shape[dim + 1 :]), sample.dtype)
+            part[key] if key in part else blank_like(sample, (*sample.shape[:dim], n, *sample.shape[dim + 1 :]))
             for part, n in zip(parts, lengths, strict=True)
         ]
-        joined[key] = np.concatenate(pieces, dim)
-    return joined
+        columns[key] = joined(pieces, dim)
+    return columns

@@ -16,6 +16,7 @@ from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbound
 from canter.modules.masks import is_mask
 
 KINDS = ("observation", "action", "reward", "done", "state")
+UNSEEN = "_unseen"  # In the row of a reset whose mask nobody has looked at.
 FLAGS = ("done", "terminated", "truncated")
 Forms = dict[Key, tuple[tuple[int, ...], np.dtype]]
 
@@ -67,6 +68,10 @@ class Layout:
     @cached_property
     def signals(self) -> Forms:
         return self.forms("reward", "done")
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        return not any(isinstance(spec, NonTensor) for spec in self.leaves(*KINDS).values())
 
     @cached_property
     def has_two_flags(self) -> bool:
@@ -174,7 +179,22 @@ class RowEnv:
 
     Its TensorDicts are on `device`. `observation_keys`, `action_keys`, `reward_keys` and `done_keys` list the leaves
     of the specs, and `action_key` and `reward_key` name an only one. A row is a flat dict of NumPy arrays, one a leaf.
+
+    An env that `takes_tensors` also steps on rows of tensors, and one that is `on_tensors` is always given those. If it
+    `resets_by_mask`, it may be asked to reset at every step, under a mask that is mostly empty, so that nothing need
+    be read on the host. If it is `capturable` too, its steps and resets can be replayed as a graph.
     """
+
+    resets_by_mask = capturable = False
+    resets_itself = False  # Whether it has started the next episode by the time that a step ends one.
+
+    @property
+    def takes_tensors(self) -> bool:
+        return False
+
+    @property
+    def on_tensors(self) -> bool:
+        return self.takes_tensors and self.device is not None and self.device.type != "cpu"
 
     def __init__(self, *, device: torch.device | str | None = None, batch_size: Sequence[int] | None = None) -> None:
         self.device = None if device is None else torch.device(device)

@@ -20,13 +20,23 @@ class RunningMoments(nn.Module):
         self.register_buffer("var", torch.ones(tuple(shape), dtype=torch.float64))
 
     @torch.no_grad()
-    def update(self, samples: Tensor, decay: float = 1.0) -> None:
-        """Merge in samples with any leading dimensions, after scaling the weight of the earlier ones by `decay`."""
+    def update(self, samples: Tensor, decay: float = 1.0, counted: Tensor | None = None) -> None:
+        """Merge in samples with any leading dimensions, after scaling the weight of the earlier ones by `decay`.
+
+        `counted`, a mask of those dimensions, leaves the other samples out.
+        """
         samples = samples.reshape(-1, *self.mean.shape).to(self.mean)
         if not len(samples):
             return
-        var, mean = torch.var_mean(samples, 0, correction=0)
-        share = len(samples) / self.count.mul_(decay).add_(len(samples))
+        if counted is None:
+            var, mean = torch.var_mean(samples, 0, correction=0)
+            share = len(samples) / self.count.mul_(decay).add_(len(samples))
+        else:
+            counted = counted.reshape(-1, *[1] * self.mean.ndim)
+            count = counted.sum()
+            mean = torch.where(counted, samples, 0).sum(0) / count.clamp_min(1)
+            var = torch.where(counted, samples - mean, 0).square().sum(0) / count.clamp_min(1)
+            share = count / self.count.mul_(torch.where(count > 0, decay, 1.0)).add_(count).clamp_min(1)
         shift = mean - self.mean
         self.var.lerp_(var, share).add_(shift.square() * (share * (1 - share)))
         self.mean.addcmul_(shift, share)

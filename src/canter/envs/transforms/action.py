@@ -9,6 +9,7 @@ from canter.data.composite import Composite
 from canter.data.keys import as_key, beside, missing_key
 from canter.data.specs import Binary, Categorical, MultiCategorical, OneHot, Unbounded
 from canter.envs.base import EnvBase
+from canter.envs.spec_set import UNSEEN
 from canter.envs.transforms.base import Transform
 
 
@@ -31,6 +32,10 @@ class FrameSkipTransform(Transform):
         super().attach_env(parent)
         self._rewards = parent.reward_keys
 
+    @property
+    def _ends_episodes(self) -> bool:
+        return True  # It reports an end some steps after the env has moved on.
+
     def transform_reward_spec(self, spec: Composite) -> Composite:
         for key, leaf in spec.items(True, True):
             spec[key] = Unbounded(leaf.shape, dtype=leaf.dtype)
@@ -39,17 +44,22 @@ class FrameSkipTransform(Transform):
     def step_row(self, row: Row) -> Row:
         result = following = self.parent.step_row(row)
         size = row["done"].shape[:-1]
+        unseen = isinstance(row["done"], torch.Tensor) and self.parent.resets_by_mask
         for _ in range(self.frame_skip - 1):
-            over = np.asarray(result["done"].reshape(*size, -1).any(-1))
-            if over.all():
+            over, ended = (each["done"].reshape(*size, -1, 1).any(-2)[..., 0] for each in (result, following))
+            if not unseen and over.all():
                 break
             row = {**row, **{key: value for key, value in following.items() if key not in self._rewards}}
-            if (ended := following["done"].reshape(*size, -1).any(-1)).any():
-                fresh = self.parent.reset_row(row, ended)
+            if unseen or ended.any():
+                fresh = self.parent.reset_row({**row, UNSEEN: ended} if unseen else row, ended)
                 row.update({key: where(ended, new, row.get(key, new)) for key, new in fresh.items()})
             following = self.parent.step_row(row)
             summed = {**following, **{key: result[key] + following[key] for key in self._rewards}}
-            result = {key: where(over, result.get(key, v), v) for key, v in summed.items()} if over.any() else summed
+            result = (
+                {key: where(over, result.get(key, v), v) for key, v in summed.items()}
+                if unseen or over.any()
+                else summed
+            )
         return result
 
 
@@ -59,6 +69,8 @@ class ActionMask(Transform):
     It appears as a boolean "action_mask" beside the action, which random actions, exploration and trainers obey.
     The options of a MultiCategorical's choices lie end to end in it.
     """
+
+    _in_graphs = True
 
     def __init__(self, action_key: NestedKey = "action", mask_key: NestedKey = "action_mask") -> None:
         self.action_key = as_key(action_key)

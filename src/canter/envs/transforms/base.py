@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from canter.data.columns import Row, to_array, to_leaf, to_row
+from canter.data.columns import Row, copied, in_form_of, row_like, to_array, to_leaf
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import TensorSpec, Unbounded
@@ -33,6 +33,7 @@ class Transform(Guarded, nn.Module):
     """
 
     _needs_env = False  # Whether it means nothing on stored data.
+    _in_graphs = False  # Whether its work is all in tensors' operations, so that a graph can hold it.
 
     def __init__(
         self, in_keys: Keys = None, out_keys: Keys = None, in_keys_inv: Keys = None, out_keys_inv: Keys = None
@@ -42,6 +43,15 @@ class Transform(Guarded, nn.Module):
         self.in_keys_inv, self.out_keys_inv = _paired(in_keys_inv, out_keys_inv)
         self.parent: Any = None  # The env as this transform finds it.
         self._by_tensordict = any(getattr(type(self), f) is not getattr(Transform, f) for f in _TENSORDICT_HOOKS)
+
+    @property
+    def _ends_episodes(self) -> bool:
+        return False
+
+    @property
+    def _resets_by_mask(self) -> bool:
+        """Whether a reset under an empty mask changes nothing, and reads nothing on the host."""
+        return not self._by_tensordict
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has in_keys, so it must define _apply_transform.")
@@ -156,15 +166,15 @@ class Transform(Guarded, nn.Module):
             size = row["done"].shape[:-1]
             data = from_row(parent, row, size)
             inverts = self.in_keys_inv or type(self)._inv_call is not Transform._inv_call
-            following = parent.step_row(to_row(self._inv_call(data.clone())) if inverts else row)
-            following = to_row(self._step(data, from_row(parent, following, size).clone()))
+            following = parent.step_row(row_like(row["done"], self._inv_call(data.clone())) if inverts else row)
+            following = row_like(row["done"], self._step(data, from_row(parent, following, size).clone()))
             parent.row_layout.settle_done(following)
             return following
         inner = row
         if self.in_keys_inv:
             inner = dict(row)
             for target, source in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
-                inner[target] = to_array(self._inv_apply_transform(self._as_tensor(row[source])))
+                inner[target] = in_form_of(row[source], self._inv_apply_transform(self._as_tensor(row[source])))
         return self._after_step(row, parent.step_row(inner))
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
@@ -173,7 +183,7 @@ class Transform(Guarded, nn.Module):
         fresh = parent.reset_row(row, mask)
         if self._by_tensordict:
             data = from_row(parent, {**row, "_reset": mask[..., None]}, mask.shape)
-            return to_row(self._reset(data, from_row(parent, fresh, mask.shape)))
+            return row_like(mask, self._reset(data, from_row(parent, fresh, mask.shape)))
         return self._after_reset(fresh, mask)
 
     def _after_step(self, row: Row, following: Row) -> Row:
@@ -185,7 +195,10 @@ class Transform(Guarded, nn.Module):
     def _map_row(self, row: Row) -> Row:
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             if source in row:  # A reset has no reward.
-                row[target] = self._apply_array(row[source])
+                value = row[source]
+                row[target] = (
+                    self._apply_transform(value.clone()) if isinstance(value, Tensor) else self._apply_array(value)
+                )
         return row
 
     def _apply_array(self, array: np.ndarray) -> np.ndarray:
@@ -200,7 +213,7 @@ class Transform(Guarded, nn.Module):
 
     def _as_tensor(self, array: np.ndarray) -> Tensor:
         # A copy, since the user's function may work in place.
-        return to_leaf(array.copy()).to(self.parent.device or "cpu")
+        return to_leaf(copied(array)).to(self.parent.device or "cpu")
 
 
 def floating(value: Tensor) -> Tensor:
@@ -249,7 +262,21 @@ class Compose(Transform):
         return tensordict
 
 
-class _Stage(ArrayEnv):
+class _Around(ArrayEnv):
+    """An env that takes its rows in the form that the one beneath it does."""
+
+    _beneath: EnvBase
+
+    @property
+    def takes_tensors(self) -> bool:
+        return self._beneath.takes_tensors and self.row_layout.is_numeric
+
+    @property
+    def on_tensors(self) -> bool:
+        return self._beneath.on_tensors and self.row_layout.is_numeric
+
+
+class _Stage(_Around):
     """An env with one more transform."""
 
     def __init__(self, parent: EnvBase, transform: Transform) -> None:
@@ -257,7 +284,14 @@ class _Stage(ArrayEnv):
             raise ValueError(f"This {type(transform).__name__} is already part of an env. Make a new one, or clone it.")
         super().__init__(device=parent.device, batch_size=parent.batch_size)
         self.batch_locked, self._transform = parent.batch_locked, transform
+        self._beneath, self.resets_itself = parent, parent.resets_itself
         transform.attach_env(parent)
+        if parent.on_tensors and parent.device is not None:
+            transform.to(parent.device)
+        # An env that resets itself must be told of an end that it has not made.
+        unknown_ends = parent.resets_itself and transform._ends_episodes
+        self.resets_by_mask = parent.resets_by_mask and transform._resets_by_mask and not unknown_ends
+        self.capturable = parent.capturable and vars(type(transform)).get("_in_graphs", False)
         for side, kinds in _SIDES.items():
             given = Composite(
                 {f"full_{kind}_spec": parent.row_layout.specs[kind].clone() for kind in kinds}, shape=self.batch_size
@@ -282,7 +316,7 @@ def _staged(env: EnvBase, transform: Transform) -> EnvBase:
     return env
 
 
-class TransformedEnv(Guarded, ArrayEnv):
+class TransformedEnv(Guarded, _Around):
     """`base_env` with `transform` applied to every step and reset, and to the specs."""
 
     def __init__(self, base_env: EnvBase, transform: Transform | None = None) -> None:
@@ -314,6 +348,8 @@ class TransformedEnv(Guarded, ArrayEnv):
                 part.parent = None
             raise
         self._set_specs(self._last.row_layout.specs)
+        self._beneath, self.resets_itself = self._last, self._last.resets_itself
+        self.resets_by_mask, self.capturable = self._last.resets_by_mask, self._last.capturable
         members = [t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])]
         self._transform = Compose(*members)
         return self

@@ -4,21 +4,19 @@ What these keep between steps is in the transform, not the data, where a later t
 """
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from canter.data.columns import TRAJ_IDS, Row, where
+from canter.data.columns import TRAJ_IDS, ArrayT, Row, copied, in_form_of, joined, torch_dtype, where
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, missing_key, path_of, under
 from canter.data.specs import Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
+from canter.envs.spec_set import UNSEEN
 from canter.envs.transforms.base import Keys, Transform
-
-ArrayT = TypeVar("ArrayT", np.ndarray, Tensor)
 
 
 def _check_dim(name: str, dim: int) -> int:
@@ -38,9 +36,14 @@ def _observation(parent: EnvBase, key: Key, transform: Transform) -> TensorSpec:
 
 def _after_partial_reset(kept: Row, fresh: Row, mask: np.ndarray) -> Row:
     """Always copies, since the caller may be handed the fresh arrays."""
-    if mask.all() or not kept:
-        return {key: new.copy() for key, new in fresh.items()}
-    return {key: where(mask, new, kept[key]) for key, new in fresh.items()}
+    fits = kept and all(kept[key].shape == new.shape for key, new in fresh.items())
+    if not fits or (not isinstance(mask, Tensor) and mask.all()):
+        return {key: copied(new) for key, new in fresh.items()}
+    return {key: where(mask, new, in_form_of(new, kept[key])) for key, new in fresh.items()}
+
+
+def _full_like(value: ArrayT, fill: float) -> ArrayT:
+    return torch.full_like(value, fill) if isinstance(value, Tensor) else np.full_like(value, fill)
 
 
 class CatFrames(Transform):
@@ -82,12 +85,17 @@ class CatFrames(Transform):
                 spec[target] = Bounded(low, high, dtype=leaf.dtype)
         return spec
 
+    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+        if isinstance(mask, Tensor) and UNSEEN not in row and mask.all():
+            self._stacks = {}  # Or the gradients of one rollout would reach into the last.
+        return super().reset_row(row, mask)
+
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
         stacks = {}
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             first = fresh[source]
-            pad = first if self.padding == "same" else np.full_like(first, self.padding_value)
-            stacks[target] = np.concatenate([pad] * (self.N - 1) + [first], self.dim)
+            pad = first if self.padding == "same" else _full_like(first, self.padding_value)
+            stacks[target] = joined([pad] * (self.N - 1) + [first], self.dim)
         self._stacks = _after_partial_reset(self._stacks, stacks, mask)
         return {**fresh, **stacks}
 
@@ -96,9 +104,11 @@ class CatFrames(Transform):
             raise RuntimeError("CatFrames has no frames yet. Call reset before step.")
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             frame = following[source]
-            recent = np.split(self._stacks[target], [frame.shape[self.dim]], self.dim)[1]
-            self._stacks[target] = np.concatenate([recent, frame], self.dim)
-        return {**following, **{key: stack.copy() for key, stack in self._stacks.items()}}
+            recent = in_form_of(frame, self._stacks[target])[
+                (..., slice(frame.shape[self.dim], None), *[slice(None)] * (-self.dim - 1))
+            ]
+            self._stacks[target] = joined([recent, frame], self.dim)
+        return {**following, **{key: copied(stack) for key, stack in self._stacks.items()}}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._require(tensordict, [*self.in_keys, ("next", "done")])
@@ -181,12 +191,12 @@ class CatTensors(Transform):
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         leaves = {key: _observation(self.parent, key, self) for key in self.in_keys}
-        joined = self._joined({key: leaf.zero() for key, leaf in leaves.items()}, spec.ndim)
-        self._dtype = joined.numpy(force=True).dtype
-        result: TensorSpec = Unbounded(joined.shape, dtype=joined.dtype)
+        whole = self._joined({key: leaf.zero() for key, leaf in leaves.items()}, spec.ndim)
+        self._dtype = whole.numpy(force=True).dtype
+        result: TensorSpec = Unbounded(whole.shape, dtype=whole.dtype)
         if all(isinstance(leaf, Bounded) for leaf in leaves.values()):
             ends = [{key: getattr(leaf, end) for key, leaf in leaves.items()} for end in ("low", "high")]
-            result = Bounded(self._joined(ends[0], spec.ndim), self._joined(ends[1], spec.ndim), dtype=joined.dtype)
+            result = Bounded(self._joined(ends[0], spec.ndim), self._joined(ends[1], spec.ndim), dtype=whole.dtype)
         spec = self.transform_state_spec(spec)
         spec[self.out_keys[0]] = result
         return spec
@@ -199,19 +209,26 @@ class CatTensors(Transform):
 
     def _map_row(self, row: Row) -> Row:
         parts = self._parts(row, row["done"].ndim - 1)
-        joined = np.concatenate(parts, self.dim, dtype=self._dtype, casting="unsafe")
-        return {**{k: v for k, v in row.items() if not (self.del_keys and k in self.in_keys)}, self.out_keys[0]: joined}
+        if isinstance(parts[0], Tensor):
+            whole = torch.cat(parts, self.dim).to(torch_dtype(self._dtype))
+        else:
+            whole = np.concatenate(parts, self.dim, dtype=self._dtype, casting="unsafe")
+        return {**{k: v for k, v in row.items() if not (self.del_keys and k in self.in_keys)}, self.out_keys[0]: whole}
+
+    def _with_hidden(self, row: Row, like: np.ndarray) -> Row:
+        return {**row, **{key: in_form_of(like, value) for key, value in self._hidden.items()}}
 
     def _taken_from(self, row: Row) -> Row:
         return {key: row[key] for key in self.in_keys} if self.del_keys else {}
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        fresh = self.parent.reset_row(row if mask.all() else {**row, **self._hidden}, mask)
-        self._hidden = _after_partial_reset(self._hidden, self._taken_from(fresh), mask)
+        anew = UNSEEN not in row and mask.all()
+        fresh = self.parent.reset_row(row if anew else self._with_hidden(row, mask), mask)
+        self._hidden = _after_partial_reset({} if anew else self._hidden, self._taken_from(fresh), mask)
         return self._map_row(fresh)
 
     def step_row(self, row: Row) -> Row:
-        following = self.parent.step_row({**row, **self._hidden})
+        following = self.parent.step_row(self._with_hidden(row, row["done"]))
         self._hidden = self._taken_from(following)
         return self._map_row(following)
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 
-from canter.data.columns import Row
+from canter.data.columns import Row, filled
 from canter.data.composite import Composite
 from canter.data.keys import as_key, beside, path_of
 from canter.data.specs import Bounded, Unbounded
@@ -16,7 +16,7 @@ from canter.envs.transforms.base import Keys, Transform
 class StepCounter(Transform):
     """Counts an episode's steps in `step_count_key`, and truncates it at `max_steps`."""
 
-    _needs_env = True
+    _needs_env = _in_graphs = True
 
     def __init__(self, max_steps: int | None = None, *, step_count_key: NestedKey = "step_count") -> None:
         super().__init__()
@@ -35,20 +35,24 @@ class StepCounter(Transform):
         spec[self.step_count_key] = Bounded(0, limit, (*spec.shape, 1), dtype=torch.int64)
         return spec
 
+    @property
+    def _ends_episodes(self) -> bool:
+        return self.max_steps is not None
+
     def transform_done_spec(self, spec: Composite) -> Composite:
         if self.max_steps is not None:
             spec.update({truncated: spec[done].clone() for done, truncated in self._flags})
         return spec
 
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
-        fresh[self.step_count_key] = np.zeros((*mask.shape, 1), np.int64)
+        fresh[self.step_count_key] = filled(mask, (*mask.shape, 1), np.int64)
         return self._with_flags(fresh)
 
     def _with_flags(self, row: Row) -> Row:
         if self.max_steps is not None:
             for done, truncated in self._flags:
                 if truncated not in row:
-                    row[truncated] = np.zeros(row[done].shape, bool)
+                    row[truncated] = filled(row[done], row[done].shape, bool)
         return row
 
     def _after_step(self, row: Row, following: Row) -> Row:
@@ -57,7 +61,9 @@ class StepCounter(Transform):
             following[key] = self._carried(row, key) + 1
         count = following[key]
         self._with_flags(following)
-        if self.max_steps is not None and (count.item() if count.size == 1 else count.max()) >= self.max_steps:
+        if self.max_steps is not None and (
+            isinstance(count, torch.Tensor) or (count.item() if count.size == 1 else count.max()) >= self.max_steps
+        ):
             for done, truncated in self._flags:
                 over = (count >= self.max_steps).reshape(count.shape + (1,) * (following[done].ndim - count.ndim))
                 following[done], following[truncated] = following[done] | over, following[truncated] | over
@@ -67,7 +73,7 @@ class StepCounter(Transform):
 class RewardSum(Transform):
     """Sums `in_keys` over the episode so far into `out_keys`: by default, "reward" into "episode_reward"."""
 
-    _needs_env = True
+    _needs_env = _in_graphs = True
 
     def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
         super().__init__(in_keys, out_keys)
@@ -88,7 +94,7 @@ class RewardSum(Transform):
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             shape, dtype = self.parent.row_layout.after_step[source]
-            fresh[target] = np.zeros(leading_dims(self.parent, mask.shape) + shape, dtype)
+            fresh[target] = filled(mask, leading_dims(self.parent, mask.shape) + shape, dtype)
         return fresh
 
     def _after_step(self, row: Row, following: Row) -> Row:
@@ -100,7 +106,7 @@ class RewardSum(Transform):
 class InitTracker(Transform):
     """Writes a flag, `init_key`, that is True on an episode's first step."""
 
-    _needs_env = True
+    _needs_env = _in_graphs = True
 
     def __init__(self, init_key: NestedKey = "is_init") -> None:
         super().__init__()
@@ -111,9 +117,9 @@ class InitTracker(Transform):
         return spec
 
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
-        fresh[self.init_key] = np.ones((*mask.shape, 1), bool)
+        fresh[self.init_key] = filled(mask, (*mask.shape, 1), bool, True)
         return fresh
 
     def _after_step(self, row: Row, following: Row) -> Row:
-        following[self.init_key] = np.zeros(following["done"].shape, bool)
+        following[self.init_key] = filled(following["done"], following["done"].shape, bool)
         return following

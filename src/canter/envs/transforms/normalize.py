@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from canter.data.columns import Row, to_array, to_leaf
+from canter.data.columns import Row, in_form_of, to_leaf
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, under
 from canter.data.specs import TensorSpec, Unbounded
@@ -32,6 +32,7 @@ class ObservationNorm(Transform):
 
     loc: Tensor
     scale: Tensor
+    _in_graphs = True
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class ObservationNorm(Transform):
         batch = self.parent.batch_size
         if cat_dim not in (None, len(batch)):
             raise ValueError(f"cat_dim must be the time dimension, {len(batch)}, not {cat_dim}.")
-        data = self.parent.rollout(-(-num_iter // batch.numel()), break_when_any_done=False)
+        data = torch.no_grad()(self.parent.rollout)(-(-num_iter // batch.numel()), break_when_any_done=False)
         values = floating(data[self.in_keys[0] if key is None else as_key(key)])
         reduced = _dims(range(data.ndim) if reduce_dim is None else reduce_dim, values.ndim)
         kept = _dims(() if keep_dims is None else keep_dims, values.ndim)
@@ -168,9 +169,11 @@ class VecNorm(Transform):
     def _normalise(self, row: Row, counted: np.ndarray | EllipsisType) -> Row:
         for source, target, moments in self._entries():
             if source in row:
-                if self.training and not self.frozen:
+                if self.training and not self.frozen and isinstance(counted, Tensor):
+                    moments.update(row[source], self.decay, counted)
+                elif self.training and not self.frozen:
                     moments.update(to_leaf(row[source][counted]), self.decay)
-                row[target] = to_array(self._standardised(to_leaf(row[source]), moments))
+                row[target] = in_form_of(row[source], self._standardised(to_leaf(row[source]), moments))
         return row
 
     def _after_step(self, row: Row, following: Row) -> Row:

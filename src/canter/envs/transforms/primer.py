@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
-from canter.data.columns import Row, blank, to_array, to_leaf
+from canter.data.columns import Row, blank, filled, in_form_of, to_array, to_leaf
 from canter.data.composite import Composite
 from canter.data.keys import Key, Leaves, as_key, leaves_of, missing_key
 from canter.data.specs import TensorSpec
@@ -26,7 +26,7 @@ class TensorDictPrimer(Transform):
     mask, [*batch], and returns entries either for the whole batch or for the rows under the mask.
     """
 
-    _needs_env = True
+    _needs_env = _in_graphs = True
 
     def __init__(
         self,
@@ -72,8 +72,23 @@ class TensorDictPrimer(Transform):
 
     transform_state_spec = transform_observation_spec
 
+    @property
+    def _resets_by_mask(self) -> bool:
+        return self._is_plain and super()._resets_by_mask
+
+    @property
+    def _is_plain(self) -> bool:
+        return not self.random and isinstance(self.default_value, int | float | None)
+
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
         leading = leading_dims(self.parent, mask.shape)
+        if isinstance(mask, torch.Tensor) and self._is_plain:
+            value = self.default_value or 0
+            return fresh | {
+                key: filled(mask, leading + shape, dtype, value) for key, (shape, dtype) in self._forms.items()
+            }
+        if isinstance(mask, torch.Tensor):
+            return fresh | {key: in_form_of(mask, x) for key, x in self._after_reset({}, to_array(mask)).items()}
         given = self._from_one_function(mask) if self.single_default_value else {}
         for key, (shape, dtype) in self._forms.items():
             value = given[key] if self.single_default_value else self._default(key, leading)

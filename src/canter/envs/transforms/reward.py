@@ -29,6 +29,7 @@ class RewardScaling(_RewardTransform):
 
     loc: Tensor
     scale: Tensor
+    _in_graphs = True
 
     def __init__(
         self,
@@ -54,6 +55,8 @@ class RewardScaling(_RewardTransform):
 
 class RewardClipping(_RewardTransform):
     """Keeps rewards from `clamp_min` to `clamp_max`. Either may be left out."""
+
+    _in_graphs = True
 
     def __init__(
         self,

@@ -52,11 +52,19 @@ def policy_steps(policy: object, observations: list[Key], actions: list[Key]) ->
 
 
 def row_policy(
-    policy: object, steps: list[Step], batch: BatchShape, cuda_graph: bool = False, warmup: int = _GRAPH_WARMUP
+    policy: object,
+    steps: list[Step],
+    batch: BatchShape,
+    cuda_graph: bool = False,
+    warmup: int = _GRAPH_WARMUP,
+    *,
+    rows_on: torch.device | None = None,
+    eager: bool = False,
 ) -> RowPolicy:
     """Runs the policy's `steps`. Only the leaves that they read are turned into tensors.
 
     Steps that are all understood are replayed as a graph: on the CPU after `warmup` calls, and on a GPU if asked.
+    They never are if `eager`. With `rows_on`, rows hold tensors on that device.
     """
     inputs, device = inputs_of(steps), device_of(policy)
     roots = None if inputs is None else {path_of(key)[0] for key in inputs}
@@ -66,9 +74,10 @@ def row_policy(
         return {key: value for key, value in values.items() if value is not given.get(key)}
 
     replay: Callable[..., Leaves] | None = None
-    if inputs is not None and cuda_graph and device.type in graphs.RECORDERS:
+    replays = inputs is not None and not eager
+    if replays and cuda_graph and device.type in graphs.RECORDERS:
         replay = graphs.capture(choose_actions, device)
-    elif inputs is not None and device.type == "cpu" and isinstance(policy, nn.Module):
+    elif replays and device.type == "cpu" and isinstance(policy, nn.Module):
         sealed = is_sealed(policy)  # By a trainer, which will call it often and wants to hear of a failure.
         # A user's own code is recorded only where a graph is asked for, and then as part of ordinary calls.
         owner = None if (sealed or not warmup) and not is_understood(policy) else policy
@@ -86,6 +95,21 @@ def row_policy(
             given = {key: leaf.to(device) if isinstance(leaf, Tensor) else leaf for key, leaf in given.items()}
         return {key: to_array(value) for key, value in choose_actions(given).items()}
 
+    has_weights = isinstance(policy, nn.Module) and any(True for _ in (*policy.parameters(), *policy.buffers()))
+
+    def act_on_tensors(row: Leaves) -> Leaves:
+        read = {key: x for key, x in row.items() if roots is None or path_of(key)[0] in roots}
+        # Code that is not understood may work in place.
+        given = {
+            key: x.to(device if has_weights else rows_on, copy=roots is None) if isinstance(x, Tensor) else to_leaf(x)
+            for key, x in read.items()
+        }
+        choose = replay if replay and all(isinstance(leaf, Tensor) for leaf in given.values()) else choose_actions
+        written = choose(given, interaction_type()).items()
+        return {key: x.to(rows_on) if isinstance(x, Tensor) else to_array(x) for key, x in written}
+
+    if rows_on is not None:
+        return act_on_tensors
     return on_arrays(replay, act) if isinstance(replay, Replayed) else act
 
 
