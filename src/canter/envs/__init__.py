@@ -3,11 +3,14 @@
 from canter.envs import transforms, utils
 from canter.envs.base import EnvBase
 from canter.envs.compiled import CompiledEnv
+from canter.envs.libs.classic import TorchEnv
 from canter.envs.libs.dm_control import DMControlEnv
 from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
 from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.libs.simulator import IsaacLabWrapper
 from canter.envs.libs.unity.env import UnityMLAgentsEnv
+from canter.envs.libs.vmas import VmasEnv
 from canter.envs.parallel import EnvCreator, ParallelEnv
 from canter.envs.serial import SerialEnv
 from canter.envs.transforms import *  # noqa: F403
@@ -21,11 +24,14 @@ __all__ = [
     "EnvCreator",
     "GymEnv",
     "GymWrapper",
+    "IsaacLabWrapper",
     "MultiThreadedEnv",
     "ParallelEnv",
     "PettingZooWrapper",
     "SerialEnv",
+    "TorchEnv",
     "UnityMLAgentsEnv",
+    "VmasEnv",
     "WorkerError",
 ]
 __all__ += transforms.__all__

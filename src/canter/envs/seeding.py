@@ -19,12 +19,29 @@ GENERATORS: list[tuple[Callable[[], object], Callable[..., object], Callable[...
 ]
 
 
+def _device_generators() -> list[torch.Generator]:
+    """Those of the GPUs, once they are in use. `torch.manual_seed` seeds them all."""
+    return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
+
+
+@contextlib.contextmanager
+def keeping_torch_generators() -> Iterator[None]:
+    """Whatever a block draws or seeds, torch's generators go on as if it had not run, on every device."""
+    before = [(generator, generator.get_state()) for generator in (torch.default_generator, *_device_generators())]
+    try:
+        yield
+    finally:
+        for generator, state in before:
+            generator.set_state(state)
+
+
 @contextlib.contextmanager
 def keeping_generators() -> Iterator[None]:
     """Whatever a block draws or seeds, the global generators go on as if it had not run."""
     before = [read() for read, _, _ in GENERATORS]
     try:
-        yield
+        with keeping_torch_generators():
+            yield
     finally:
         for (_, write, _), state in zip(GENERATORS, before, strict=True):
             write(state)

@@ -5,15 +5,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from canter.envs.libs.simulator import is_simulator
 from canter.envs.seeding import keeping_generators
 from canter.errors import InputError
 from canter.modules.masks import choice_counts
 from canter.training.agents.decoders import ContinuousAction, DiscreteAction, is_discrete
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings, canonical, changed
-from canter.training.settings.multi_agent import ZOO
+from canter.training.settings.multi_agent import GROUPS
 from canter.training.sources.calls import method_of
-from canter.training.sources.envs import EnvSource, GroupsError, make_env
+from canter.training.sources.envs import TORCH, EnvSource, GroupsError, make_env
 from canter.training.sources.goals import goal_keys
 from canter.training.sources.recipe import Recipe
 
@@ -34,11 +35,15 @@ class Choice:
 def choose(env: EnvSource, given: Mapping[str, object]) -> Choice:
     """It makes one env and closes it, without a step. `given` are the user's settings."""
     given = {canonical(name): value for name, value in given.items()}
-    groups = isinstance(env, str) and env.startswith((ZOO, "unity:"))
+    groups = isinstance(env, str) and env.startswith(GROUPS)
     if dataset := given.get("dataset"):
         if groups or str(dataset).lower().endswith(".demo"):
             return Choice("bc", "the dataset is of a group's agents, or a recording, and those are cloned")
         return Choice("iql", "there is a dataset, and iql learns from one with few settings to get right")
+    if is_simulator(env):
+        return Choice("ppo", "the env is a simulator on tensors, which gives steps faster than replay could use them")
+    if isinstance(env, str) and env.startswith(TORCH):
+        return Choice("ppo", "the env is on tensors, and gives steps faster than replay could use them")
     settings = changed(AgentSettings(), {name: given[name] for name in _SHAPING if name in given})
     if not groups:
         recipe, steps = Recipe.of(settings), settings.steps if "steps" in given else None

@@ -22,7 +22,7 @@ def _own(name: str, summary: str, settings: type[Settings], learner: str, *envs:
 
 _registered = [
     _own("ppo", "proximal policy optimisation", on_policy.PPOSettings, "PPO"),
-    _own("ppo", "PPO for each group", multi_agent.GroupPPOSettings, "PPO", "pettingzoo:"),
+    _own("ppo", "PPO for each group", multi_agent.GroupPPOSettings, "PPO", "pettingzoo:", "vmas:"),
     _own("ppo", "PPO for each behaviour", multi_agent.UnityPPOSettings, "PPO", "unity:"),
     _own("a2c", "advantage actor-critic", on_policy.A2CSettings, "A2C"),
     _own("reinforce", "REINFORCE with a baseline", on_policy.ReinforceSettings, "Reinforce"),
@@ -39,7 +39,7 @@ _registered = [
     _own("iql", "implicit Q-learning, from a dataset", off_policy.IQLSettings, "IQL"),
     _own("td3_bc", "TD3 held near a dataset's actions", off_policy.TD3BCSettings, "TD3BC"),
     _own("bc", "behaviour cloning from a dataset or a Unity recording", cloning.BCSettings, "BC"),
-    _own("bc", "cloning for a group", cloning.GroupBCSettings, "BC", "pettingzoo:"),
+    _own("bc", "cloning for a group", cloning.GroupBCSettings, "BC", "pettingzoo:", "vmas:"),
     _own("bc", "cloning for a behaviour", cloning.UnityBCSettings, "BC", "unity:"),
     _own("grpo", "group relative policy optimisation of a language model", grpo.GRPOSettings, "GRPO"),
 ]

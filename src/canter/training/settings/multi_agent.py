@@ -8,6 +8,8 @@ from canter.training.settings.on_policy import PPOSettings
 from canter.training.settings.schedules import Scheduled
 
 ZOO = "pettingzoo:"  # Starts the name of a run's env if that is PettingZoo's, even one that has no other name.
+VMAS = "vmas:"
+GROUPS = ZOO, VMAS, "unity:"  # How the names of envs with groups of agents start.
 
 
 @dataclass(frozen=True)
