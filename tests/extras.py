@@ -36,6 +36,10 @@ def atari():
     train("ALE/Pong-v5")
 
 
+def vmas():
+    train("vmas:balance")
+
+
 def box2d():
     train("LunarLander-v3")
 

@@ -137,7 +137,8 @@ def _add_trainer(
     parser.add_argument(
         "env",
         metavar="ENV",
-        help="a Gymnasium id, module:function, dmc:NAME, compiled:ID, unity:PATH, pettingzoo:MODULE, or grpo's model",
+        help="a Gymnasium id, module:function, dmc:NAME, compiled:ID, torch:ID, unity:PATH, pettingzoo:MODULE, "
+        "vmas:SCENARIO, or grpo's model",
     )
     parser.add_argument("--preset", default="default", metavar="NAME", help=f"{', '.join(PRESETS)} (default)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings that override the preset")

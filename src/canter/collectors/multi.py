@@ -84,7 +84,7 @@ class MultiCollector(BaseCollector):
         self._cat_results = "stack" if cat_results is None else cat_results
         self._start_method, self._use_buffers = mp_start_method, use_buffers is not False
         # Workers on other machines may lack the device that the policy is on here.
-        acting = pickled(policy if device is None else placed_on(policy, "cpu"))
+        acting = pickled(placed_on(policy, "cpu"))  # A machine without a GPU could not unpickle a GPU's tensors.
         members = _members(create_env_fn, create_env_kwargs, num_workers)
         envs = [partial(make_env, *member, max_frames_per_traj) for member in members]
         self._makers = [pickled(partial(Runner, env, acting, device, exploration_type, are_enabled())) for env in envs]

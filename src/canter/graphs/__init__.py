@@ -22,13 +22,13 @@ def capture(
     On a GPU that is a CUDA graph. On the CPU it is machine code if `cpu` is set. Otherwise this returns `function`.
 
     Arguments are tensors and hashable values, alone or in dicts, lists, tuples and TensorDicts. Each set of shapes
-    and values gets a graph of its own, but on the CPU a float is an input like a tensor. Tensors are copied to `device`
+    and values gets a graph of its own, but a float is an input like a tensor. Tensors are copied to `device`
     on the way in, and results are the caller's to keep. Random numbers are fresh on every replay.
 
     A replay runs no Python. So `function` must not read a tensor's value on the host, and whatever changes between
     calls, such as a schedule, must be an argument or a tensor that is changed in place. On the CPU, a function that
-    cannot be replayed goes on running eagerly, after one `GraphWarning` that gives the cause. While it is recorded
-    there, a float argument is a 0-d tensor, so do not branch on its type.
+    cannot be replayed goes on running eagerly, after one `GraphWarning` that gives the cause. While it is
+    recorded, a float argument is a 0-d tensor, so do not branch on its type.
     """
     device = torch.device(device)
     if device.type in RECORDERS:

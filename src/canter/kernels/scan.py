@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import shutil
 from typing import Any
 
 import numpy as np
@@ -90,8 +92,13 @@ def lambda_returns(
 
 @functools.cache
 def triton_kernels() -> Any:
-    """The module of CUDA kernels, or None where torch comes without Triton, as on Windows."""
-    return importlib.import_module("canter.kernels.scan_triton") if importlib.util.find_spec("triton") else None
+    """The module of CUDA kernels, or None where torch comes without Triton, as on Windows.
+
+    It is None too without a C compiler, since Triton builds a module before its first launch.
+    """
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    usable = importlib.util.find_spec("triton") and any(map(shutil.which, compilers))
+    return importlib.import_module("canter.kernels.scan_triton") if usable else None
 
 
 def _scan(a: Tensor, b: Tensor) -> Tensor:

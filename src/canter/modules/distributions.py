@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import one_hot, softplus
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -89,6 +90,22 @@ class IndependentNormal(_Normal):
         return _sum_last(self.scale.log() + (0.5 + _LOG_SQRT_2PI), len(self._event_shape))
 
 
+_MOVED = WeakTensorKeyDictionary()  # For a bound on the host: its version, and its copy on a device.
+
+
+def _beside(loc: Tensor, bound: float | Tensor) -> Tensor:
+    """Without a copy from the host, which a GPU's graph cannot hold, unless the bound is new or has changed."""
+    if loc.is_cpu or (isinstance(bound, Tensor) and not bound.is_cpu):
+        return torch.as_tensor(bound, dtype=loc.dtype, device=loc.device)
+    if isinstance(bound, int | float):
+        return loc.new_full((), bound)
+    if not isinstance(bound, Tensor) or bound.requires_grad or bound.is_inference():
+        return torch.as_tensor(bound).to(loc)
+    if (state := (bound._version, loc.device, loc.dtype)) != _MOVED.get(bound, (None,))[0]:
+        _MOVED[bound] = state, bound.to(loc)
+    return _MOVED[bound][1]
+
+
 class TanhNormal(_Normal):
     """A normal squashed by tanh into [`low`, `high`]. One action fills the last `event_dims` dimensions, or one.
 
@@ -116,7 +133,7 @@ class TanhNormal(_Normal):
             raise ValueError(f"TanhNormal needs low < high, but low={low} and high={high}.")
         self._unit = numbers and low == -1 and high == 1
         if not self._unit:
-            low, high = (torch.as_tensor(x, dtype=loc.dtype, device=loc.device) for x in (low, high))
+            low, high = (_beside(loc, x) for x in (low, high))
             self._centre, self._radius, self._bounds = (high + low) / 2, (high - low) / 2, (low, high)
         self.low, self.high, self.safe_tanh = low, high, safe_tanh
         self._latest: tuple[Tensor, Tensor] | None = None

@@ -132,6 +132,12 @@ class FlatAdam(Optimizer):
     def _all_params(self) -> list[Tensor]:
         return [param for group in self._groups for param in group["params"]]
 
+    def take_rate(self, rate: Tensor) -> None:
+        """Step at the learning rate in the tensor `rate`, without reading it on the host, until `lr` is set again."""
+        for group in self._groups:
+            for held in group.rates.values():
+                held.copy_(rate)
+
     def compile(self) -> None:
         """Fuse the clipping with `torch.compile`, off the CPU. The rest of a step is one kernel already."""
         self._compiled_clip = torch.compile(_clip, dynamic=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from canter.data.files import State
+from canter.envs.libs.simulator import device_of_simulator, is_simulator
 from canter.errors import InputError
 from canter.training import api
 from canter.training.algorithms.auto import Choice, choose
@@ -139,6 +140,8 @@ def train(
     """
     reader, folder, file = read_callback(callback), read_path(out, "out"), read_path(config, "config")
     algorithm, settings = _chosen(algorithm, env, file, settings)
+    if is_simulator(env) and "device" not in map(canonical, [*settings, *(read_toml(file) if file else ())]):
+        settings = {**settings, "device": str(device_of_simulator(env))}
     jobs, title = read_jobs(jobs), _title(algorithm, env)
     if seeds is not None:
         if "seed" in map(canonical, settings):

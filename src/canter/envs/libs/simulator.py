@@ -47,6 +47,10 @@ def is_simulator(env: object) -> bool:
     return not late and all(_attribute(env, name) is not None for name in _INTERFACE)
 
 
+def device_of_simulator(env: object) -> torch.device:
+    return torch.empty(0, device=str(_attribute(env, "device"))).device
+
+
 class IsaacLabWrapper(TensorEnv):
     """`env` has `num_envs`, `device` and `single_action_space`, and its `step` gives observations, rewards, terminations,
     time-outs and extras, on tensors. It is used as it is, and closed with this unless it is `borrowed`.
@@ -64,9 +68,9 @@ class IsaacLabWrapper(TensorEnv):
             raise TypeError(
                 f"IsaacLabWrapper needs an env with {', '.join(_INTERFACE)} and step, not {type(env).__name__}."
             )
-        count, device, space = (_attribute(env, name) for name in _INTERFACE)
-        assert isinstance(count, int | np.integer) and isinstance(device, str | torch.device)
-        super().__init__(device=torch.empty(0, device=device).device, batch_size=(int(count),))
+        count, _, space = (_attribute(env, name) for name in _INTERFACE)
+        assert isinstance(count, int | np.integer)
+        super().__init__(device=device_of_simulator(env), batch_size=(int(count),))
         self._env, self._closes, self._told = env, not borrowed, tuple(dict.fromkeys(("success", *info_keys)))
         config = _attribute(env, "cfg")
         bare = _attribute(env, "obs_mode") is not None  # ManiSkill's, which resets only under a wrapper.

@@ -13,12 +13,13 @@ from canter.data.keys import Leaves
 from canter.envs import ExplorationType, set_exploration_type
 from canter.envs.libs.frames import Frames
 from canter.envs.libs.masks import MASK, MaskReader, mask_in
+from canter.envs.libs.spaces import Codec
 from canter.errors import InputError
 from canter.modules.program import BatchShape, flatten, row_policy, run
 from canter.training.agents.decoders import DiscreteAction
 from canter.training.agents.memory import NEXT_STATE, STATE
 from canter.training.agents.normalizer import Normalizer
-from canter.training.agents.policy import Policy
+from canter.training.agents.policy import PRIVILEGED, Policy
 from canter.training.agents.probabilities import probabilities_of
 from canter.training.agents.task import Task
 from canter.training.agents.values import Critics
@@ -67,6 +68,7 @@ class Agent:
         leaf is its index. An agent that learnt with `frame_stack` takes a stack, or stacks single frames itself.
         One with a memory takes each call for the next step of an episode, until `reset`.
         """
+        observation = _as_learnt(self.task.seen, observation)
         if self._frames is not None and self._frames.is_frame(observation):
             observation = self._frames.push(observation)
         agent = self._for(mask)
@@ -124,7 +126,7 @@ class Agent:
         A memory is read as `act` would read it next, here and in `q_values` and `probabilities`, and is not changed.
         """
         with torch.no_grad():
-            return self._valuing().value(self._seen(observation, mask, raw)).item()
+            return self._valuing().value(self._seen(observation, mask, raw) | self._privileged(observation)).item()
 
     def q_values(
         self, observation: object, action: object = None, *, mask: object = None, raw: bool | None = None
@@ -133,7 +135,7 @@ class Agent:
 
         What `mask` forbids is -inf, and several choices have a dimension each. `raw` is as for `act`.
         """
-        values, decoder = self._seen(observation, mask, raw), self.policy.decoder
+        values, decoder = self._seen(observation, mask, raw) | self._privileged(observation), self.policy.decoder
         if action is not None:
             taken = {key: spec.zero().numpy() for key, spec in self.task.action_specs.items()}
             try:
@@ -159,6 +161,7 @@ class Agent:
     def _batch(self, observations: object) -> tuple[object, tuple[int, ...]]:
         """As a vector env has them, and their number."""
         seen = self.task.seen
+        observations = _as_learnt(seen, observations)
         if isinstance(observations, list) and not observations:
             raise InputError("act_batch needs at least one observation.")
         try:
@@ -181,11 +184,21 @@ class Agent:
     def _seen(self, observation: object, mask: object, raw: bool | None) -> Leaves:
         """All that the actor reads and writes as it acts deterministically."""
         agent = self._for(mask)
-        row = agent._row(observation, mask, raw)
+        row = agent._row(_as_learnt(self.task.seen, observation), mask, raw)
         with torch.no_grad(), _exploring(False):
             state = None if self._state is None else torch.from_numpy(self._state)
             values = agent.policy.module.inputs([torch.from_numpy(value) for value in row.values()], state)
             return run(flatten(agent.policy.actor), values, BatchShape(()))
+
+    def _privileged(self, observation: object) -> Leaves:
+        if (task := self.task.privileged) is None or self.policy.privileged is None:
+            return {}
+        row = {key: spec.zero().numpy() for key, spec in task.observation_specs.items()}
+        try:
+            task.seen.write(_as_learnt(task.seen, observation), row, ...)
+        except InputError as error:
+            raise InputError(f"This agent's critics see {list(row)}, so a value needs those too. {error}") from None
+        return {PRIVILEGED: self.policy.privileged(*map(torch.from_numpy, row.values()))}
 
     def _for(self, mask: object) -> "Agent":
         return self._obeying if mask is not None and self.task.apart is None else self
@@ -255,6 +268,27 @@ class Agent:
         for name, tensor in named_weights(policy).items():
             tensor.data = own[name].data
         return Agent(policy, self.normalizer)
+
+
+def _as_learnt(seen: Codec, observation: object) -> object:
+    """On the host. A lone entry may come with or without the dictionary around it."""
+    first, *others = seen.parts
+    if isinstance(observation, Mapping):
+        if not (others or first.path) and first.key in observation:
+            return _as_learnt(seen, observation[first.key])
+        return {name: _on_host(value) for name, value in observation.items()}
+    is_lone = not others and len(first.path) == 1 and isinstance(first.path[0], str)
+    return (
+        {first.path[0]: _on_host(observation)}
+        if is_lone and isinstance(observation, np.ndarray | torch.Tensor)
+        else _on_host(observation)
+    )
+
+
+def _on_host(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _on_host(part) for name, part in value.items()}
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
 def _exploring(explores: bool) -> set_exploration_type:

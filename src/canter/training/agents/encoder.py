@@ -42,6 +42,7 @@ class Encoder(nn.Module):
         self, observations: Codec, whites: Mapping[Key, float], normalize: bool, scale_bytes: bool, custom: bool = False
     ) -> None:
         super().__init__()
+        self._options = normalize, scale_bytes, custom
         specs = {part.key: part.spec for part in observations.parts}
         self._observations, self._packing = observations, packing_dtype(observations) if custom else None
         places = {key: place for place, key in enumerate(specs)}
@@ -62,6 +63,9 @@ class Encoder(nn.Module):
         self.register_buffer("real", torch.from_numpy(np.repeat(np.array(real, bool), widths)), persistent=False)
         self.register_buffer("scale", torch.ones(sum(widths)))
         self.register_buffer("shift", torch.zeros(sum(widths)))
+
+    def like(self, observations: Codec, whites: Mapping[Key, float]) -> "Encoder":
+        return Encoder(observations, whites, *self._options)
 
     def example(self) -> Tensor:
         """The features of one possible observation, on the CPU."""

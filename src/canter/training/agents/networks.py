@@ -80,10 +80,13 @@ def _encoder(task: Task, settings: AgentSettings) -> Encoder:
     return Encoder(task.seen, task.images, settings.normalize_observations, task.scale_bytes, bool(settings.encoder))
 
 
-def _memory(encoder: Encoder, decoder: Decoder, settings: AgentSettings, critics: bool = True) -> Memory | None:
+def _memory(
+    task: Task, encoder: Encoder, decoder: Decoder, settings: AgentSettings, critics: bool = True
+) -> Memory | None:
     """Any trunk comes before it. The `critics` have one of each to themselves, unless they share the actor's."""
     if not (isinstance(settings, MemorySettings) and remembers(settings)):
         return None
+    critics = critics and task.privileged is None
     apart = critics and (not settings.share_encoder or vars(settings).get("central_critic", False))
     actions, replayed = decoder.embedded * settings.remember_actions, isinstance(settings, OffPolicySettings)
     trunks = [_trunk(encoder, settings, not replayed) for _ in range(1 + apart)]
@@ -94,15 +97,17 @@ def _read(encoder: Encoder, memory: Memory | None) -> Encoder | int:
     return encoder if memory is None else memory.width
 
 
-def _acting(encoder: Encoder | int, outputs: int, settings: AgentSettings) -> nn.Module:
+def _acting(task: Task, encoder: Encoder | int, outputs: int, settings: AgentSettings) -> nn.Module:
     """Of an actor that has Q-networks. A trunk that they share learns from them alone."""
     network = make_network(encoder, outputs, settings)
     if isinstance(network, TrunkNetwork):
-        network.trains_trunk = not settings.share_encoder
+        network.trains_trunk = not settings.share_encoder or task.privileged is not None
     return network
 
 
 def _critics_input(policy: Policy, settings: AgentSettings) -> Encoder | Trunk | int:
+    if policy.privileged is not None:
+        return policy.privileged
     if policy.recurrent is not None:
         return policy.recurrent.width
     trunks = [module.trunk for module in policy.actor.modules() if isinstance(module, TrunkNetwork)]
@@ -121,7 +126,7 @@ class _Split(nn.Module):
 def stochastic_policy(task: Task, settings: AgentSettings, log_std: float) -> Policy:
     """One network, with a distribution for each part of the action. Each step stores its draws and features."""
     encoder, decoder = _encoder(task, settings), SeparateActions(task)
-    memory = _memory(encoder, decoder, settings, critics=isinstance(settings, RolloutSettings))
+    memory = _memory(task, encoder, decoder, settings, critics=isinstance(settings, RolloutSettings))
     network = make_network(_read(encoder, memory), decoder.width, settings, last_gain=0.01)
     steps, reads, outputs = {}, FEATURES, [f"_output_{i}" for i in range(len(decoder.heads))]
     if isinstance(network, TrunkNetwork):  # A step of its own, which the critic can share.
@@ -186,7 +191,7 @@ def greedy_policy(task: Task, settings: AgentSettings) -> Policy:
     encoder, decoder = _encoder(task, settings), DiscreteAction(task)
     spec, mask = Categorical(decoder.width), MASK if decoder.masked else None
     written, exploration = [VALUES, "chosen_action_value"], None
-    memory = _memory(encoder, decoder, settings, critics=False)
+    memory = _memory(task, encoder, decoder, settings, critics=False)
     actor = TensorDictSequential(
         _q_network(_read(encoder, memory), decoder.width, settings),
         QValueModule(action_mask_key=mask, out_keys=[ACTION, *written], spec=spec),
@@ -201,11 +206,11 @@ def greedy_policy(task: Task, settings: AgentSettings) -> Policy:
 def categorical_policy(task: Task, settings: AgentSettings) -> Policy:
     """One distribution over all the allowed combinations of choices, beside Q-networks."""
     encoder, decoder = _encoder(task, settings), DiscreteAction(task)
-    memory = _memory(encoder, decoder, settings)
+    memory = _memory(task, encoder, decoder, settings)
     inputs = {"logits": "logits", **({"mask": MASK} if decoder.masked else {})}
     family = distributions.MaskedCategorical if decoder.masked else distributions.Categorical
     actor = TensorDictSequential(
-        TensorDictModule(_acting(_read(encoder, memory), decoder.width, settings), [FEATURES], ["logits"]),
+        TensorDictModule(_acting(task, _read(encoder, memory), decoder.width, settings), [FEATURES], ["logits"]),
         ProbabilisticTensorDictModule(inputs, [ACTION], distribution_class=family),
     )
     return Policy(task, encoder, actor, decoder, ["logits"], kind="categorical", memory=memory)
@@ -214,8 +219,8 @@ def categorical_policy(task: Task, settings: AgentSettings) -> Policy:
 def deterministic_policy(task: Task, settings: AgentSettings) -> Policy:
     """A squashed network's output. Online, noise is added while exploring."""
     encoder, decoder = _encoder(task, settings), ContinuousAction(task)
-    memory = _memory(encoder, decoder, settings)
-    network = nn.Sequential(_acting(_read(encoder, memory), decoder.width, settings), nn.Tanh())
+    memory = _memory(task, encoder, decoder, settings)
+    network = nn.Sequential(_acting(task, _read(encoder, memory), decoder.width, settings), nn.Tanh())
     actor = TensorDictModule(network, [FEATURES], [ACTION])
     noise = _action_noise(decoder.width, settings) if isinstance(settings, DeterministicSettings) else None
     return Policy(task, encoder, actor, decoder, exploration=noise, kind="deterministic", memory=memory)
@@ -240,8 +245,8 @@ class _LocAndScale(nn.Module):
 def normal_policy(task: Task, settings: AgentSettings, squashed: bool = True) -> Policy:
     """A normal that is `squashed` into the bounds, or else a plain one around a squashed mean."""
     encoder, decoder, written = _encoder(task, settings), ContinuousAction(task), ["loc", "scale"]
-    memory, noise = _memory(encoder, decoder, settings), None
-    network = _acting(_read(encoder, memory), decoder.width * (1 + squashed), settings)
+    memory, noise = _memory(task, encoder, decoder, settings), None
+    network = _acting(task, _read(encoder, memory), decoder.width * (1 + squashed), settings)
     head = [_LocAndScale()] if squashed else [nn.Tanh(), WithScale(decoder.width, 0.0)]
     actor = TensorDictSequential(
         TensorDictModule(nn.Sequential(network, *head), [FEATURES], written),
@@ -258,8 +263,10 @@ def normal_policy(task: Task, settings: AgentSettings, squashed: bool = True) ->
 
 def value_critic(policy: Policy, settings: AgentSettings, team_width: int = 0) -> TensorDictModuleBase:
     """For a stochastic policy, whose trunk it may share. One that sees a team as well has its own."""
-    if team_width or policy.recurrent or not (settings.share_encoder and policy.encoder.has_trunk):
-        network = make_network(_read(policy.encoder, policy.recurrent), 1, settings, 1.0, team_width, critic=True)
+    if team_width or policy.recurrent or policy.privileged or not (settings.share_encoder and policy.encoder.has_trunk):
+        network = make_network(
+            policy.privileged or _read(policy.encoder, policy.recurrent), 1, settings, 1.0, team_width, critic=True
+        )
         return ValueOperator(network, [policy.critic_features, *[TEAM] * bool(team_width)])
     trunk = policy.actor["trunk"]
     head = make_network(trunk.module.out_features, 1, settings, 1.0, critic=True)

@@ -17,6 +17,8 @@ from canter.training.agents.encoder import FEATURES, Encoder
 from canter.training.agents.memory import CRITIC_FEATURES, HIDDEN, NEXT_STATE, STATE, Memory
 from canter.training.agents.task import Task
 
+PRIVILEGED = "_privileged"  # The features of what only the critics see.
+
 
 class _Parts(nn.Module):
     def __init__(
@@ -58,6 +60,7 @@ class Policy(TensorDictModule):
     further output: under its own name, unless the env has taken that. Policies of one `kind` can swap weights.
 
     With a memory it reads "recurrent_state", or zeros if there is none, and writes the next under "next".
+    Acting never uses `privileged`, which is the encoder of what only the critics see.
     """
 
     encoder: Encoder
@@ -88,6 +91,7 @@ class Policy(TensorDictModule):
         reads = [*task.observation_specs, *[stored[key] for key in carried]]
         super().__init__(parts, reads, [*task.action_specs, *stored.values()])
         self.task, self.stored, self.kind = task, stored, kind
+        self.privileged = task.privileged and encoder.like(task.privileged.seen, task.privileged.images)
 
     @property
     def device(self) -> torch.device:
@@ -100,16 +104,32 @@ class Policy(TensorDictModule):
     @property
     def critic_features(self) -> str:
         """The key that critics read."""
+        if self.privileged is not None:
+            return PRIVILEGED
         return FEATURES if self.recurrent is None else CRITIC_FEATURES
 
     def inputs(self, batch: Leaves) -> Leaves:
         """What the actor and the critics read, from the observations of a learner's batch."""
-        return self.module.inputs([batch[key] for key in self.task.observation_keys], batch.get(STATE))
+        return self.module.inputs(
+            [batch[key] for key in self.task.observation_keys], batch.get(STATE)
+        ) | self._privileged_in(batch)
 
     def encoded(self, batch: Leaves) -> Leaves:
         """The same, but that the features have not passed through the memory."""
         seen = [batch[key] for key in self.task.observation_keys]
-        return {FEATURES: self.encoder(*seen), **self.decoder.masks(seen)}
+        return {FEATURES: self.encoder(*seen), **self.decoder.masks(seen), **self._privileged_in(batch)}
+
+    def _privileged_in(self, batch: Leaves) -> Leaves:
+        keys = self.task.privileged_keys
+        return (
+            {PRIVILEGED: self.privileged(*[batch[key] for key in keys])} if self.privileged and keys[0] in batch else {}
+        )
+
+    @property
+    def normalized_keys(self) -> list[Key]:
+        """What `observe` needs of a learner's batch, if it has anything to learn."""
+        learns = any(encoder is not None and encoder.normalize for encoder in (self.encoder, self.privileged))
+        return [*self.task.observation_keys, *self.task.privileged_keys] if learns else []
 
     def next_inputs(self, batch: Leaves) -> Leaves:
         """The same under "next", from the observations that followed."""
@@ -123,3 +143,5 @@ class Policy(TensorDictModule):
     def observe(self, batch: Leaves) -> None:
         """Learn the statistics of the observations of a learner's batch."""
         self.encoder.observe(*[batch[key] for key in self.task.observation_keys])
+        if self.privileged is not None:
+            self.privileged.observe(*[batch[key] for key in self.task.privileged_keys])

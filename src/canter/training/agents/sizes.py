@@ -88,5 +88,6 @@ def batch_rows(settings: AgentSettings, collected: int) -> int:
     """The samples in a gradient step, when a round collects that many."""
     size = vars(settings).get("batch_size")
     if isinstance(settings, RolloutSettings):
-        return collected // max(1, round(Fraction(collected, size))) if size else collected
+        parts = vars(settings).get("minibatches") or (round(Fraction(collected, size)) if size else 1)
+        return max(collected // max(parts, 1), 1)
     return size or 1

@@ -41,6 +41,7 @@ class Task:
 
     `images` has the value of white for each observation that is one, and `masks` are those that limit the actions.
     The last observation is the mask `apart`, if the env gives one beside them. `scale_bytes` takes bytes for pixels.
+    If it `is_part`, the env has further observations, and of those a `privileged` task has what the critics see.
     """
 
     observations: Codec
@@ -49,6 +50,8 @@ class Task:
     masks: list[Key]
     apart: Key | None = None
     scale_bytes: bool = False
+    is_part: bool = False
+    privileged: "Task | None" = None
 
     @classmethod
     def of(cls, env: EnvBase) -> "Task":
@@ -92,6 +95,19 @@ class Task:
         return {part.key: part.spec for part in self.observations.parts}
 
     @property
+    def all_specs(self) -> dict[Key, specs.TensorSpec]:
+        """Of what the actor or the critics see."""
+        return self.observation_specs | (self.privileged.observation_specs if self.privileged else {})
+
+    @cached_property
+    def privileged_keys(self) -> list[Key]:
+        """In a learner's batch."""
+        return [
+            ("privileged", str(place))
+            for place in range(len(self.privileged.observations.parts) if self.privileged else 0)
+        ]
+
+    @property
     def action_specs(self) -> dict[Key, specs.TensorSpec]:
         return {part.key: part.spec for part in self.actions.parts}
 
@@ -107,6 +123,8 @@ class Task:
     def transition_keys(self, reward_key: Key | None = None) -> dict[Key, Key]:
         """For each entry of a learner's batch, its key in a row or a dataset."""
         seen = dict(zip(self.observation_keys, self.observation_specs, strict=True))
+        if self.privileged:
+            seen |= zip(self.privileged_keys, self.privileged.observation_specs, strict=True)
         return {
             **seen,
             **dict(zip(self.action_keys, self.action_specs, strict=True)),
@@ -118,7 +136,7 @@ class Task:
 
     def free_name(self, name: str) -> str:
         """`name`, after as many underscores as it takes to differ from those of the env's observations and actions."""
-        taken = {path_of(key)[0] for key in (*self.observation_specs, *self.action_specs)}
+        taken = {path_of(key)[0] for key in (*self.all_specs, *self.action_specs)}
         return next(free for count in itertools.count() if (free := "_" * count + name) not in taken)
 
     @property
@@ -133,7 +151,8 @@ class Task:
     def check_same(self, other: "Task", playing: bool = False) -> None:
         """Refuse an env that this task's policy does not fit. One for `playing` in may bound observations otherwise."""
         mine, theirs = ({**task.observation_specs, **task.action_specs} for task in (self, other))
-        for key in {**mine, **theirs}:
+        mine = mine if playing else self.all_specs | mine
+        for key in mine if self.is_part else {**mine, **theirs}:
             if mine.get(key) != theirs.get(key) and (key in mine or key not in (*BOOKKEEPING, other.apart)):
                 change = f"{key!r} was {mine.get(key, 'absent')} and is now {theirs.get(key, 'absent')}"
                 if not (playing and key in self.observation_specs and _alike(mine[key], theirs.get(key))):
@@ -143,16 +162,23 @@ class Task:
     def state(self) -> State:
         codecs = {"observations": self.observations, "actions": self.actions}
         parts = {name: [_part_state(part) for part in codec.parts] for name, codec in codecs.items()}
-        told = {"masks": self.masks, "apart": self.apart, "scale_bytes": self.scale_bytes}
+        told: State = {"masks": self.masks, "apart": self.apart, "scale_bytes": self.scale_bytes}
+        if self.is_part:
+            told |= {"is_part": True, "privileged": self.privileged and self.privileged.state()}
         return {**parts, **told, "images": list(self.images.items())}
 
     @classmethod
     def from_state(cls, state: State) -> "Task":
         observations, actions = (Codec([_part(part) for part in state[name]]) for name in ("observations", "actions"))
         if "images" in state:
-            return cls(
-                observations, actions, dict(state["images"]), state["masks"], state["apart"], state["scale_bytes"]
+            told = (
+                dict(state["images"]),
+                state["masks"],
+                state["apart"],
+                state["scale_bytes"],
+                state.get("is_part", False),
             )
+            return cls(observations, actions, *told, state.get("privileged") and cls.from_state(state["privileged"]))
         # A checkpoint that does not say was trained with every byte scaled, and with only flat masks obeyed.
         seen = {part.key: part.spec for part in observations.parts}
         shaded = {key: spec for key, spec in seen.items() if Image.of(spec) and spec.dtype is not torch.bool}

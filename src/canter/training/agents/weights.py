@@ -19,7 +19,7 @@ from canter.training.agents.vision import Vision
 
 Weights = dict[str, Tensor]  # Parameters and buffers themselves, not copies.
 
-_POLICY_PARTS = ("encoder.", "memory.", "actor.", "exploration.")
+_POLICY_PARTS = ("encoder.", "critic_encoder.", "memory.", "actor.", "exploration.")
 _MISFIT = "The checkpoint does not fit config.toml"
 
 
@@ -66,6 +66,8 @@ def _parts_of(module: nn.Module) -> Iterator[nn.Module]:
 def named_weights(policy: Policy, others: Mapping[str, nn.Module | Tensor] = {}) -> Weights:
     """All that acting takes, and `others` under their names. A tensor that several share keeps only its first name."""
     weights = module_weights("encoder", policy.encoder) | network_weights("actor", policy.actor)
+    if policy.privileged is not None:
+        weights |= module_weights("critic_encoder", policy.privileged)
     for number, tower in enumerate(policy.recurrent.towers if policy.recurrent else ()):
         weights |= network_weights(f"memory.{number}", tower)
     if policy.exploration is not None:

@@ -1,11 +1,14 @@
 """Proximal policy optimisation (Schulman et al., 2017): several epochs of clipped steps on each batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+from torch import Tensor, nn
 
 from canter.data.keys import Leaves
-from canter.objectives import ClipPPOLoss
+from canter.objectives import ClipPPOLoss, FlatAdam
+from canter.training.algorithms.learner import Terms
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
 from canter.training.algorithms.rollout_learner import shuffled
 from canter.training.settings.on_policy import PPOSettings
@@ -27,14 +30,24 @@ class PPO(OnPolicyLearner[PPOSettings]):
             normalize_advantage=True,
         )
 
+    def adaptive_rate(self) -> Callable[[Terms], None] | None:
+        if not self.settings.desired_kl:
+            return None
+        self._rate = torch.tensor(self.optimizer.lr, device=self.device)
+        return partial(_adapt, self._rate, self.settings.desired_kl, self.optimizer)
+
+    def parts(self) -> dict[str, nn.Module | Tensor]:
+        return {**super().parts(), **({"lr": self._rate} if self.settings.desired_kl else {})}
+
     def anneal(self, remaining: float) -> None:
-        super().anneal(remaining)
+        super().anneal(remaining)  # An adaptive rate is set again before each step.
         settings = self.settings
         self.loss.clip_epsilon.fill_(scheduled("clip_epsilon", settings.clip_epsilon, remaining, settings.anneal))
 
     def latest_terms(self) -> dict[str, float]:
         """With "kl", the mean of r - 1 - log r, which unlike "kl_approx" is never negative."""
         terms = super().latest_terms()
+        terms |= {"lr": self._rate.item()} if self.settings.desired_kl else {}
         return terms | {"kl": max(terms["mean_ratio"] - 1 + terms["kl_approx"], 0.0)}
 
     @property
@@ -45,7 +58,9 @@ class PPO(OnPolicyLearner[PPOSettings]):
         return self.latest_terms()["kl"] > 1.5 * self.settings.target_kl
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
-        return map(self._padded, shuffled(samples, self.settings.batch_size, self.settings.epochs))
+        return map(
+            self._padded, shuffled(samples, self.settings.batch_size, self.settings.epochs, self.settings.minibatches)
+        )
 
     def _padded(self, minibatch: Leaves) -> Leaves:
         """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""
@@ -58,3 +73,12 @@ class PPO(OnPolicyLearner[PPOSettings]):
         padded = {key: column.index_select(0, rows.clamp_max(count - 1)) for key, column in minibatch.items()}
         counts = (rows < count).repeat_interleave(length).view(padded["advantage"].shape[:-1])
         return {**padded, ("collector", "mask"): counts}
+
+
+@torch.no_grad()
+def _adapt(rate: Tensor, desired: float, optimizer: FlatAdam, terms: Terms) -> None:
+    """rsl_rl's rule. A round's first step has no KL but for rounding, and changes nothing."""
+    kl = terms["mean_ratio"] - 1 + terms["kl_approx"]
+    raised = torch.where((kl < desired / 2) & (kl > 1e-6), torch.maximum((rate * 1.5).clamp_max(1e-2), rate), rate)
+    rate.copy_(torch.where(kl > 2 * desired, torch.minimum((rate / 1.5).clamp_min(1e-5), rate), raised))
+    optimizer.take_rate(rate)

@@ -1,7 +1,7 @@
 """What learning from each round's own steps takes: values, lambda returns, and gradient steps on samples of those."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from canter.training.agents.encoder import FEATURES
 from canter.training.agents.memory import NEXT_STATE, STARTS, STATE, Memory
 from canter.training.agents.networks import TEAM
 from canter.training.agents.noise import NOISE
-from canter.training.agents.policy import Policy
+from canter.training.agents.policy import PRIVILEGED, Policy
 from canter.training.agents.rewards import RewardScaler
 from canter.training.agents.task import DONE, REWARD
 from canter.training.algorithms.learner import Learner, Notes, Terms, losses_in
@@ -43,10 +43,11 @@ class RolloutLearner(Learner[S]):
         self.optimizer = self.adam(trained, settings.lr, settings.max_grad_norm, eps=1e-5)
         self.reward_scaler = RewardScaler(settings.gamma).to(self.device)
         # With images, each state's value is worked out once, rather than again as the next state.
-        shifted = bool(policy.encoder.images) and not (self.ragged or policy.recurrent)
+        shifted = bool(policy.encoder.images) and not (self.ragged or policy.recurrent or policy.privileged)
         gae = GAE(gamma=settings.gamma, lmbda=settings.trace_decay, value_network=self.critic, shifted=shifted)
         read = [*(inputs_of(flatten(policy.actor)) or ()), *policy.stored, *[TEAM] * bool(team_width)]
         read += ["state_value"] * bool(vars(settings).get("clip_value"))
+        read += [PRIVILEGED] * (policy.privileged is not None)
         read = [key for key in read if key not in (NEXT_STATE, NOISE)]
         estimate = partial(_with_advantages, policy, gae, self.reward_scaler, settings, [*dict.fromkeys(read)])
         fixed = not (shifted or self.ragged)  # A graph needs shapes that do not follow the episodes.
@@ -55,7 +56,9 @@ class RolloutLearner(Learner[S]):
         self._notes, self._norms = Notes(self.device), torch.zeros((), device=self.device)
         self._carried = torch.zeros(0, device=self.device)
         terms = partial(_terms_of_sequences, policy.recurrent, self.loss) if policy.recurrent else self.loss.terms
-        step = partial(_gradient_step, self.compiled(terms), self.optimizer, self._notes, self._norms)
+        step = partial(
+            _gradient_step, self.compiled(terms), self.adaptive_rate(), self.optimizer, self._notes, self._norms
+        )
         self.gradient_step = self.captured(step)
 
     def make_critic(self, team_width: int) -> TensorDictModuleBase:
@@ -66,8 +69,12 @@ class RolloutLearner(Learner[S]):
         """Of `self.policy.actor` and `self.critic`."""
         raise NotImplementedError
 
-    def parts(self) -> dict[str, nn.Module]:
+    def parts(self) -> Mapping[str, nn.Module | Tensor]:
         return {"critic": self.critic, "reward_scaler": self.reward_scaler}
+
+    def adaptive_rate(self) -> Callable[[Terms], None] | None:
+        """What is shown each gradient step's terms before the step, to set its learning rate."""
+        return None
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
         yield samples
@@ -106,15 +113,15 @@ class RolloutLearner(Learner[S]):
             previous = minibatch
             if self.reads_each_step and self.has_gone_far():
                 break
-        if self.policy.encoder.normalize:  # Only now, so that the update saw the features that the actor did.
-            self._observe({key: batch[key] for key in self.policy.task.observation_keys})
+        if seen := self.policy.normalized_keys:  # Only now, so that the update saw the features that the actor did.
+            self._observe({key: batch[key] for key in seen})
         return {**self.latest_terms(), "grad_norm": self._norms.item() / steps}
 
 
-def shuffled(samples: Leaves, batch_size: int, epochs: int) -> Iterator[Leaves]:
-    """Passes over all the samples, in minibatches of about `batch_size` steps."""
+def shuffled(samples: Leaves, batch_size: int, epochs: int, parts: int = 0) -> Iterator[Leaves]:
+    """Passes over all the samples, in minibatches of about `batch_size` steps, or in that many `parts`."""
     count, device = len(samples["advantage"]), samples["advantage"].device
-    parts = min(max(1, round(samples["advantage"].numel() / batch_size)), count)
+    parts = min(parts or max(1, round(samples["advantage"].numel() / batch_size)), count)
     if parts == 1:
         yield from itertools.repeat(samples, epochs)
         return
@@ -157,9 +164,17 @@ def _terms_of_sequences(memory: Memory, loss: LossModule, sequences: Leaves, _: 
 
 
 def _gradient_step(
-    terms_of: Callable[..., Terms], optimizer: FlatAdam, notes: Notes, norms: Tensor, minibatch: Leaves, diagnose: bool
+    terms_of: Callable[..., Terms],
+    adapt: Callable[[Terms], None] | None,
+    optimizer: FlatAdam,
+    notes: Notes,
+    norms: Tensor,
+    minibatch: Leaves,
+    diagnose: bool,
 ) -> None:
-    terms = terms_of(dict(minibatch), BatchShape(minibatch["advantage"].shape[:1]), diagnose)
+    terms = terms_of(dict(minibatch), BatchShape(minibatch["advantage"].shape[:1]), diagnose or adapt is not None)
+    if adapt is not None:
+        adapt(terms)
     norms.add_(optimizer.minimize(*losses_in(terms)))
     if diagnose:
         notes.write(terms)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from canter.data.files import State
+from canter.envs import EnvBase
 from canter.envs.seeding import keeping_generators
 from canter.errors import InputError
 from canter.graphs.cpu import seal
@@ -88,13 +89,15 @@ def _loop(
 
     if isinstance(settings, GroupPPOSettings):
         groups = Groups(source, settings, stack, tasks)
-        device = prepare(settings, agents_in(groups.pool.env, settings), groups.pool.size, stack)
+        device = prepare(
+            _beside(settings, groups.pool.env), agents_in(groups.pool.env, settings), groups.pool.size, stack
+        )
         policies = {name: policy_for(task) for name, task in groups.tasks.items()}
         width = groups.team_width(policies)
         return OnPolicyLoop(groups, {name: kind(each, settings, width) for name, each in policies.items()}, settings)
     if isinstance(settings, RolloutSettings | OffPolicySettings):
         envs = Envs(source, settings, settings.num_envs, stack, tasks.get(ALONE))
-        device = prepare(settings, [(Sizes.of(envs.task), 1)], envs.pool.size, stack)
+        device = prepare(_beside(settings, envs.pool.env), [(Sizes.of(envs.task), 1)], envs.pool.size, stack)
         learner = kind(policy_for(envs.task), settings)
         if isinstance(settings, OffPolicySettings):
             return OffPolicyLoop(envs, learner, settings)
@@ -114,6 +117,14 @@ def _loop(
 
     torch.set_num_threads(choose_threads(settings))
     return LanguageLoop(kind, source, settings, choose_device(settings))
+
+
+def _beside(settings: AgentSettings, env: EnvBase) -> AgentSettings:
+    """With an automatic device, the networks go where an env on tensors is."""
+    there = env.on_tensors and env.device is not None and env.device.type != "cpu"
+    if there and settings.device == "cpu":
+        print(f"canter: the env is on {env.device}, and the networks on the CPU. Try --device auto.", file=sys.stderr)
+    return dataclasses.replace(settings, device=str(env.device)) if there and settings.device == "auto" else settings
 
 
 def _policies(algorithm: Algorithm, settings: AgentSettings, state: State) -> dict[str, Policy]:

@@ -111,6 +111,8 @@ def check_finite(values: Mapping[Key, Tensor | np.ndarray] | Mapping[str, float]
     for key, value in values.items():
         if isinstance(value, float) and math.isfinite(value):
             continue
+        if isinstance(value, Tensor) and value.isfinite().all():
+            continue
         array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise DivergedError(f"{key!r} became {'NaN' if np.isnan(array).any() else 'infinite'} by step {step}.")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from canter.data.columns import Row
+from canter.data.columns import Row, to_array
 from canter.data.keys import Key, under
 from canter.data.specs import Categorical, MultiCategorical
 from canter.envs import EnvBase
@@ -23,7 +23,7 @@ class StepCheck:
     """Called with a batch's columns and the steps so far."""
 
     def __init__(self, task: Task, reward_key: Key) -> None:
-        seen = task.observation_specs
+        seen = task.all_specs
         self._finite = [under("next", reward_key), *(key for name in seen for key in (under("next", name), name))]
         self._reward, self._reals = reward_key, [key for key, spec in seen.items() if spec.dtype.is_floating_point]
         self._masks = task.action_masks()
@@ -34,6 +34,11 @@ class StepCheck:
         }
 
     def __call__(self, columns: Row, steps: int) -> None:
+        if isinstance(columns[TERMINATED], torch.Tensor):
+            if not (self._counts or self._masks.masks):  # One flag is read, and the batch only to say what is wrong.
+                if torch.stack([columns[key].isfinite().all() for key in self._finite]).all():
+                    return
+            columns = {key: to_array(columns[key]) for key in (*self._finite, TERMINATED)}
         check_finite({key: columns[key] for key in self._finite}, steps)
         for key, counts in self._counts.items():
             for values in (columns[key], columns[under("next", key)][~columns[TERMINATED][..., 0]]):

@@ -1,6 +1,7 @@
 """A run's envs, when each has one agent: collecting from them, evaluating in copies, and their saved state."""
 
 import contextlib
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from functools import partial
 
 import torch
 
+from canter.collectors import Collector
 from canter.data.columns import Row
 from canter.data.files import State
 from canter.data.keys import Leaves
@@ -16,6 +18,7 @@ from canter.envs import EnvBase, SerialEnv
 from canter.envs.seeding import derive_seeds, keeping_generators
 from canter.errors import InputError, one_line
 from canter.training.agents.policy import Policy
+from canter.training.agents.roles import with_roles
 from canter.training.agents.task import DONE, Task
 from canter.training.loop.base import ALONE
 from canter.training.loop.checks import StepCheck, check_one_reward
@@ -24,9 +27,17 @@ from canter.training.loop.evaluation import play
 from canter.training.settings.base import AgentSettings, DatasetSettings
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import RolloutSettings
-from canter.training.sources.envs import EnvSource, evaluated_in, gives_one_env, make_batch, make_env, repeatable
+from canter.training.sources.envs import (
+    EnvSource,
+    evaluated_in,
+    gives_one_env,
+    make_batch,
+    make_env,
+    repeatable,
+    simulator_in,
+)
 from canter.training.sources.pool import Pool
-from canter.training.sources.recipe import Recipe
+from canter.training.sources.recipe import Recipe, env_device
 from canter.training.sources.survey import say_text_is_left_out, with_images
 
 _EVAL_ENVS = 20
@@ -43,7 +54,7 @@ class Experience:
 
 
 def on_device(batch: Row, device: torch.device) -> Leaves:
-    return {key: torch.from_numpy(column).to(device) for key, column in batch.items()}
+    return {key: torch.as_tensor(column).to(device) for key, column in batch.items()}
 
 
 class Envs:
@@ -56,20 +67,28 @@ class Envs:
         self._recipe, apart = Recipe.of(settings), None if task is None else task.apart is not None
         # Such an env only lends its spaces. It may have no simulator, or be a robot.
         is_idle = isinstance(settings, DatasetSettings) and not settings.eval_episodes
-        make = partial(make_batch, self.source, mask_apart=bool(apart) if is_idle else apart, recipe=self._recipe)
+        placed = dataclasses.replace(self._recipe, device=env_device(settings))
+        make = partial(make_batch, self.source, mask_apart=bool(apart) if is_idle else apart, recipe=placed)
         self.pool = stack.enter_context(contextlib.closing(Pool(make, count, settings)))
         env, remote = self.pool.env, bool(settings.workers or settings.ray)
         check_one_reward(env)
+        if remote and simulator_in(env):
+            raise InputError(
+                "A simulator on tensors is one batch in this process, so it takes neither workers nor ray."
+            )
         self._check_own_envs()
         if task is None:
             self._check_count(count)
             say_text_is_left_out(env)
             (found := Task.of(env)).action_masks()
             task = found if is_idle else with_images({ALONE: found}, env, partial(make, 1) if remote else None)[ALONE]
+            task = with_roles(task, settings)
         task.check_same(Task.of(env))
         self.task, self.reward_key = task, env.reward_key
         self.tasks, self._keys = {ALONE: task}, task.transition_keys(self.reward_key)
         self.check = StepCheck(task, self.reward_key)
+        if simulator_in(env) and settings.eval_env_kwargs and not settings.eval_env:
+            raise InputError("eval_env_kwargs would need a second simulator. This one is evaluated in as it is.")
         if settings.eval_env or settings.eval_env_kwargs:  # Before training, not after it.
             learnt = self.pool.state_dict()
             with keeping_generators(), playing(*evaluated_in(self.source, settings), 1, task, learnt):
@@ -81,6 +100,8 @@ class Envs:
             return
         if isinstance(self.pool.env, SerialEnv) and each == math.ceil(count / max(settings.workers, 1)):
             cause = "Workers have equally many envs"
+        elif simulator_in(self.pool.env) and count == type(settings).num_envs:
+            return
         elif count in (each, type(settings).num_envs):
             cause = f"The env is a batch of {each}"
         else:
@@ -121,7 +142,7 @@ class Envs:
         """The batch that follows `steps` steps, [envs, time, ...], and the episodes that ended in it."""
         self.pool.collector.update_policy_weights_()
         columns = self.pool.collector.next_columns()
-        episodes = self.account_for(columns, steps + columns[DONE].size)
+        episodes = self.account_for(columns, steps + math.prod(columns[DONE].shape))
         return {key: columns[at] for key, at in (self._keys | self._policy.stored).items()}, episodes
 
     def account_for(self, columns: Row, steps: int) -> list[Episode]:
@@ -130,11 +151,25 @@ class Envs:
 
     def collect(self, steps: int) -> Experience:
         batch, episodes = self.next_batch(steps)
-        return Experience(batch[DONE].size, {ALONE: on_device(batch, self._policy.device)}, {ALONE: episodes})
+        return Experience(
+            math.prod(batch[DONE].shape), {ALONE: on_device(batch, self._policy.device)}, {ALONE: episodes}
+        )
 
     def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
+        if simulator_in(self.pool.env) and not self.settings.eval_env:
+            return self._play_here(policies[ALONE], episodes, seed)
         source, settings = evaluated_in(self.source, self.settings)
         return play_anew(source, settings, policies[ALONE], self.pool.state_dict(), episodes, seed)
+
+    def _play_here(self, policy: Policy, episodes: int, seed: int) -> list[Episode]:
+        """There is only one simulator, so training starts new episodes afterwards."""
+        settings = self.settings
+        try:
+            return play(self.pool.env, policy, episodes, seed, settings.eval_max_steps, settings.info_keys)
+        finally:
+            if isinstance(collector := getattr(self.pool, "collector", None), Collector):
+                collector.reset()
+                self._seed(collector.counters()["frames"])
 
     def take_over(self, learnt: State) -> bool:
         """Start from what another run's envs had learnt. Returns whether these learn anything."""

@@ -6,11 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from canter.data.columns import SCORE, Row
-from canter.data.keys import Key, under
+from canter.data.keys import Key, Leaves, under
 from canter.envs import EnvBase
 from canter.envs.libs.infos import INFO, SUCCESS
+from canter.modules.moments import widest_float
 from canter.training.sources.envs import adapters_in
 
 Episode = dict[str, float]  # By the names of the metrics.
@@ -48,11 +51,14 @@ class EpisodeTracker:
     def __init__(self, env: EnvBase, info_keys: Sequence[str] = ()) -> None:
         self._reward, self._names, self._own = under("next", env.reward_key), info_keys, has_no_info(env)
         self._returns, self._steps, self._starts = np.zeros(1), 0, defaultdict[int, int](int)
+        self._under_way: Tensor | int = 0  # On a device: each env's return and length so far, as [envs, 1, 2].
         read = [(*INFO, name) for name in (SUCCESS, *info_keys)] + [*info_keys, SUCCESS, "is_success"] * self._own
         self._read = {key: under("next", key) for key in read}
 
     def finished(self, columns: Row) -> list[Episode]:
         """The episodes that end in a batch of [envs, time]."""
+        if isinstance(columns["next", "done"], Tensor):
+            return self._finished_on_device(columns)
         reward, done = (x.reshape(len(x), -1) for x in (columns[self._reward], columns["next", "done"]))
         totals = reward.cumsum(1, dtype=np.float64) + self._returns
         scores, episodes, spent = columns.get(under("next", SCORE)), [], np.zeros(len(totals))
@@ -65,6 +71,23 @@ class EpisodeTracker:
                 episodes[-1] |= told_at(following, (env, step), self._names, self._own)
             spent[env], self._starts[env] = totals[env, step], self._steps + step + 1
         self._returns, self._steps = (totals[:, -1] - spent)[:, None], self._steps + done.shape[1]
+        return episodes
+
+    def _finished_on_device(self, columns: Leaves) -> list[Episode]:
+        """Only what is known of the episodes that have ended is read."""
+        reward, done = (x.reshape(len(x), -1) for x in (columns[self._reward], columns["next", "done"]))
+        steps = torch.stack([reward, torch.ones_like(reward)], -1).to(widest_float(reward.device))
+        totals = steps.cumsum(1) + self._under_way
+        # Each step's totals as of the latest end up to it, or else 0.
+        ends = torch.where(done, torch.arange(done.shape[1], device=done.device), -1).cummax(1).values[..., None]
+        spent = torch.where(ends < 0, 0, totals.gather(1, ends.clamp_min(0).expand_as(totals)))
+        self._under_way = (totals - spent)[:, -1:]
+        totals[:, 1:] -= spent[:, :-1]
+        places = done.nonzero(as_tuple=True)
+        episodes = [{RETURN: earned, LENGTH: round(length)} for earned, length in totals[places].tolist()]
+        if following := {key: columns[at][places].numpy(force=True) for key, at in self._read.items() if at in columns}:
+            for index, episode in enumerate(episodes):
+                episode |= told_at(following, (index,), self._names, self._own)
         return episodes
 
 

@@ -13,6 +13,7 @@ from canter.data.keys import Key, Leaves, inside, under
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.libs.infos import INFO
 from canter.envs.rollout import Rollout
+from canter.envs.seeding import keeping_torch_generators
 from canter.errors import DivergedError
 from canter.training.loop.episodes import LENGTH, RETURN, Episode, has_no_info, told_at
 
@@ -48,7 +49,7 @@ def play(
             loop.restart(ended)
         return len(played) == episodes
 
-    with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
+    with keeping_torch_generators(), set_exploration_type(ExplorationType.DETERMINISTIC):
         torch.default_generator.manual_seed(seed)
         env.eval()._set_seed(seed)
         loop, reward_key = Rollout(env, policy), env.reward_key
@@ -94,7 +95,7 @@ def play_groups(
     rewards: dict[tuple[str, int], list[float]] = {}
     finished: dict[tuple[str, int], Episode] = {}
     pairing, idle = AgentTransitions(), 0
-    with torch.random.fork_rng(devices=[]), set_exploration_type(ExplorationType.DETERMINISTIC):
+    with keeping_torch_generators(), set_exploration_type(ExplorationType.DETERMINISTIC):
         torch.default_generator.manual_seed(seed)
         loop = Rollout(env, policy)
         # An agent may never be heard of again, and a group may never start enough episodes.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from canter.collectors import Collector
 from canter.data.agent_transitions import TRAJ_IDS, AgentTransitions
+from canter.data.columns import has_objects
 from canter.data.files import State
 from canter.data.keys import Key, Leaves, inside, under
 from canter.envs import EnvBase, UnityMLAgentsEnv
@@ -23,10 +24,11 @@ from canter.training.loop.base import check_finite
 from canter.training.loop.envs import Experience, on_device
 from canter.training.loop.episodes import LENGTH, RETURN, Episode
 from canter.training.loop.evaluation import episodes_in, play_groups, reward_of
-from canter.training.settings.base import changed, portable
+from canter.training.settings.base import changed, portable, refuse
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.sources.envs import EnvSource, evaluated_in, repeatable
 from canter.training.sources.pool import Pool
+from canter.training.sources.recipe import env_device
 from canter.training.sources.scenes import EDITOR, make_scenes, member_of, tasks_in
 from canter.training.sources.survey import say_text_is_left_out, with_images
 
@@ -51,12 +53,13 @@ class Groups:
     def __init__(
         self, source: EnvSource, settings: GroupPPOSettings, stack: contextlib.ExitStack, tasks: dict[str, Task]
     ) -> None:
+        refuse(settings, ("actor_keys", "critic_keys"), "groups of agents")
         self.source, self.settings = repeatable(source), settings
         if (settings.workers or settings.ray) and (
             source == EDITOR or (isinstance(settings, UnitySettings) and settings.port)
         ):
             raise InputError("Each worker starts Unity players of its own, so it takes neither the Editor nor a port.")
-        make = partial(make_scenes, self.source, portable(settings), seed=settings.seed)
+        make = partial(make_scenes, self.source, portable(settings), seed=settings.seed, device=env_device(settings))
         self.pool = stack.enter_context(contextlib.closing(Pool(make, settings.num_envs, settings)))
         self.tasks = tasks or tasks_in(self.pool.env)
         _check_fit(self.tasks, self.pool.env)
@@ -107,7 +110,7 @@ class Groups:
             {key: column for key, column in columns.items() if key[0] == "next" and INFO[0] not in key},
             steps + decisions,
         )
-        values = on_device({key: column for key, column in columns.items() if not column.dtype.hasobject}, self._device)
+        values = on_device({key: column for key, column in columns.items() if not has_objects(column)}, self._device)
         for place in [(), ("next",)] if self._seats else ():
             self._add_teams(values, place)
         paired = self._pairing.pair(values, list(self.tasks), columns[DONE].shape[:2])

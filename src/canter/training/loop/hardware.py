@@ -16,10 +16,10 @@ from canter.processes.process import usable_cores
 from canter.training.agents.sizes import Sizes, batch_rows
 from canter.training.agents.task import Task
 from canter.training.settings.base import AgentSettings, Settings
-from canter.training.settings.multi_agent import UnitySettings
+from canter.training.settings.multi_agent import VMAS, UnitySettings
 from canter.training.sources.budget import CPU, Agents, check, networks, player_needs, training_needs
 from canter.training.sources.env_watch import early_needs
-from canter.training.sources.envs import COMPILED, EnvSource
+from canter.training.sources.envs import COMPILED, TORCH, EnvSource
 
 # Multiply-adds in one pass over a batch. 64 x 64 at batch 256 is 2**20, and 256 x 256 is 2**24.
 _WORTH_A_GPU = 1 << 23
@@ -49,7 +49,7 @@ def check_first(settings: AgentSettings, source: EnvSource) -> None:
     if isinstance(settings, UnitySettings):
         agents = [(Sizes(), max(settings.max_agents, 1))]
         check([*early_needs(settings, agents, envs), *player_needs(settings, envs)], settings)
-    elif isinstance(source, str) and source.startswith(COMPILED):
+    elif isinstance(source, str) and source.startswith((COMPILED, TORCH, VMAS)):
         check(early_needs(settings, [(Sizes(), 1)], envs), settings)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from canter.collectors import Collector
-from canter.data.columns import Row
+from canter.data.columns import Row, copied, to_leaf
 from canter.data.files import State
 from canter.errors import InputError
 from canter.training.agents.noise import NOISE
@@ -48,8 +48,7 @@ class OffPolicyLoop(Loop):
         self.replay = _replay(envs, policy, settings)
         self.updates = Updates(learner, self.replay)
         self._observe = learner.captured(policy.observe, on_gpu=False)
-        seen = zip(envs.task.observation_keys, envs.task.observation_specs, strict=True)
-        self._observed = dict(seen) if policy.encoder.normalize else {}
+        self._observed = {key: envs.task.transition_keys()[key] for key in policy.normalized_keys}
         # A policy that has been trained already, or has coloured noise, fills the buffer better than random actions.
         explores = settings.init or NOISE in policy.stored
         envs.start(self.policies, settings.rollout_steps, 0 if explores else settings.warmup_steps)
@@ -60,6 +59,7 @@ class OffPolicyLoop(Loop):
             self.settings.rollout_steps == 1
             and self.steps >= self.settings.warmup_steps
             and isinstance(collector, Collector)
+            and not collector.env.on_tensors
         ):
             episodes = self._step_by_step(collector)
         else:
@@ -70,7 +70,7 @@ class OffPolicyLoop(Loop):
             with self.timing("replay"):
                 self.replay.store(batch)
             self._show(batch[REWARD], batch[DONE])
-            self._learn(batch[DONE].size, {key: batch[key] for key in self._observed})
+            self._learn(math.prod(batch[DONE].shape), {key: batch[key] for key in self._observed})
         self.is_whole = False  # Until the losses are seen to be finite.
         report = Report(self.updates.metrics(self.steps) if self.updates.count > updates else {}, episodes)
         self.is_whole = True
@@ -78,7 +78,7 @@ class OffPolicyLoop(Loop):
 
     def _show(self, reward: np.ndarray, done: np.ndarray) -> None:
         if self.learner.watches:
-            self.learner.watch(*(torch.tensor(x, device=self.device) for x in (reward, done)))
+            self.learner.watch(*(to_leaf(copied(x)).to(self.device) for x in (reward, done)))
 
     def _learn(self, steps: int, observations: Row) -> None:
         """Follow up on `steps` more steps, which are in replay."""

@@ -64,6 +64,7 @@ def take_over(
     for name in _CRITICS if "critics" not in settings.init_skip and scaled == were_scaled else ():
         taken += _take(_part(own, name), _part(theirs, name), {"value": "the value network"}.get(name, f"the {name}"))
     if criticised := {"the critic", "the critics"} & set(taken):
+        taken += _take(_part(own, "critic_encoder"), _part(theirs, "critic_encoder"), "their normaliser")
         taken += _take(_part(own, "memory.1"), _part(theirs, "memory.1"), "the critics' memory")
     if scaled and (
         criticised or (were_scaled and learner.policy.kind == "greedy")

@@ -29,7 +29,7 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
-PRESETS = ("default", "none", "zoo", "published")
+PRESETS = ("default", "none", "zoo", "published", "rsl_rl")
 _HEADER = ("format", "algorithm", "env")
 _ONLY_FLAGS = ("preset", "seeds", "jobs", "out", "trials")
 _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
@@ -40,7 +40,7 @@ _ALL = "all"  # A preset's table for every env that it covers.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
     *("share_encoder", "frame_stack", "lora", "lora_rank", "batch_norm", "dueling"),
-    *("memory", "memory_size", "remember_actions", "vision"),
+    *("memory", "memory_size", "remember_actions", "vision", "actor_keys"),
 )
 
 
@@ -169,7 +169,7 @@ def _implied(settings: Settings, given: set[str]) -> Settings:
 def _may_be_pettingzoo(env: str) -> bool:
     """Whether the env is an object, or comes from a function."""
     module, _, function = env.partition(":")
-    return not env or (function.isidentifier() and module not in ("pettingzoo", "unity", "dmc", "compiled"))
+    return not env or (function.isidentifier() and module not in ("pettingzoo", "unity", "dmc", "compiled", "vmas"))
 
 
 def _file_values(file: Path, algorithm: str, env: str) -> tuple[dict[str, object], bool]:

@@ -15,7 +15,7 @@ _NETWORKS = {
     *("central_critic", "critic_agents", "lora", "lora_rank"),
     *("actor_hidden", "critic_hidden", "layer_norm", "share_encoder", "frame_stack"),
     *("memory", "memory_size", "remember_actions", "dueling", "quantiles", "critic_output", "atoms", "value_limit"),
-    *("batch_norm", "target_network", "vision"),
+    *("batch_norm", "target_network", "vision", "actor_keys", "critic_keys"),
 }
 _REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
 _EVALUATED_IN = {"env_kwargs", "wrappers", "max_episode_steps", "eval_env", "eval_env_kwargs"}
@@ -71,6 +71,8 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
     fixed, saved = set(_NETWORKS), state["settings"]
     if bool(saved.get("encoder")) != bool(vars(config.settings).get("encoder")):  # Its name may differ.
         fixed.add("encoder")
+    if bool(saved.get("desired_kl")) != bool(vars(config.settings).get("desired_kl")):
+        fixed.add("desired_kl")
     if "n_steps" in saved:  # They made the rows in the replay buffer.
         spans = [count > 1 for count in (saved["n_steps"], vars(config.settings)["n_steps"])]
         fixed |= {

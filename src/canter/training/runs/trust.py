@@ -20,7 +20,7 @@ def check_env(name: str, run: Path, flag: str = "--env") -> None:
         if any(path.resolve().is_relative_to(run.resolve()) for path in (executable, *executable.parents)):
             refuse(name, "in the run folder", run, flag)
         refuse(name, None if is_unity_build(executable.resolve()) else "not a Unity build", run, flag)
-    elif colon and kind not in ("dmc", "compiled", "unity"):
+    elif colon and kind not in ("dmc", "compiled", "unity", "torch", "vmas"):
         refuse(name, module_fault(kind, run, calls=place.isidentifier()), run, flag)
 
 
@@ -29,7 +29,7 @@ def check_env_arguments(name: str, run: Path, flag: str = "--env") -> None:
     zoo = name.startswith("pettingzoo:")
     module, _, function = (function_name(name) if zoo else name).partition(":")
     usual = zoo and (function == "parallel_env" or module.startswith(("pettingzoo.", "mpe2.")))
-    named = function.isidentifier() and (zoo or module not in ("dmc", "compiled", "unity"))
+    named = function.isidentifier() and (zoo or module not in ("dmc", "compiled", "unity", "torch", "vmas"))
     if named and not usual and (home := name_of(import_function(f"{module}:{function}"))):
         refuse(name, module_fault(home.partition(":")[0], run, calls=True), run, flag)
 

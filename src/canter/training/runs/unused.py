@@ -65,6 +65,10 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "no_graphics", "in the Editor"
     if isinstance(settings, DQNSettings | PQNSettings) and settings.final_epsilon == 1:
         yield "exploration_fraction", "with final_epsilon = 1"
+    if vars(settings).get("minibatches"):
+        yield "batch_size", "beside minibatches"
+    if isinstance(settings, DatasetSettings | DQNSettings | PQNSettings):
+        yield "critic_keys", "without a critic that learns in the env"
     if not remembers(settings):
         yield from (
             (name, "without memory") for name in ("memory_size", "remember_actions", "sequence_length", "burn_in")
@@ -100,6 +104,8 @@ def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Ite
     else:
         softer = ("alpha", "sampled_actions", "critic_hidden") if isinstance(settings, CQLSettings) else ()
         yield from ((name, "on discrete actions") for name in ("target_entropy_per_dim", *softer))
+    if any(policy.privileged for policy in policies):
+        yield "share_encoder", "on critics that see something else than the actor"
     single = isinstance(settings, PPOSettings | PQNSettings) and not isinstance(settings, GroupPPOSettings)
     if single and vars(settings)["batch_size"] > (samples := envs * vars(settings)["rollout_steps"]):
         yield "batch_size", f"beyond the {samples} samples of a round, num_envs x rollout_steps"

@@ -68,6 +68,8 @@ class AgentSettings(Settings):
     vision: str = setting("plain", "the convolutions for images; impala is deeper", choices=("plain", "impala"))
     encoder: Code = setting(Code(), "module:function from the observation space to a network that gives features")
     share_encoder: bool = setting(True, "give the actor and the critics one encoder, or the same convolutions")
+    actor_keys: tuple[str, ...] = setting((), "entries of the observation that the actor sees: all, or policy or actor")
+    critic_keys: tuple[str, ...] = setting((), "those that the critics see instead: the same, or critic")
     init_skip: tuple[str, ...] = setting((), "parts not to take from init", choices=OPTIONAL_PARTS)
     env_kwargs: Keywords = setting(Keywords(), "arguments for making the env, as in g=3.7")
     wrappers: tuple[Code, ...] = setting((), "to put around the env, innermost first: ClipAction, module:name(x=1)")

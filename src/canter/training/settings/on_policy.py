@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from canter.errors import InputError
 from canter.training.settings.base import like, setting
+from canter.training.settings.code import Code
 from canter.training.settings.memory import MemorySettings
 from canter.training.settings.off_policy import DQNSettings, SoftSettings
 from canter.training.settings.schedules import Scheduled
@@ -48,9 +50,16 @@ class PPOSettings(OnPolicySettings):
     clip_epsilon: Scheduled = setting(0.2, "how far the probability ratio may move from 1, or its schedule", high=1)
     clip_value: float = setting(0.0, "how far a value may move in a round and still gain by it; 0 for no limit")
     target_kl: float = setting(0.0, "a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never")
+    desired_kl: float = setting(0.0, "adapt the learning rate so that the policy moves by about this KL; 0 for never")
+    minibatches: int = setting(0, "gradient steps in each epoch, in place of batch_size; 0 goes by that")
     gae_lambda: float = setting(0.95, "lambda of the advantage estimate", high=1)
     entropy_coeff: Scheduled = setting(0.003, "weight of the entropy bonus, or its schedule")
     critic_coeff: float = setting(0.5, "weight of the critic's loss")
+
+    def check(self) -> None:
+        super().check()
+        if self.desired_kl and isinstance(self.lr, Code):
+            raise InputError("desired_kl adapts the learning rate, so lr must be a first value, not a schedule.")
 
 
 @dataclass(frozen=True)

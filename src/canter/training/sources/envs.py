@@ -9,17 +9,28 @@ from typing import TypeVar
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from canter.envs import CompiledEnv, DMControlEnv, EnvBase, GymWrapper, SerialEnv, TransformedEnv
+from canter.envs import (
+    CompiledEnv,
+    DMControlEnv,
+    EnvBase,
+    GymWrapper,
+    IsaacLabWrapper,
+    SerialEnv,
+    TorchEnv,
+    TransformedEnv,
+)
 from canter.envs.copying import Copies, with_own_generators
 from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
 from canter.envs.libs.interface import not_an_env
 from canter.envs.libs.pettingzoo import is_pettingzoo
+from canter.envs.libs.simulator import is_simulator
 from canter.envs.seeding import keeping_generators
 from canter.envs.serial import simulators_of
 from canter.errors import InputError
 from canter.training.settings.base import AgentSettings, changed
 from canter.training.settings.code import import_function, search_working_folder
+from canter.training.settings.multi_agent import GROUPS
 from canter.training.sources.recipe import Recipe, misfit
 
 AnyEnv = EnvBase | gymnasium.Env | VectorEnv
@@ -27,7 +38,7 @@ EnvSource = str | os.PathLike[str] | AnyEnv | Callable[..., AnyEnv]  # A name, a
 Watch = Callable[[EnvBase], EnvBase]  # Is shown each env of a batch as it is made, and hands it back.
 SettingsT = TypeVar("SettingsT", bound=AgentSettings)
 _PLAIN = Recipe()
-COMPILED = "compiled:"
+COMPILED, TORCH = "compiled:", "torch:"
 
 
 class GroupsError(InputError):
@@ -40,9 +51,9 @@ def _names_function(name: str) -> bool:
 
 
 def _from_name(name: str, recipe: Recipe) -> object:
-    if name.startswith(COMPILED):
-        return _compiled(name, None, recipe)
-    if name.startswith(("unity:", "pettingzoo:")):
+    if name.startswith((COMPILED, TORCH)):
+        return _own_batch(name, None, recipe)
+    if name.startswith(GROUPS):
         raise InputError(f"{name} holds groups of agents, and this needs an env of one agent.")
     if name.startswith("dmc:"):
         domain, _, task = name.removeprefix("dmc:").partition("-")
@@ -62,17 +73,18 @@ def _from_name(name: str, recipe: Recipe) -> object:
         raise InputError(f"env_kwargs do not fit {name}: {str(error).partition(' was raised from')[0]}.") from error
 
 
-def _compiled(name: str, count: int | None, recipe: Recipe) -> EnvBase:
+def _own_batch(name: str, count: int | None, recipe: Recipe) -> EnvBase:
+    task = name.partition(":")[2]
     if recipe.env_kwargs:
-        raise InputError(f"{name} takes no env_kwargs. Gymnasium's own {name.removeprefix(COMPILED)} does.")
-    return CompiledEnv.make(name.removeprefix(COMPILED), count)
+        raise InputError(f"{name} takes no env_kwargs. Gymnasium's own {task} does.")
+    return TorchEnv.make(task, count, device=recipe.device) if name.startswith(TORCH) else CompiledEnv.make(task, count)
 
 
 def takes(source: EnvSource, keywords: Mapping[str, object]) -> bool:
     """Whether envs can be made from `source` with these arguments, as far as can be told without making one."""
     if isinstance(source, str):
-        function = _names_function(source) and not source.startswith(("unity:", "pettingzoo:", "dmc:"))
-        return not (function and misfit(import_function(source), keywords)) and not source.startswith(COMPILED)
+        function = _names_function(source) and not source.startswith((*GROUPS, "dmc:"))
+        return not (function and misfit(import_function(source), keywords)) and not source.startswith((COMPILED, TORCH))
     return callable(made := repeatable(source)) and not isinstance(made, Copies) and not misfit(made, keywords)
 
 
@@ -89,7 +101,12 @@ def evaluated_in(source: EnvSource, settings: SettingsT) -> tuple[EnvSource, Set
 
 
 def repeatable(source: EnvSource) -> EnvSource:
-    """An env as what makes true copies of it, which survives being sent to a worker. Other sources stay as they are."""
+    """An env as what makes true copies of it, which survives being sent to a worker. Other sources stay as they are.
+
+    A simulator on tensors is never copied.
+    """
+    if is_simulator(source) or simulator_in(source):
+        return source
     return Copies(source) if isinstance(source, AnyEnv) or is_pettingzoo(source) else source
 
 
@@ -105,6 +122,12 @@ def make_env(source: EnvSource, recipe: Recipe = _PLAIN) -> EnvBase:
         env = _from_name(source, recipe)
     else:
         env = call_maker(source, recipe) if callable(source) else source
+    if env is source and recipe.env_kwargs:
+        raise InputError("An env that has been made already takes no env_kwargs. Pass its id, class or function.")
+    if is_simulator(env):
+        env = recipe.wrapped(env)
+        env = IsaacLabWrapper(env, borrowed=is_simulator(source), info_keys=tuple(recipe.info_keys))
+        return recipe.transformed(env)
     if is_pettingzoo(env):
         raise GroupsError("The env is PettingZoo's, with groups of agents, and this needs an env of one agent.")
     env = recipe.wrap(env) if isinstance(env, AnyEnv) else env
@@ -116,6 +139,17 @@ def make_env(source: EnvSource, recipe: Recipe = _PLAIN) -> EnvBase:
         adapter.record_scores()
         adapter.record_info(recipe.info_keys)
     return with_own_generators(env) if isinstance(source, Copies) else env
+
+
+def simulator_in(env: object) -> IsaacLabWrapper | None:
+    """The one beneath any transforms, of which there cannot be a second."""
+    return (
+        simulator_in(env.base_env)
+        if isinstance(env, TransformedEnv)
+        else env
+        if isinstance(env, IsaacLabWrapper)
+        else None
+    )
 
 
 def adapters_in(env: EnvBase) -> list[GymWrapper]:
@@ -136,8 +170,8 @@ def make_batch(
 
     `mask_apart` says whether they give an action mask beside the observation. Without it, the first is asked.
     """
-    if isinstance(source, str) and source.startswith(COMPILED):
-        return make_env(partial(_compiled, source, count, recipe), dataclasses.replace(recipe, env_kwargs={}))
+    if isinstance(source, str) and source.startswith((COMPILED, TORCH)):
+        return make_env(partial(_own_batch, source, count, recipe), dataclasses.replace(recipe, env_kwargs={}))
     made = [make_env(source := repeatable(source), recipe)]
     if len(made[0].batch_size) > 1:
         raise InputError(f"Training needs an env with at most one batch dimension, not {list(made[0].batch_size)}.")
@@ -160,6 +194,8 @@ def make_batch(
 def gives_one_env(source: EnvSource, made: EnvBase, recipe: Recipe = _PLAIN) -> bool:
     """Whether a function returns what lies behind `made` again, when it is asked for another."""
     function = not isinstance(source, Copies) and (not isinstance(source, str) or _names_function(source))
+    if simulator_in(made):  # It may be the only one that a process can have.
+        return False
     if not function or (isinstance(made, SerialEnv) and made.num_workers > 1):
         return False
     with keeping_generators():

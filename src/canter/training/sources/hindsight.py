@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from canter.data.columns import Row
+from canter.data.columns import Row, joined
 from canter.data.keys import Key, Leaves, under
 from canter.training.agents.task import DONE, REWARD, STEPS, TERMINATED, Task
 from canter.training.settings.off_policy import OffPolicySettings
@@ -33,7 +33,7 @@ class HindsightReplay(OnlineReplay):
     def for_statistics(self, observations: Row) -> Row:
         """Whatever is achieved may become a goal."""
         swapped = {**observations, self._judge.desired: observations[self._judge.achieved]}
-        return {key: np.concatenate([x, swapped[key].astype(x.dtype)]) for key, x in observations.items()}
+        return {key: joined([x, swapped[key]], 0) for key, x in observations.items()}
 
     def _slots(self, times: np.ndarray, envs: np.ndarray | int) -> np.ndarray:
         storage = self.buffer.storage

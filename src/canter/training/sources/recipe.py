@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import gymnasium
+import torch
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 from torch import Tensor
@@ -32,6 +33,7 @@ class Recipe:
     max_episode_steps: int = 0
     frame_stack: int = 1
     info_keys: Sequence[str] = ()
+    device: torch.device | None = None  # For an env on tensors that Canter makes.
 
     @classmethod
     def of(cls, settings: AgentSettings) -> "Recipe":
@@ -54,6 +56,18 @@ class Recipe:
                 if isinstance(layer, gymnasium.Wrapper):
                     layer._cached_spec = None
             env = env if limits else TimeLimit(env, self.max_episode_steps)
+        env = self.wrapped(env)
+        if isinstance(env, gymnasium.Env) and self.frame_stack > 1:
+            if any(isinstance(layer, AtariFrames) for layer in layers_of(env)):
+                raise InputError("An Atari game comes with its last four frames stacked. Leave frame_stack out.")
+            return FrameStack(env, self.frame_stack)
+        if isinstance(env, EnvBase):
+            return self.transformed(env)
+        if isinstance(env, VectorEnv):
+            self.refuse_transforms("a vector env. Pass the function that makes one of its envs")
+        return env
+
+    def wrapped(self, env: object) -> object:
         for name, wrapper in self.wrappers:
             try:
                 wrapped = wrapper(env)
@@ -62,14 +76,6 @@ class Recipe:
             if not hasattr(wrapped, "step"):
                 raise InputError(f"The wrapper {name} must return an env, not a {type(wrapped).__name__}.")
             env = wrapped
-        if isinstance(env, gymnasium.Env) and self.frame_stack > 1:
-            if any(isinstance(layer, AtariFrames) for layer in layers_of(env)):
-                raise InputError("An Atari game comes with its last four frames stacked. Leave frame_stack out.")
-            return FrameStack(env, self.frame_stack)
-        if isinstance(env, EnvBase):
-            return self._transformed(env)
-        if isinstance(env, VectorEnv):
-            self.refuse_transforms("a vector env. Pass the function that makes one of its envs")
         return env
 
     def refuse_transforms(self, what: str) -> None:
@@ -77,7 +83,7 @@ class Recipe:
             if given:
                 raise InputError(f"The setting {name} is not available for {what}.")
 
-    def _transformed(self, env: EnvBase) -> EnvBase:
+    def transformed(self, env: EnvBase) -> EnvBase:
         transforms: list[Transform] = []
         for key, spec in env.row_layout.leaves("observation").items() if self.frame_stack > 1 else ():
             if not (is_mask(key) or isinstance(spec, NonTensor) or key in BOOKKEEPING):
@@ -86,6 +92,12 @@ class Recipe:
         if self.max_episode_steps:
             transforms.append(StepCounter(self.max_episode_steps))
         return TransformedEnv(env, Compose(*transforms)) if transforms else env
+
+
+def env_device(settings: AgentSettings) -> torch.device:
+    """Where training's envs go, if they are on tensors and Canter makes them. Workers keep theirs on the CPU."""
+    name = "cpu" if settings.workers or settings.ray else settings.device
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
 
 
 def misfit(function: Callable[..., object], keywords: Mapping[str, object]) -> str:

@@ -100,7 +100,7 @@ class OnlineReplay(Replay):
         """A learner's batch of [envs, time]."""
         leaves: Leaves = {**batch, REWARD: batch[REWARD].clip(-1, 1)} if self._clips else batch
         if self._spans is not None:
-            leaves = self._spans.push({key: torch.from_numpy(leaves[key]) for key, *_ in self._places}, 2)
+            leaves = self._spans.push({key: torch.as_tensor(leaves[key]) for key, *_ in self._places}, 2)
         self.extend(leaves)
 
     def store_step(self, row: Row, following: Row) -> None:

@@ -1,19 +1,26 @@
 """From `unity:PATH`, `unity:editor` and PettingZoo's envs, named or passed, to envs of groups of agents."""
 
+import dataclasses
+import warnings
 from collections.abc import Callable
+from functools import partial
 
-from canter.envs import EnvBase, PettingZooWrapper, SerialEnv, UnityMLAgentsEnv
+import torch
+
+from canter.envs import EnvBase, PettingZooWrapper, SerialEnv, UnityMLAgentsEnv, VmasEnv
 from canter.envs.copying import Copies, with_own_generators
+from canter.envs.libs.groups import GroupEnv
 from canter.envs.libs.pettingzoo import is_pettingzoo
 from canter.errors import InputError, require
 from canter.training.agents.task import Task
-from canter.training.settings.base import AgentSettings
+from canter.training.settings.base import AgentSettings, refuse
 from canter.training.settings.code import import_function
-from canter.training.settings.multi_agent import ZOO, UnitySettings
+from canter.training.settings.multi_agent import VMAS, ZOO, UnitySettings
 from canter.training.sources.envs import EnvSource, Watch, call_maker
 from canter.training.sources.recipe import Recipe
 
 EDITOR = "unity:editor"
+_VMAS_STEPS = 100  # Of an episode. Most scenarios have no limit of their own.
 
 
 def function_name(name: str) -> str:
@@ -47,10 +54,31 @@ def _games(source: object, count: int, seed: int, recipe: Recipe, watch: Watch) 
     return env
 
 
+def _scenario(name: str, count: int, seed: int, device: torch.device | None, options: dict[str, object]) -> EnvBase:
+    make: Callable[..., EnvBase] = partial(VmasEnv, name, num_envs=count, seed=seed, device=device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*passed but not used")
+        try:
+            return make(**options)
+        except UserWarning as error:
+            raise InputError(f"env_kwargs do not fit vmas:{name}: {str(error).partition(' passed')[0]}.") from None
+
+
 def make_scenes(
-    source: EnvSource, settings: AgentSettings, count: int, seed: int, *, watch: Watch = lambda env: env
+    source: EnvSource,
+    settings: AgentSettings,
+    count: int,
+    seed: int,
+    *,
+    watch: Watch = lambda env: env,
+    device: torch.device | None = None,
 ) -> EnvBase:
     """`count` seeded envs along a batch dimension."""
+    if isinstance(source, str) and source.startswith(VMAS):
+        refuse(settings, ("wrappers", "info_keys"), "VMAS")
+        dataclasses.replace(Recipe.of(settings), max_episode_steps=0).refuse_transforms("groups of agents")
+        options = {"max_steps": settings.max_episode_steps or _VMAS_STEPS, **settings.env_kwargs}
+        return watch(_scenario(source.removeprefix(VMAS), count, seed, device, options))
     (recipe := Recipe.of(settings)).refuse_transforms("groups of agents. Use the env's own arguments, or a wrapper")
     if not isinstance(settings, UnitySettings):
         return _games(source, count, seed, recipe, watch)
@@ -72,9 +100,9 @@ def make_scenes(
     )
 
 
-def member_of(env: EnvBase) -> PettingZooWrapper | UnityMLAgentsEnv:
+def member_of(env: EnvBase) -> GroupEnv:
     member = env.envs[0] if isinstance(env, SerialEnv) else env
-    assert isinstance(member, PettingZooWrapper | UnityMLAgentsEnv)
+    assert isinstance(member, GroupEnv)
     return member
 
 

@@ -20,7 +20,7 @@ from canter.training.agents.task import DONE, Task
 from canter.training.loop.base import ALONE, check_finite
 from canter.training.loop.checks import StepCheck, check_one_reward
 from canter.training.settings.base import AgentSettings, changed
-from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
+from canter.training.settings.multi_agent import GROUPS, GroupPPOSettings, UnitySettings
 from canter.training.sources.envs import EnvSource, GroupsError, gives_one_env, make_batch
 from canter.training.sources.recipe import Recipe
 from canter.training.sources.scenes import make_scenes, tasks_in
@@ -73,7 +73,7 @@ def check(source: EnvSource, steps: int = 400, seed: int = 0, **changes: object)
 
 
 def _made(source: EnvSource, settings: AgentSettings, seed: int) -> EnvBase:
-    if isinstance(source, str) and source.startswith(("unity:", "pettingzoo:")):
+    if isinstance(source, str) and source.startswith(GROUPS):
         return make_scenes(source, settings, 1, seed)
     try:
         return make_batch(source, 1, recipe=Recipe.of(settings))

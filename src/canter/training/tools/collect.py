@@ -1,5 +1,6 @@
 """Writing a dataset from a trained policy."""
 
+import dataclasses
 import math
 import os
 import warnings
@@ -13,6 +14,7 @@ from canter.data.columns import TRAJ_IDS
 from canter.data.files import State
 from canter.data.keys import nest
 from canter.envs import ExplorationType
+from canter.envs.seeding import keeping_torch_generators
 from canter.errors import InputError
 from canter.training.agents.agent import Agent
 from canter.training.agents.task import DONE, Task
@@ -61,7 +63,7 @@ def collect(
     with (
         as_set(saved.config.settings),
         playing(source, settings, 1, agent.task, learnt) as batch,
-        torch.random.fork_rng(devices=[]),
+        keeping_torch_generators(),
     ):
         set_threads_as_trained(saved.config.settings, [agent.task])
         torch.default_generator.manual_seed(seed)
@@ -84,6 +86,7 @@ def collect(
 
 
 def _fill(buffer: ReplayBuffer, steps: int, collector: Collector, task: Task) -> list[float]:
+    task = dataclasses.replace(task, privileged=None)  # A dataset teaches from what the actor sees.
     stored, rows = task.transition_keys(), task.transition_keys(collector.env.reward_key)
     keys = {stored[own]: key for own, key in rows.items()} | {key: key for key in (("next", "truncated"), TRAJ_IDS)}
     episodes, returns = EpisodeTracker(collector.env), []
@@ -91,7 +94,9 @@ def _fill(buffer: ReplayBuffer, steps: int, collector: Collector, task: Task) ->
         columns = {key: column[:, : math.ceil(room / len(column))] for key, column in collector.next_columns().items()}
         returns += [episode[RETURN] for episode in episodes.finished(columns)]
         leaves = {
-            name: torch.from_numpy(columns[key]).flatten(0, 1)[:room] for name, key in keys.items() if key in columns
+            name: torch.as_tensor(columns[key]).cpu().flatten(0, 1)[:room]
+            for name, key in keys.items()
+            if key in columns
         }
         check_finite(leaves, len(buffer) + len(leaves[DONE]))
         buffer.extend(nest(leaves, [len(leaves[DONE])]))
