@@ -54,6 +54,15 @@ class RunningMoments(nn.Module):
             mean = torch.where(counted, samples, 0).sum(0) / count.clamp_min(1)
             var = torch.where(counted, samples - mean, 0).square().sum(0) / count.clamp_min(1)
             share = count / self.count.mul_(torch.where(count > 0, decay, 1.0)).add_(count).clamp_min(1)
+        self._move(mean, var, share)
+
+    @torch.no_grad()
+    def merge(self, count: float, mean: Tensor, var: Tensor) -> None:
+        """Take in the moments of `count` other samples."""
+        if count:
+            self._move(mean.to(self.mean), var.to(self.var), count / self.count.add_(count))
+
+    def _move(self, mean: Tensor, var: Tensor, share: Tensor) -> None:
         shift = mean - self.mean
         self.var.lerp_(var, share).add_(shift.square() * (share * (1 - share)))
         self.mean.addcmul_(shift, share)

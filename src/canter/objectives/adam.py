@@ -80,6 +80,8 @@ class FlatAdam(Optimizer):
     `max_grad_norm` is the norm to clip to, if any, and the decay is decoupled.
     """
 
+    # Is given the gradients before each step, and returns those to step by, such as the mean over several processes.
+    reduce_gradients: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] | None = None
     lr, betas, eps, weight_decay = map(_in_every_group, ("lr", "betas", "eps", "weight_decay"))
 
     def __init__(
@@ -192,6 +194,7 @@ class FlatAdam(Optimizer):
         return self.profile_hook_step(step) if hooked else step
 
     def _step(self, grads: Sequence[Tensor | None]) -> float | Tensor:
+        grads = grads if self.reduce_gradients is None else self.reduce_gradients(grads)
         moving = self._prepare(grads)
         if not moving:
             norm = self._all_params()[0].new_zeros(())

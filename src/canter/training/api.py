@@ -17,24 +17,27 @@ from torch import nn
 from canter.data.files import State
 from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
+from canter.processes import ranks
 from canter.training.agents.task import Task
 from canter.training.loop import tensorboard
 from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, present_agent, saved_tasks, start_from
 from canter.training.loop.base import Loop, check_finite
 from canter.training.loop.driver import Driver, Watch
 from canter.training.loop.episodes import RETURN, evaluation_summary
+from canter.training.loop.launch import follow_torchrun, leading, torchrun_rank
 from canter.training.loop.randomness import eval_seed, seed_everything
+from canter.training.loop.team import Leader
 from canter.training.runs import trust
 from canter.training.runs.config import Config
 from canter.training.runs.edits import as_trained, check_resumable
 from canter.training.runs.folder import RunFolder, check_unused
 from canter.training.runs.unused import warn_of_unused
-from canter.training.settings.base import AgentSettings, Settings, changed, code_in
+from canter.training.settings.base import AgentSettings, Algorithm, Settings, changed, code_in
 from canter.training.settings.code import name_of
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.settings.schedules import check_schedule
-from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, takes
+from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, has_groups, takes
 
 PathLike = str | os.PathLike[str]
 Encoder = str | Callable[..., nn.Module] | None
@@ -113,10 +116,13 @@ class Saved:
 
 
 def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None, on_start: Hook = None) -> Run:
+    if rank := torchrun_rank(config.settings):
+        return _follow(config, env, rank, None)
     if out is not None:
         check_unused(out)
     # The loop comes first, so that a run that cannot start leaves no folder behind.
     with contextlib.ExitStack() as stack:
+        config = _for_its_kind(config, env)
         try:
             loop = stack.enter_context(started(config, env))
         except GroupsError:
@@ -125,11 +131,30 @@ def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None,
             config = config.for_groups()
             loop = stack.enter_context(started(config, env))
         folder = RunFolder.create(out, config)
-        warn_of_unused(config, loop.policies.values(), loop.pool.size if loop.pool else 1)
+        warn_of_unused(config, loop.policies.values(), loop.pool.size * config.settings.learners if loop.pool else 1)
         with folder.locked():
             if on_start is not None:
                 on_start(config)
-            return Run(folder.path, Driver(loop, folder, watch, partial(present_agent, config.entry, loop)).run())
+            return _ended(folder, Driver(loop, folder, watch, partial(present_agent, config.entry, loop)).run())
+
+
+def _ended(folder: RunFolder, summary: State) -> Run:
+    """Any other learners are sent it, and stop."""
+    return ranks.told(Run(folder.path, summary))
+
+
+def _for_its_kind(config: Config, env: EnvSource) -> Config:
+    """Several learners must all know beforehand whether an env that has no name to tell by is PettingZoo's."""
+    if config.settings.learners > 1 and config.for_groups is not None and has_groups(env, config.settings):
+        return config.for_groups()
+    return config
+
+
+def _follow(config: Config, env: EnvSource, rank: int, tasks: dict[str, Task] | None) -> Run:
+    config = _for_its_kind(config, env)
+    run = follow_torchrun(config.settings, rank, partial(_opened, config.entry, env, tasks))
+    assert isinstance(run, Run)
+    return run
 
 
 def resume(
@@ -149,6 +174,9 @@ def resume(
             f"{folder.path} names the Ray cluster {cluster!r}, which is not joined unasked. "
             "Pass --ray ADDRESS, or --ray '' to run here."
         )
+    if rank := torchrun_rank(config.settings):
+        tasks = saved_tasks(folder.latest()[1]["trainer"]) if folder.checkpoints() else None
+        return _follow(config, _source(env, config, folder), rank, tasks)
     with folder.locked():
         # A run that was killed before its first checkpoint starts afresh.
         saved = folder.latest() if folder.checkpoints() or folder.metrics() else None
@@ -168,7 +196,7 @@ def resume(
             folder.write_config(config)
             if on_start is not None:
                 on_start(config)
-            return Run(folder.path, driver.run())
+            return _ended(folder, driver.run())
 
 
 def evaluate(
@@ -266,11 +294,18 @@ def started(config: Config, env: EnvSource, tasks: dict[str, Task] | None = None
         tensorboard.check_installed()
     _check_code(settings := config.settings)
     donor = Saved.open(settings.init, settings.init_best) if settings.init and tasks is None else None
-    with as_set(config.settings):
-        seed_everything(config.settings.seed)
-        with open_loop(config.entry, env, config.settings, tasks) as loop:
-            if donor is not None:
-                taken = start_from(loop, donor.config.entry, donor.config.settings, donor.state["trainer"])
-                print(f"canter: starting from {donor.checkpoint}, with {taken}.", file=sys.stderr)
-                del donor
+    opener, alone = partial(_opened, config.entry, env, tasks), settings.learners == 1
+    with opener(settings) if alone else leading(settings, changed(settings, {"hook": ""}), opener) as loop:
+        if donor is not None:
+            taken = start_from(loop, donor.config.entry, donor.config.settings, donor.state["trainer"])
+            print(f"canter: starting from {donor.checkpoint}, with {taken}.", file=sys.stderr)
+            del donor
+        yield loop if alone else Leader(loop, settings)
+
+
+@contextlib.contextmanager
+def _opened(algorithm: Algorithm, env: EnvSource, tasks: dict[str, Task] | None, settings: Settings) -> Iterator[Loop]:
+    with as_set(settings):
+        seed_everything(settings.seed)
+        with open_loop(algorithm, env, settings, tasks) as loop:
             yield loop

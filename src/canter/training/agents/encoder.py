@@ -14,6 +14,7 @@ from canter.errors import InputError
 from canter.modules.masks import choice_counts
 from canter.modules.moments import RunningMoments
 from canter.training.agents.custom import MAKE_ANEW, CustomEncoder, packing_dtype
+from canter.training.agents.pooling import learn_moments
 from canter.training.agents.vision import Image
 from canter.training.settings.code import Code
 
@@ -109,7 +110,7 @@ class Encoder(nn.Module):
     def observe(self, *leaves: Tensor) -> None:
         """Learn the statistics of a batch."""
         if self.normalize:
-            self.moments.update(self._joined(leaves))
+            learn_moments(self.moments, self._joined(leaves))
             scale = (self.moments.var + 1e-8).rsqrt()
             self.scale.copy_(torch.where(self.real, scale, 1))
             self.shift.copy_(torch.where(self.real, -self.moments.mean * scale, 0))

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from canter.kernels.scan import reverse_scan
 from canter.modules.moments import RunningMoments
+from canter.processes import ranks
+from canter.training.agents.pooling import learn_moments
 from canter.training.settings.base import AgentSettings
 from canter.training.settings.off_policy import SoftSettings
 
@@ -30,13 +32,13 @@ class RewardScaler(nn.Module):
         if returns.shape[1] > 1:
             returns = reverse_scan(decay.roll(1, -1).flip(-1), returns.flip(-1))  # Latest step first.
         carried.copy_(returns[:, 0] * decay[:, -1])
-        self.moments.update(returns)
+        learn_moments(self.moments, returns)
         if self.limit:
-            self.largest.copy_(torch.maximum(self.largest, returns.abs().amax()))
+            self.largest.copy_(torch.maximum(self.largest, ranks.greatest(returns.abs().amax())))
 
     def allow_for(self, reward: Tensor) -> None:
         """Keep within the limit what rewards like these would add up to, although no env has paid them."""
-        self.largest.copy_(torch.maximum(self.largest, reward.abs().amax() / max(1 - self.gamma, 1e-3)))
+        self.largest.copy_(torch.maximum(self.largest, ranks.greatest(reward.abs().amax()) / max(1 - self.gamma, 1e-3)))
 
     def factor(self) -> Tensor:
         factor = (self.moments.var + 1e-8).rsqrt().float()

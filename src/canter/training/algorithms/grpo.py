@@ -12,6 +12,7 @@ from canter.errors import InputError, require
 from canter.llm import GRPOLoss, TransformersWrapper
 from canter.llm.loading import load_model, load_tokenizer
 from canter.objectives import FlatAdam
+from canter.processes import ranks
 from canter.training.agents.weights import Weights, adam_state, detached, load_adam_state, load_weights
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.schedules import scheduled
@@ -29,6 +30,7 @@ class GRPO:
             ref_model=copy.deepcopy(self.policy.model).requires_grad_(False) if frozen else None,
         )
         self.optimizer = FlatAdam(self.policy.parameters(), max_grad_norm=settings.max_grad_norm or None)
+        self.optimizer.reduce_gradients = ranks.averaged if ranks.size() > 1 else None
         self.anneal(1.0)
 
     def anneal(self, remaining: float) -> None:
@@ -79,6 +81,8 @@ class GRPO:
             torch.autograd.backward([value for name, value in terms.items() if name.startswith("loss_")])
             for name, value in terms.items():
                 totals[name] += value.item()
+        for parameter in self.optimizer.params if ranks.size() > 1 else ():  # Other learners may have had rows.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         totals["grad_norm"] = float(self.optimizer.step())
         self.optimizer.zero_grad()
         return dict(totals)

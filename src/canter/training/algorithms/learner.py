@@ -11,6 +11,7 @@ from canter.data.keys import Leaves
 from canter.graphs import RECORDERS, capture
 from canter.graphs.cpu import Replayed
 from canter.objectives import FlatAdam
+from canter.processes import ranks
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
 from canter.training.agents.weights import Weights, adam_state, detached, load_learner, named_weights
@@ -69,6 +70,7 @@ class Learner(Generic[S]):
     ) -> FlatAdam:
         betas = vars(self.settings).get("adam_beta1", 0.9), 0.999
         optimizer = FlatAdam(parameters, scheduled("lr", lr, 1.0), betas, eps, max_grad_norm or None)
+        optimizer.reduce_gradients = ranks.averaged if ranks.size() > 1 else None
         if self.settings.compile:
             optimizer.compile()
         return optimizer
@@ -78,10 +80,15 @@ class Learner(Generic[S]):
         return torch.compile(function, dynamic=False) if self.settings.compile else function
 
     @property
+    def _has_graphs(self) -> bool:
+        """A graph is checked by running it again, which would put several learners out of step."""
+        return self.settings.graphs and ranks.size() == 1
+
+    @property
     def has_cpu_graphs(self) -> bool:
         """torch's compiler and a recording would each have the work to themselves."""
         settings = self.settings
-        return settings.graphs and not settings.compile and self.device.type == "cpu" and "cpu" not in RECORDERS
+        return self._has_graphs and not settings.compile and self.device.type == "cpu" and "cpu" not in RECORDERS
 
     def captured(self, function: Callable[..., T], on_gpu: bool = True) -> Callable[..., T]:
         """`function` as a graph, under the rules of `canter.graphs.capture`.
@@ -91,7 +98,7 @@ class Learner(Generic[S]):
         """
         if self.has_cpu_graphs:
             return Replayed(function, warmup=1, sealed=True)
-        return capture(function, self.device) if self.settings.graphs and on_gpu else function
+        return capture(function, self.device) if self._has_graphs and on_gpu else function
 
 
 class StepLearner(Learner[S]):

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from canter.data.keys import Leaves
 from canter.objectives import ClipPPOLoss, FlatAdam
+from canter.processes import ranks
+from canter.training.agents.pooling import pooled
 from canter.training.algorithms.learner import Terms
 from canter.training.algorithms.policy_gradient import OnPolicyLearner
 from canter.training.algorithms.rollout_learner import shuffled
@@ -27,7 +29,7 @@ class PPO(OnPolicyLearner[PPOSettings]):
             entropy_coeff=self.entropy_coeff,
             critic_coeff=self.settings.critic_coeff,
             loss_critic_type="l2",
-            normalize_advantage=True,
+            normalize_advantage=ranks.size() == 1,
         )
 
     def adaptive_rate(self) -> Callable[[Terms], None] | None:
@@ -55,12 +57,11 @@ class PPO(OnPolicyLearner[PPOSettings]):
         return self.settings.target_kl > 0
 
     def has_gone_far(self) -> bool:
-        return self.latest_terms()["kl"] > 1.5 * self.settings.target_kl
+        return ranks.total(self.latest_terms()["kl"]) / ranks.size() > 1.5 * self.settings.target_kl
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
-        return map(
-            self._padded, shuffled(samples, self.settings.batch_size, self.settings.epochs, self.settings.minibatches)
-        )
+        parts = shuffled(samples, self.settings.batch_size, self.settings.epochs, self.settings.minibatches)
+        return map(self._padded if ranks.size() == 1 else _standardised, parts)
 
     def _padded(self, minibatch: Leaves) -> Leaves:
         """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""
@@ -75,10 +76,17 @@ class PPO(OnPolicyLearner[PPOSettings]):
         return {**padded, ("collector", "mask"): counts}
 
 
+def _standardised(minibatch: Leaves) -> Leaves:
+    """Advantages as the loss would make them, had it the minibatches of all the learners."""
+    count, mean, var = pooled((advantage := minibatch["advantage"]).flatten())
+    deviation = (var * count / max(count - 1, 1)).sqrt().clamp_min(1e-6)
+    return {**minibatch, "advantage": (advantage - mean.item()) / deviation.item()}
+
+
 @torch.no_grad()
 def _adapt(rate: Tensor, desired: float, optimizer: FlatAdam, terms: Terms) -> None:
     """rsl_rl's rule. A round's first step has no KL but for rounding, and changes nothing."""
-    kl = terms["mean_ratio"] - 1 + terms["kl_approx"]
+    kl = ranks.summed(terms["mean_ratio"] - 1 + terms["kl_approx"]) / ranks.size()
     raised = torch.where((kl < desired / 2) & (kl > 1e-6), torch.maximum((rate * 1.5).clamp_max(1e-2), rate), rate)
     rate.copy_(torch.where(kl > 2 * desired, torch.minimum((rate / 1.5).clamp_min(1e-5), rate), raised))
     optimizer.take_rate(rate)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from canter.data.keys import Leaves
 from canter.objectives.dqn import QRegressionLoss, greedy_value
+from canter.processes import ranks
 from canter.training.agents.decoders import MASK
 from canter.training.agents.networks import VALUES, greedy_policy
 from canter.training.agents.task import DONE
@@ -35,7 +36,7 @@ class PQN(RolloutLearner[PQNSettings]):
 
     def update(self, batch: Leaves) -> dict[str, float]:
         assert self.policy.exploration is not None
-        self.policy.exploration.step(batch[DONE].numel())
+        self.policy.exploration.step(batch[DONE].numel() * ranks.size())
         return super().update(batch)
 
     def parts(self) -> dict[str, nn.Module]:

@@ -13,6 +13,7 @@ from canter.data.keys import Key, Leaves
 from canter.graphs.cpu import Replayed
 from canter.modules.program import BatchShape, flatten, inputs_of
 from canter.objectives import GAE, FlatAdam, LossModule
+from canter.processes import ranks
 from canter.training.agents.encoder import FEATURES
 from canter.training.agents.memory import NEXT_STATE, STARTS, STATE, Memory
 from canter.training.agents.networks import TEAM
@@ -122,7 +123,7 @@ def shuffled(samples: Leaves, batch_size: int, epochs: int, parts: int = 0) -> I
     """Passes over all the samples, in minibatches of about `batch_size` steps, or in that many `parts`."""
     count, device = len(samples["advantage"]), samples["advantage"].device
     parts = min(parts or max(1, round(samples["advantage"].numel() / batch_size)), count)
-    if parts == 1:
+    if (parts := ranks.least(parts)) == 1:  # The groups of several learners differ in size.
         yield from itertools.repeat(samples, epochs)
         return
     for _ in range(epochs):

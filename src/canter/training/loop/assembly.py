@@ -152,7 +152,7 @@ def load_agent(algorithm: Algorithm, settings: Settings, state: State) -> object
 def present_agent(algorithm: Algorithm, loop: Loop) -> object:
     """What `load_agent` would give from a checkpoint of the loop. A language model is too large to copy."""
     if isinstance(loop.settings, GRPOSettings):
-        return vars(loop)["policy"]
+        return vars(vars(loop).get("own", loop))["policy"]
     with keeping_generators():
         return load_agent(algorithm, loop.settings, loop.state_dict())
 

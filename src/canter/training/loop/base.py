@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from canter.data.files import State
 from canter.data.keys import Key
-from canter.errors import DivergedError
+from canter.errors import DivergedError, InputError
 from canter.training.agents.policy import Policy
 from canter.training.algorithms.learner import Learner
 from canter.training.loop.episodes import Episode
@@ -85,6 +85,19 @@ class Loop:
 
     def save_files(self, checkpoint: Path) -> None:
         """Write what has a format of its own, such as a replay buffer, into a checkpoint's folder."""
+
+    def learnt_tensors(self) -> list[Tensor]:
+        """What several learners must have alike."""
+        return [tensor for learner in self.learners.values() for tensor in learner.weights().values()]
+
+    def call_envs(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        if self.pool is None:
+            raise InputError("This run collects from no envs, so there are none to call.")
+        return self.pool.call(name, args, kwargs)
+
+    def own_state(self) -> State:
+        """What of its state is this learner's alone, if there are several."""
+        return {}
 
     def why_untrained(self) -> str:
         """The reason, if the policy has had no update."""

@@ -55,10 +55,12 @@ class Groups:
     ) -> None:
         refuse(settings, ("actor_keys", "critic_keys"), "groups of agents")
         self.source, self.settings = repeatable(source), settings
-        if (settings.workers or settings.ray) and (
+        if (settings.workers or settings.ray or settings.learners > 1) and (
             source == EDITOR or (isinstance(settings, UnitySettings) and settings.port)
         ):
-            raise InputError("Each worker starts Unity players of its own, so it takes neither the Editor nor a port.")
+            raise InputError(
+                "Each worker and learner starts Unity players of its own, so it takes neither the Editor nor a port."
+            )
         make = partial(make_scenes, self.source, portable(settings), seed=settings.seed, device=env_device(settings))
         self.pool = stack.enter_context(contextlib.closing(Pool(make, settings.num_envs, settings)))
         self.tasks = tasks or tasks_in(self.pool.env)

@@ -91,7 +91,9 @@ def choose_threads(settings: Settings, work: float = math.inf) -> int:
     """One thread, unless each further one gets enough arithmetic to outweigh waking it. At most what torch has now."""
     if settings.threads:
         return settings.threads
-    free = usable_cores() - (settings.workers if isinstance(settings, AgentSettings) else 0)
+    free = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", settings.learners)) - (
+        settings.workers if isinstance(settings, AgentSettings) else 0
+    )
     return int(max(1, min(torch.get_num_threads(), free, work / _WORTH_A_THREAD)))
 
 

@@ -69,9 +69,7 @@ class Training:
 
         An attribute that is no method is read. Evaluation makes envs of its own, which this does not reach.
         """
-        if (pool := self._running().loop.pool) is None:
-            raise InputError("This run collects from no envs, so there are none to call.")
-        return pool.call(name, args, kwargs)
+        return self._running().loop.call_envs(name, args, kwargs)
 
     def set(self, **settings: object) -> None:
         """Change `settings` from the next round on, and for a resumed run. One that cannot change is refused."""

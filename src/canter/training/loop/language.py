@@ -16,6 +16,7 @@ from canter.data.files import State, publish
 from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
 from canter.llm.loading import load_outline, quietly, save_model
+from canter.processes import ranks
 from canter.training.agents.weights import Weights
 from canter.training.algorithms.grpo import GRPO, precision
 from canter.training.algorithms.learner import has_stepped
@@ -42,8 +43,9 @@ class LanguageLoop(Loop):
         self.policy = kind.load_policy(self.source, settings).to(device)
         self.prompts = prompts.bind(self.policy)
         self.eval_prompts = prompts if held_out is None else held_out.bind(self.policy)
-        order = torch.Generator().manual_seed(settings.seed)
-        loader = DataLoader(prompts, None, shuffle=True, generator=order, collate_fn=lambda item: item)
+        order = torch.Generator().manual_seed(ranks.told(settings.seed))
+        # Several learners go through one order, and each takes its own of every so many prompts.
+        loader = DataLoader(prompts, ranks.size(), True, generator=order, collate_fn=partial(_own, ranks.rank()))
         self.env = prompts.env(loader, settings.prompts_per_step, settings.group_size)
         self.learner = kind(self.policy, settings)
         self._place: State | None = None  # In the prompts, before a step that has not ended.
@@ -67,9 +69,11 @@ class LanguageLoop(Loop):
         # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
         needed = informative | bool(settings.kl_coeff or self.learner.loss.entropy_bonus)
         rows = needed.repeat_interleave(settings.group_size).nonzero()[:, 0].tolist()
+        if ranks.size() > 1:  # So that the mean of their gradients is that of all the tokens.
+            batch["token_count"] = torch.full(batch.shape, ranks.total(batch["token_count"][0].item()) / ranks.size())
         self.is_whole = False
         with self.timing("update"):
-            for _ in range(settings.epochs if rows else 0):
+            for _ in range(settings.epochs if ranks.total(len(rows)) else 0):
                 check_finite(terms := self.learner.update(batch, rows), self.steps)
                 metrics.update(terms)
         self.steps += 1
@@ -95,6 +99,9 @@ class LanguageLoop(Loop):
         self.learner.load_state_dict(state)
         self.env.load_state_dict(state["env"])
 
+    def learnt_tensors(self) -> list[torch.Tensor]:
+        return self.learner.optimizer.params
+
     def why_untrained(self) -> str:
         if has_stepped(self.learner.optimizer):
             return ""
@@ -107,6 +114,10 @@ class LanguageLoop(Loop):
             _save_folder(run / "adapter", partial(policy.model.save_pretrained, save_embedding_layers=False))
             policy.model = policy.model.merge_and_unload()
         _save_folder(run / "model", partial(save_model, policy.model), policy.tokenizer.save_pretrained)
+
+
+def _own(rank: int, items: list[object]) -> object:
+    return items[rank % len(items)]
 
 
 def _model_name(source: object) -> str:

@@ -12,6 +12,7 @@ from canter.collectors import Collector
 from canter.data.columns import Row, copied, to_leaf
 from canter.data.files import State
 from canter.errors import InputError
+from canter.processes import ranks
 from canter.training.agents.noise import NOISE
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import DONE, REWARD
@@ -26,6 +27,7 @@ from canter.training.sources.goals import Judge
 from canter.training.sources.hindsight import HindsightReplay
 from canter.training.sources.replay import OnlineReplay
 from canter.training.sources.sequences import SequenceReplay
+from canter.training.sources.shards import deal, shard_in
 
 _MOST_ROUNDS = 64
 
@@ -51,7 +53,7 @@ class OffPolicyLoop(Loop):
         self._observed = {key: envs.task.transition_keys()[key] for key in policy.normalized_keys}
         # A policy that has been trained already, or has coloured noise, fills the buffer better than random actions.
         explores = settings.init or NOISE in policy.stored
-        envs.start(self.policies, settings.rollout_steps, 0 if explores else settings.warmup_steps)
+        envs.start(self.policies, settings.rollout_steps, 0 if explores else settings.warmup_steps // ranks.size())
 
     def iterate(self) -> Report:
         updates, collector = self.updates.count, self.envs.pool.collector
@@ -60,6 +62,7 @@ class OffPolicyLoop(Loop):
             and self.steps >= self.settings.warmup_steps
             and isinstance(collector, Collector)
             and not collector.env.on_tensors
+            and ranks.size() == 1
         ):
             episodes = self._step_by_step(collector)
         else:
@@ -83,7 +86,7 @@ class OffPolicyLoop(Loop):
     def _learn(self, steps: int, observations: Row) -> None:
         """Follow up on `steps` more steps, which are in replay."""
         settings, start = self.settings, time.perf_counter()
-        self.steps += steps
+        self.steps += (steps := steps * ranks.size())
         if observations:
             self._observe(on_device(self.replay.for_statistics(observations), self.device))
         self.replay.anneal(self.steps / settings.steps)
@@ -137,25 +140,36 @@ class OffPolicyLoop(Loop):
 
     def state_dict(self) -> State:
         counters = {"collector": self.envs.pool.collector.counters(), "updates": self.updates.count}
-        return {**self.envs.state_dict(), **self.learner.state_dict(), **counters, "pending": self.replay.pending()}
+        return {**self.envs.state_dict(), **self.learner.state_dict(), **counters, **self.own_state()}
+
+    def own_state(self) -> State:
+        return {"pending": self.replay.pending()}
 
     def save_files(self, checkpoint: Path) -> None:
-        self.replay.save(checkpoint / REPLAY, checkpoint.parent / ROWS)
+        self.replay.save(shard_in(checkpoint / REPLAY, ranks.rank()), checkpoint.parent / ROWS)
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
         self.envs.load_state_dict(state, self.steps)
         self.envs.pool.collector.load_counters(state["collector"])
         self.learner.load_state_dict(state)
         self.updates.count = state["updates"]
-        if (checkpoint / REPLAY).exists():
+        pendings = [own["pending"] for own in (state, *state.get("learners", ()))]
+        shards = [shard_in(checkpoint / REPLAY, rank) for rank in range(len(pendings))]
+        alike = len(shards) == ranks.size()
+        if absent := [shard for shard in (shards[ranks.rank() :][:1] if alike else shards) if not shard.exists()]:
+            where = "" if absent[0].name == REPLAY else f" for {absent[0].name}"
+            warnings.warn(
+                f"{checkpoint} has no replay buffer{where}, so training goes on with an empty one.", stacklevel=2
+            )
+        else:
             try:
-                self.replay.load(checkpoint / REPLAY)
+                self.replay.load(shards[ranks.rank()]) if alike else deal(
+                    self.replay, shards, pendings, self.envs.pool.size
+                )
             except InputError as error:
                 raise InputError(f"{error} To go on with an empty buffer, remove {checkpoint / REPLAY}.") from error
-        else:
-            warnings.warn(f"{checkpoint} has no replay buffer, so training goes on with an empty one.", stacklevel=2)
-        if state["pending"]:  # Their episodes are over, so they span as far as they can.
-            self.replay.extend(state["pending"])
+        if alike and pendings[ranks.rank()]:  # Their episodes are over, so they span as far as they can.
+            self.replay.extend(pendings[ranks.rank()])
         storage, envs = self.replay.buffer.storage, self.envs.pool.size
         if storage.has_rows and storage.envs != envs:
             raise InputError(

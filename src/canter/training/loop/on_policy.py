@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from canter.data.files import State
+from canter.processes import ranks
 from canter.training.algorithms.learner import has_stepped
 from canter.training.algorithms.rollout_learner import RolloutLearner
 from canter.training.loop.base import ALONE, Loop, Report, check_finite
@@ -31,9 +32,11 @@ class OnPolicyLoop(Loop):
         with self.timing("collect"):
             experience = self.envs.collect(self.steps)
         self.is_whole = False
-        self.steps += experience.steps
+        self.steps += round(ranks.total(experience.steps))
         report = Report(experience.metrics)
-        for name, batch in experience.batches.items():
+        # Several learners must make the same updates, so a group that any has no steps of sits the round out.
+        for name in [name for name in self.learners if ranks.least(int(name in experience.batches))]:
+            batch = experience.batches[name]
             learner, episodes = self.learners[name], experience.episodes[name]
             with self.timing("update"):
                 metrics = learner.update(batch)

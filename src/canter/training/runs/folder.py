@@ -227,7 +227,8 @@ class RunFolder:
             raise OSError(f"Could not save a checkpoint in {root}: {error.strerror or error}.{kept}") from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            sweep(root / ROWS, [path / REPLAY for path in self.checkpoints()])
+            saves = [path / REPLAY for path in self.checkpoints()]
+            sweep(root / ROWS, [*saves, *(shard for save in saves for shard in save.glob("learner-*"))])
 
     def _prune(self, scratch: Path) -> None:
         """A run may go back to any of the latest checkpoints, so the best that each names stays, without its replay."""

@@ -65,6 +65,8 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "no_graphics", "in the Editor"
     if isinstance(settings, DQNSettings | PQNSettings) and settings.final_epsilon == 1:
         yield "exploration_fraction", "with final_epsilon = 1"
+    if settings.learners == 1:
+        yield "learner_timeout", "with one learner"
     if vars(settings).get("minibatches"):
         yield "batch_size", "beside minibatches"
     if isinstance(settings, DatasetSettings | DQNSettings | PQNSettings):

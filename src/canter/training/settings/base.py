@@ -41,6 +41,10 @@ class Settings:
     seed: int = setting(0, "seed of every random choice", high=2**32 - 1)
     device: str = setting("cpu", "where the networks live: cpu, cuda, cuda:1, mps, or auto")
     threads: int = setting(0, "torch's threads; 0 chooses by the work of an update", high=4096)
+    learners: int = setting(
+        1, "processes that share the envs and each batch, and average their gradients", low=1, high=4096
+    )
+    learner_timeout: float = setting(600.0, "seconds that a learner may wait for the others; 0 for no limit")
     eval_every: int = setting(0, "steps between evaluations, whose best checkpoint is kept; 0 for none")
     eval_episodes: int = setting(100, "episodes of each evaluation; 0 skips them")
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
@@ -128,6 +132,8 @@ class DatasetSettings(AgentSettings):
                 f"Offline training needs --dataset: {self.__dataclass_fields__['dataset'].metadata['help']}."
             )
         refuse(self, ("workers", "ray", "restarts"), "offline training, which collects nothing")
+        if self.learners > 1:
+            raise InputError("The setting learners is not available for offline training.")
 
 
 @dataclass(frozen=True)

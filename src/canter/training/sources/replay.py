@@ -47,7 +47,10 @@ class Replay:
         return replay
 
     def extend(self, batch: Leaves) -> None:
-        self.buffer.extend_leaves({stored: batch[key] for key, stored in self._keys.items() if key in batch})
+        self.buffer.extend_leaves(self.as_stored(batch))
+
+    def as_stored(self, batch: Leaves) -> Leaves:
+        return {stored: batch[key] for key, stored in self._keys.items() if key in batch}
 
     def sample(self) -> Leaves:
         rows, batch = self.buffer.sample_apart()
