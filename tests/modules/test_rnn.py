@@ -123,3 +123,12 @@ def test_what_cannot_be_built_is_refused(options, message):
 def test_a_sequence_without_its_starts_is_refused():
     with set_recurrent_mode(True), pytest.raises(Exception, match="is_init"):
         GRUModule(3, 4, in_key="x", out_key="y")(TensorDict({"x": torch.zeros(2, 3)}, [2]))
+
+
+def test_agents_after_time_each_have_a_sequence_of_their_own():
+    memory, x = GRUModule(3, 4, in_key="x", out_key="y"), torch.randn(5, 2, 3)
+    flags = {"is_init": torch.arange(5)[:, None] % 3 == 0}
+    with set_recurrent_mode(True):
+        together = memory(TensorDict({"x": x, **flags}, [5]))["y"]
+        apart = [memory(TensorDict({"x": own, **flags}, [5]))["y"] for own in x.unbind(1)]
+    torch.testing.assert_close(together, torch.stack(apart, 1))

@@ -38,7 +38,7 @@ _ENVS = ("env_kwargs", "wrappers", "max_episode_steps")
 _SETTINGS_OF = {
     "check": _ENVS,
     "resume": (
-        *("steps", "device", "workers", "ray", "graphs", "lr", "clip_epsilon", "entropy_coeff"),
+        *("steps", "device", "learners", "workers", "ray", "graphs", "lr", "clip_epsilon", "entropy_coeff"),
         *("hook", "encoder", "env_kwargs", "wrappers", "eval_env", "reward"),
     ),
     "eval": ("encoder", *_ENVS, "eval_env", "reward"),

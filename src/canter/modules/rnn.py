@@ -66,32 +66,44 @@ class _Layers(nn.Module):
                 f"The recurrent state has shape {wrong[0]}, not [*batch, layers, hidden] = {[*batch, *form]}."
             )
         mode = RECURRENCE.chosen if RECURRENCE.chosen is not None else self.default_mode
-        rows: tuple[int, ...]
-        if not ((RECURRENCE.in_loss if mode is None else mode) and batch):
-            rows, restarts = (batch.numel(),), None
-        elif is_init is None:
+        is_sequence = bool((RECURRENCE.in_loss if mode is None else mode) and batch)
+        if is_sequence and is_init is None:
             raise ValueError('A sequence needs "is_init", to know where episodes start. Add an InitTracker to the env.')
-        else:
-            rows = batch[:-1].numel(), batch[-1]
+        # Agents may have a dimension after time, which the env's own flags lack.
+        flagged = done if done is not None else is_init
+        time = min(max(flagged.ndim - 2, 0), len(batch) - 1) if is_sequence and flagged is not None else len(batch) - 1
+
+        def in_rows(value: Tensor) -> Tensor:
+            """[sequences, time, ...], or [rows, ...]."""
+            if not is_sequence:
+                return value.reshape(batch.numel(), *value.shape[len(batch) :])
+            return value.movedim(time, len(batch) - 1).reshape(-1, batch[time], *value.shape[len(batch) :])
+
+        def as_given(value: Tensor) -> Tensor:
+            if not is_sequence:
+                return value.reshape(*batch, *value.shape[1:])
+            others = (*batch[:time], *batch[time + 1 :])
+            return value.reshape(*others, *value.shape[1:]).movedim(len(others), time)
+
+        state = [in_rows(x.new_zeros((*batch, *form)) if part is None else part) for part in parts]
+        starts = None if is_init is None else in_rows(_spread(is_init, batch))
+        if starts is not None and not is_sequence:
+            state, starts = [part.masked_fill(starts.unsqueeze(-1), 0) for part in state], None
+        elif starts is not None and done is not None:
             # Under "next" nothing is marked as a start, but the step after an end is one.
-            restarts = _flags(is_init, batch, rows) | (False if done is None else _flags(done, batch, rows).roll(1, 1))
-        state = [x.new_zeros((*rows, *form)) if part is None else part.reshape(*rows, *form) for part in parts]
-        if restarts is None and is_init is not None:
-            state = [part.masked_fill(_flags(is_init, batch, rows).unsqueeze(-1), 0) for part in state]
-        x, layers = x.reshape(*rows, rnn.input_size), []
+            starts = starts | in_rows(_spread(done, batch)).roll(1, 1)
+        x, layers = in_rows(x), []
         for layer in range(rnn.num_layers):
             gates, own = Gates.of(rnn, f"_l{layer}"), tuple(part[..., layer, :] for part in state)
             x = nn.functional.dropout(x, rnn.dropout, self.training) if layer and rnn.dropout else x
-            layers.append(step(gates, x, own) if restarts is None else unroll(gates, x, own, restarts))
+            layers.append(step(gates, x, own) if starts is None else unroll(gates, x, own, starts))
             x = layers[-1][0]
-        following = [torch.stack(part, -2).reshape(*batch, *form) for part in zip(*layers, strict=True)]
-        return x.reshape(*batch, rnn.hidden_size), *following
+        return as_given(x), *[as_given(torch.stack(part, -2)) for part in zip(*layers, strict=True)]
 
 
-def _flags(flags: Tensor, batch: torch.Size, rows: tuple[int, ...]) -> Tensor:
-    """One for each row. An env's own are spread over its agents."""
-    flags = flags.bool().reshape(*flags.shape, *[1] * (len(batch) + 1 - flags.ndim))
-    return flags.expand(*batch, 1).reshape(*rows, 1)
+def _spread(flags: Tensor, batch: torch.Size) -> Tensor:
+    """An env's own flags, for each of its agents."""
+    return flags.bool().reshape(*flags.shape, *[1] * (len(batch) + 1 - flags.ndim)).expand(*batch, 1)
 
 
 class _RecurrentModule(TensorDictModule):
@@ -112,8 +124,7 @@ class _RecurrentModule(TensorDictModule):
         if len(reads) not in (count, count + 1) or len(writes) != count:
             raise ValueError(f"{name} needs {count} in_keys and {count} out_keys: the value's, and then the state's.")
         is_init = reads[count] if reads[count:] else "is_init"
-        done = (*is_init[:-1], "done") if isinstance(is_init, tuple) else "done"
-        super().__init__(_Layers(rnn, default_mode), [*reads[:count], is_init, done], writes)
+        super().__init__(_Layers(rnn, default_mode), [*reads[:count], is_init, "done"], writes)
 
     @property
     def recurrent_mode(self) -> bool:

@@ -1,5 +1,6 @@
 """What `import canter` offers: each command of the command line, as a function."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -28,8 +29,8 @@ from canter.training.arguments import (
 )
 from canter.training.display import displaying
 from canter.training.loop.driver import Progress
-from canter.training.runs.config import make_config, read_toml, warn_of_file
-from canter.training.runs.folder import seeds_in
+from canter.training.runs.config import make_config, values_given, warn_of_file
+from canter.training.runs.folder import RunFolder, seeds_in
 from canter.training.search import tune as tuning
 from canter.training.search.study import FILE
 from canter.training.seeds import resume_all, train_seeds
@@ -140,7 +141,7 @@ def train(
     """
     reader, folder, file = read_callback(callback), read_path(out, "out"), read_path(config, "config")
     algorithm, settings = _chosen(algorithm, env, file, settings)
-    if is_simulator(env) and "device" not in map(canonical, [*settings, *(read_toml(file) if file else ())]):
+    if is_simulator(env) and "device" not in values_given(file, settings):
         settings = {**settings, "device": str(device_of_simulator(env))}
     jobs, title = read_jobs(jobs), _title(algorithm, env)
     if seeds is not None:
@@ -376,13 +377,15 @@ def _chosen(
     """What "auto" stands for, and the settings with any that it adds."""
     if algorithm != AUTO:
         return algorithm, settings
-    given = {canonical(name): x for name, x in {**(read_toml(file) if file else {}), **settings}.items()}
-    choice = (
-        Choice(named, f"{file} names it") if isinstance(named := given.get("algorithm"), str) else choose(env, given)
-    )
-    adds = choice.her and "her" not in given and given.get("memory") in (None, "none")
-    print(f"canter: auto chose {choice.algorithm}{' with her' * adds}: {choice.reason}.", file=sys.stderr)
-    return choice.algorithm, {**settings, **({"her": True} if adds else {})}
+    given = values_given(file, settings)
+    if isinstance(named := given.get("algorithm"), str):
+        choice = Choice(named, f"{file} names it")
+    elif isinstance(init := given.get("init"), str | os.PathLike) and init:
+        choice = Choice(RunFolder(init).config().algorithm, f"{os.fspath(init)} was trained by it")
+    else:
+        choice = choose(env, given)
+    print(f"canter: auto chose {choice.algorithm}{' with her' * choice.her}: {choice.reason}.", file=sys.stderr)
+    return choice.algorithm, {**settings, **({"her": True} if choice.her and "her" not in given else {})}
 
 
 def _title(algorithm: str, env: EnvSource) -> str:

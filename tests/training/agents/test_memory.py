@@ -117,11 +117,11 @@ def test_an_agent_remembers_until_it_is_reset(agent):
     np.testing.assert_allclose([agent.act(each) for each in seen], first, rtol=1e-5)
     for time in range(2):
         np.testing.assert_allclose(agent.act_batch(seen[[time, time]]), [first[time]] * 2, rtol=1e-5)
-    agent.reset([False, True])
+    agent.reset(np.array([0, 1], np.uint8))
     np.testing.assert_allclose(agent.act_batch(seen[[2, 0]]), [first[2], first[0]], rtol=1e-5)
     with pytest.raises(InputError, match="remembers 2 episodes, not 4"):
         agent.act_batch(seen)
-    with pytest.raises(InputError, match="flags or indices for the 2 rows"):
+    with pytest.raises(InputError, match="a flag for each of the 2"):
         agent.reset([5])
 
 

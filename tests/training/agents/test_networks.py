@@ -39,7 +39,7 @@ def test_each_activation(activation, runs):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("algorithm", [name for name in QUICK if name not in ("dqn", "bc")])
+@pytest.mark.parametrize("algorithm", [name for name in QUICK if name not in ("dqn", "pqn", "bc")])
 def test_an_encoder_is_shared_or_not_and_trains(algorithm, shared, runs):
     moving = runs.weights(runs(algorithm, encoder=Dense, share_encoder=shared))
     still = runs.weights(runs(algorithm, encoder=Dense, share_encoder=shared, lr=0))

@@ -103,6 +103,8 @@ def test_minatar_is_found_by_name_and_seen_through_convolutions(runs):
         ("Pendulum-v1", {"wrappers": "DiscretizeAction(bins=5)", "steps": 1000}, "dqn"),
         (lambda: gymnasium.make_vec("Pendulum-v1", 4), {}, "ppo"),
         (ENVS + "many_parts", {"steps": 1000}, "ppo"),
+        ("CartPole-v1", {"prioritized": True}, "dqn"),
+        ("Pendulum-v1", {"dataset": "somewhere", "memory": "gru"}, "bc"),
         (GAMES, {}, "ppo"),
         ("tests.fixture_games:parallel_env", {}, "ppo"),
         ("Pendulum-v1", {"dataset": "somewhere"}, "iql"),
@@ -118,3 +120,34 @@ def test_auto_says_why_and_the_run_is_of_what_it_chose(tmp_path, capsys):
     config = RunFolder(tmp_path).config()
     assert (config.algorithm, config.settings.her) == ("sac", True)
     assert "auto chose sac with her: the env has goals" in capsys.readouterr().err
+
+
+def test_auto_runs_no_code_that_a_file_names(tmp_path, monkeypatch):
+    (tmp_path / "marking.py").write_text("raise SystemExit")
+    (tmp_path / "settings.toml").write_text('wrappers = ["marking:Wrapper"]')
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match="never chooses code"):
+        canter.train("auto", "CartPole-v1", config=tmp_path / "settings.toml")
+
+
+def test_weights_pass_only_where_they_mean_the_same(runs, capsys):
+    plain, wide = runs("sac"), runs("xqc", value_limit=50, atoms=7)
+    for algorithm, donor in [("xqc", plain), ("crossq", plain), ("redq", wide)]:
+        with pytest.raises(InputError, match="has a policy with batch_norm"):
+            runs(algorithm, init=donor)
+    for settings, taken in [({}, True), ({"value_limit": 5}, False)]:
+        capsys.readouterr()
+        runs("xqc", init=wide, **settings)
+        assert ("the critics" in capsys.readouterr().err) == taken
+
+
+def test_a_stack_of_boards_keeps_its_convolutions(runs):
+    assert runs.weights(runs("pqn", ENVS + "flags", frame_stack=3))["actor.images.0.layers.0.weight"].shape[1] == 6
+
+
+@pytest.mark.parametrize(
+    "settings", [{"memory": "lstm", "memory_size": 8192, "batch_size": 10**6}, {"quantiles": 1024, "critics": 9}]
+)
+def test_what_cannot_fit_is_refused(settings, runs):
+    with pytest.raises(InputError, match="memory_size=8192|quantiles=1024"):
+        runs("tqc", **{"batch_size": 4096, **settings})

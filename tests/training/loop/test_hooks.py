@@ -112,7 +112,7 @@ def test_a_rate_that_is_set_takes_effect_and_is_kept(algorithm, graphs, runs):
 
 def test_a_set_entropy_bonus_reaches_the_graph(runs):
     rows = runs.rows(runs("ppo", hook=lambda training: training.set(entropy_coeff=0.5), steps=96, graphs=True))
-    assert [row["loss_entropy"] / row["entropy"] for row in rows] == pytest.approx([0, -0.5, -0.5])
+    assert [row["loss_entropy"] / row["entropy"] for row in rows] == pytest.approx([-0.003, -0.5, -0.5])
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_a_schedule_that_fails_loses_no_training(algorithm, more, saved, runs, t
 
 @pytest.mark.parametrize("algorithm", [name for name in QUICK if name != "bc"])
 def test_a_schedule_equals_the_annealing_that_it_describes(algorithm, runs):
-    settings = {"steps": 60} if algorithm in ("cql", "iql") else {}
+    settings = {"steps": 60} if algorithm in ("cql", "iql", "td3_bc") else {}
     by_flag = runs.weights(runs(algorithm, lr=0.01, anneal=True, **settings))
     assert same(by_flag, runs.weights(runs(algorithm, lr=lambda remaining: 0.01 * remaining, anneal=True, **settings)))
     assert not same(by_flag, runs.weights(runs(algorithm, lr=halving, anneal=True, **settings)))

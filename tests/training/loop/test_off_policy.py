@@ -141,8 +141,8 @@ def test_a_nan_reward_never_reaches_replay(tmp_path):
 @pytest.mark.parametrize(
     "algorithm, env, settings, message",
     [
-        ("dqn", toy_envs.continuous, {}, "DQN needs discrete actions"),
-        ("sac", toy_envs.discrete, {}, "needs continuous actions"),
+        ("dqn", toy_envs.continuous, {}, "needs discrete actions"),
+        ("td3", toy_envs.discrete, {}, "needs continuous actions"),
         ("td3", lambda: toy_envs.Counting(action_space=spaces.Box(-np.inf, np.inf, (1,))), {}, "needs bounded"),
         ("dqn", lambda: toy_envs.Counting(action_space=spaces.MultiBinary(20)), {}, "1,048,576 combinations"),
         ("dqn", toy_envs.discrete, {"buffer_size": 3}, "cannot hold one round"),

@@ -31,6 +31,11 @@ class Telling(Reaching):
         return self.ends and bool(np.linalg.norm(achieved_goal - desired_goal) < 0.1)
 
 
+class OneAtATime(Reaching):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 0.0 if abs(achieved_goal - desired_goal).item() < 0.1 else -1.0
+
+
 @given(
     st.sampled_from(["future", "final", "episode"]),
     st.integers(1, 3),
@@ -93,7 +98,14 @@ def test_every_off_policy_algorithm_takes_it(algorithm, runs):
     assert not torch.equal(with_her["actor.layers.0.weight"], without["actor.layers.0.weight"])
 
 
-@pytest.mark.parametrize("env", [ENVS + "goals", lambda: gymnasium.vector.SyncVectorEnv([Reaching] * 2)])
+@pytest.mark.parametrize(
+    "env",
+    [
+        ENVS + "goals",
+        lambda: gymnasium.vector.SyncVectorEnv([Reaching] * 2),
+        lambda: gymnasium.vector.AsyncVectorEnv([OneAtATime] * 2),
+    ],
+)
 def test_workers_and_vector_envs_have_goals_too(env, runs):
     assert runs("sac", env, her=True, num_envs=2, workers=int(isinstance(env, str))).summary["steps"] == 48
 

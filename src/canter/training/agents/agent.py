@@ -1,12 +1,13 @@
 """A trained policy, ready to act."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from canter.data.columns import Row
 from canter.data.keys import Leaves
@@ -79,22 +80,23 @@ class Agent:
             self._state = written[self.policy.stored[NEXT_STATE]].copy()
         return self.task.actions.read(written, ...)
 
-    def reset(self, rows: Sequence[bool] | Sequence[int] | np.ndarray | None = None) -> None:
+    def reset(self, ended: ArrayLike | None = None) -> None:
         """Start an episode: clear the memory, and forget the frames that `act` has been given.
 
-        With `rows`, flags or indices, only those of `act_batch`'s observations start one.
+        With `ended`, a flag for `act` or one for each row of `act_batch`, only those that are set start one.
         """
-        if rows is None:
+        flags = np.ones(1, bool) if ended is None else np.ravel(_on_host(ended))
+        rows = 1 if ended is None or self._states is None else len(self._states)
+        if not np.isin(flags, (0, 1)).all() or (
+            len(flags) != rows and (self._states is not None or self._state is not None)
+        ):
+            raise InputError(f"reset takes a flag for each of the {rows} episodes under way, not {ended!r:.60}.")
+        if ended is not None and self._states is not None:
+            self._states[flags.astype(bool)] = 0
+        elif flags.all():
             self._state = self._states = None
             if self._frames is not None:
                 self._frames.clear()
-        elif self._states is not None and len(rows):
-            try:
-                self._states[np.asarray(rows)] = 0
-            except IndexError:
-                raise InputError(
-                    f"reset takes flags or indices for the {len(self._states)} rows of act_batch."
-                ) from None
 
     def _recalled(self, state: np.ndarray | None, size: tuple[int, ...]) -> Row:
         if (memory := self.policy.recurrent) is None:

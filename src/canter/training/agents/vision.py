@@ -36,9 +36,8 @@ class Image:
         So have square planes of flags.
         """
         shape = tuple(spec.shape)
-        if spec.dtype is torch.bool and len(shape) == 3 and shape[1] in (shape[0], shape[2]):
-            last = shape[0] == shape[1]
-            return cls(shape, last, shape[1], shape[1], True) if shape[1] >= _SMALLEST_SIDE else None
+        if spec.dtype is torch.bool and len(shape) >= 3 and (side := shape[-2]) in (shape[-3], shape[-1]):
+            return cls(shape, shape[-3] == side, side, side, True) if side >= _SMALLEST_SIDE else None
         if spec.dtype is torch.uint8:
             fits = isinstance(spec, Bounded | Unbounded) and len(shape) >= 2
         else:

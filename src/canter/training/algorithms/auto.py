@@ -11,6 +11,7 @@ from canter.errors import InputError
 from canter.modules.masks import choice_counts
 from canter.training.agents.decoders import ContinuousAction, DiscreteAction, is_discrete
 from canter.training.agents.task import Task
+from canter.training.algorithms.registry import built_in_settings, find_algorithm
 from canter.training.settings.base import AgentSettings, canonical, changed
 from canter.training.settings.multi_agent import GROUPS
 from canter.training.sources.calls import method_of
@@ -28,47 +29,69 @@ class Choice:
     """An `algorithm`, the `reason` for it, and whether it is to learn in hindsight, by `her`."""
 
     algorithm: str
-    reason: str
+    reason: str = ""
     her: bool = False
 
 
 def choose(env: EnvSource, given: Mapping[str, object]) -> Choice:
-    """It makes one env and closes it, without a step. `given` are the user's settings."""
+    """The best that has all the settings that the user has `given`. It may make one env, and closes it unstepped."""
     given = {canonical(name): value for name, value in given.items()}
+    best, *others = choices = _ranked(env, given)
+    kind = env if isinstance(env, str) else ""
+    lacking = [
+        (given.keys() & built_in_settings()) - vars(find_algorithm(x.algorithm, kind).settings()).keys()
+        for x in choices
+    ]
+    for other, lacks in zip(others, lacking[1:], strict=True):
+        if lacking[0] and not lacks:
+            return Choice(other.algorithm, f"{best.algorithm} has no setting {min(lacking[0])}, and it has")
+    return best
+
+
+def _ranked(env: EnvSource, given: Mapping[str, object]) -> list[Choice]:
+    """The best, and then those that could train in the env too."""
     groups = isinstance(env, str) and env.startswith(GROUPS)
     if dataset := given.get("dataset"):
         if groups or str(dataset).lower().endswith(".demo"):
-            return Choice("bc", "the dataset is of a group's agents, or a recording, and those are cloned")
-        return Choice("iql", "there is a dataset, and iql learns from one with few settings to get right")
-    if is_simulator(env):
-        return Choice("ppo", "the env is a simulator on tensors, which gives steps faster than replay could use them")
-    if isinstance(env, str) and env.startswith(TORCH):
-        return Choice("ppo", "the env is on tensors, and gives steps faster than replay could use them")
+            return [Choice("bc", "the dataset is of a group's agents, or a recording, and those are cloned")]
+        return [
+            Choice("iql", "there is a dataset, and it learns from one with few settings to get right"),
+            Choice("bc"),
+        ]
+    if is_simulator(env) or (isinstance(env, str) and env.startswith(TORCH)):
+        return [
+            Choice("ppo", "the env is on tensors, and gives steps faster than replay could use them"),
+            Choice("sac"),
+        ]
     settings = changed(AgentSettings(), {name: given[name] for name in _SHAPING if name in given})
     if not groups:
         recipe, steps = Recipe.of(settings), settings.steps if "steps" in given else None
         with contextlib.suppress(GroupsError), keeping_generators(), contextlib.closing(make_env(env, recipe)) as made:
-            has_reward = method_of(made, "compute_reward") is not None
-            return _by_spaces(Task.of(made), has_reward, made.batch_size.numel(), steps)
-    return Choice("ppo", "the env has groups of agents")
+            task = Task.of(made)
+            wanted = given.get("her", True) and given.get("memory") in (None, "none") and settings.frame_stack == 1
+            her = bool(wanted and goal_keys(task) and method_of(made, "compute_reward"))
+            return _by_spaces(task, her, made.batch_size.numel(), steps)
+    return [Choice("ppo", "the env has groups of agents")]
 
 
-def _by_spaces(task: Task, has_reward: bool, envs: int, steps: int | None) -> Choice:
+def _by_spaces(task: Task, her: bool, envs: int, steps: int | None) -> list[Choice]:
     discrete = is_discrete(task)
     try:
         (DiscreteAction if discrete else ContinuousAction)(task)
     except InputError:
-        return Choice("ppo", "the actions are of mixed kinds, unbounded or very many, and only it takes those")
+        return [Choice("ppo", "the actions are of mixed kinds, unbounded or very many, and only it takes those")]
     kind, replaying = ("discrete", "dqn") if discrete else ("continuous", "sac")
-    if has_reward and goal_keys(task):
-        return Choice(replaying, f"the env has goals, which are learnt in hindsight, and {kind} actions", her=True)
-    if envs > 1:
-        return Choice("ppo", f"the env is a batch of {envs}, which gives steps faster than replay could use them")
-    if steps is not None and steps > _FEW_STEPS:
-        return Choice("ppo", f"with {steps:,} steps to learn from, it is the quickest")
-    if not discrete:
-        return Choice("sac", "the actions are continuous and bounded, and it needs the fewest steps for those")
     choices = math.prod(math.prod(choice_counts(spec) or ()) for spec in task.action_specs.values())
-    if steps is not None and choices <= _FEW_CHOICES:
-        return Choice("dqn", f"there are {choices} actions, and replay makes the most of {steps:,} steps")
-    return Choice("ppo", "the actions are discrete, and it is the steadiest for those")
+    if her:
+        best = Choice(replaying, f"the env has goals, which are learnt in hindsight, and {kind} actions", her=True)
+    elif envs > 1:
+        best = Choice("ppo", f"the env is a batch of {envs}, which gives steps faster than replay could use them")
+    elif steps is not None and steps > _FEW_STEPS:
+        best = Choice("ppo", f"with {steps:,} steps to learn from, it is the quickest")
+    elif not discrete:
+        best = Choice("sac", "the actions are continuous and bounded, and it needs few steps for those")
+    elif steps is not None and choices <= _FEW_CHOICES:
+        best = Choice("dqn", f"there are {choices} actions, and replay makes the most of {steps:,} steps")
+    else:
+        best = Choice("ppo", "the actions are discrete, and it is the steadiest for those")
+    return [best, *map(Choice, dict.fromkeys(("ppo", replaying, "sac")))]

@@ -35,9 +35,9 @@ class StepCheck:
 
     def __call__(self, columns: Row, steps: int) -> None:
         if isinstance(columns[TERMINATED], torch.Tensor):
-            if not (self._counts or self._masks.masks):  # One flag is read, and the batch only to say what is wrong.
-                if torch.stack([columns[key].isfinite().all() for key in self._finite]).all():
-                    return
+            finite = torch.stack([columns[key].isfinite().all() for key in self._finite])
+            if not (self._counts or self._masks.masks) and finite.all():
+                return  # One flag has been read. The batch is only to say what is wrong.
             columns = {key: to_array(columns[key]) for key in (*self._finite, TERMINATED)}
         check_finite({key: columns[key] for key in self._finite}, steps)
         for key, counts in self._counts.items():

@@ -9,6 +9,8 @@ from torch import Tensor
 from canter.data.files import State
 from canter.data.specs import Bounded
 from canter.errors import InputError
+from canter.objectives import Atoms
+from canter.training.agents.networks import returns_of
 from canter.training.agents.normalizer import normalizes_observations
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import Task
@@ -17,14 +19,20 @@ from canter.training.algorithms.learner import Learner
 from canter.training.settings.base import AgentSettings
 
 # These decide what a network computes, and leave no trace in the shapes of its weights.
-_UNSEEN = ("activation", "normalize_observations", "batch_norm")
+_UNSEEN = "activation", "normalize_observations"
+_PARTS = {"batch_norm": "off", "memory": "none"}  # And what an algorithm without the setting has.
 _CRITICS = ("critic", "critics", "value")
 
 
 def check_alike(settings: AgentSettings, theirs: AgentSettings) -> None:
     for name in _UNSEEN:
-        if (own := vars(settings).get(name, "off")) != (other := vars(theirs).get(name, "off")):
+        if (own := getattr(settings, name)) != (other := getattr(theirs, name)):
             raise InputError(f"{settings.init} was trained with {name} = {other!r}, not {own!r}. Leave {name} out.")
+    # Weights that were free would be rescaled by the first update, and the policy lost.
+    rescales = vars(settings).get("unit_weights", "off") != "off"
+    for name, absent in (_PARTS | ({"unit_weights": "off"} if rescales else {})).items():
+        if (own := vars(settings).get(name, absent)) != (other := vars(theirs).get(name, absent)):
+            raise InputError(f"{settings.init} has a policy with {name} = {other!r}, and this run one with {own!r}.")
 
 
 def donors_for(learners: Mapping[str, Learner[AgentSettings]], state: State, init: str) -> dict[str, str]:
@@ -61,7 +69,10 @@ def take_over(
     if "log_std" not in settings.init_skip and deviations and deviations.keys() <= theirs.keys():
         taken += _take(deviations, {name: theirs[name] for name in deviations}, "its deviations")
     scaled, were_scaled = (getattr(each, "normalize_rewards", False) for each in (settings, trained_by))
-    for name in _CRITICS if "critics" not in settings.init_skip and scaled == were_scaled else ():
+    # Critics must give the same, in the same units, from the same memory.
+    alike = scaled == were_scaled and _outputs(settings) == _outputs(trained_by)
+    alike &= _part(own, "memory.1").keys() == _part(theirs, "memory.1").keys()
+    for name in _CRITICS if "critics" not in settings.init_skip and alike else ():
         taken += _take(_part(own, name), _part(theirs, name), {"value": "the value network"}.get(name, f"the {name}"))
     if criticised := {"the critic", "the critics"} & set(taken):
         taken += _take(_part(own, "critic_encoder"), _part(theirs, "critic_encoder"), "their normaliser")
@@ -76,11 +87,16 @@ def take_over(
     return taken
 
 
+def _outputs(settings: AgentSettings) -> object:
+    returns, _ = returns_of(settings)
+    return returns if isinstance(returns, Atoms) else type(returns)
+
+
 def _check_policies(own: Policy, other: Policy, init: str) -> None:
     if own.kind != other.kind:
         raise InputError(
             f"{init} has a {other.kind or 'custom'} policy, and this algorithm a {own.kind or 'custom'} one. Weights "
-            "pass among ppo, a2c, reinforce and bc; among sac, tqc, crossq, xqc, redq and cql; among ddpg, td3, "
+            "pass among ppo, a2c, reinforce and bc; among sac, tqc, redq and cql; among ddpg, td3, "
             "td3_bc and iql; and on discrete actions between sac and iql, and among dqn, pqn and cql."
         )
     mine, theirs = _reading(own.task), _reading(other.task)

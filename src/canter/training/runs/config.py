@@ -16,7 +16,16 @@ import tomli_w
 
 from canter.errors import InputError, suggest
 from canter.training.algorithms.registry import asks_for_groups, find_algorithm
-from canter.training.settings.base import Algorithm, Settings, canonical, changed, code_in, read_from, recorded
+from canter.training.settings.base import (
+    AgentSettings,
+    Algorithm,
+    Settings,
+    canonical,
+    changed,
+    code_in,
+    read_from,
+    recorded,
+)
 from canter.training.settings.code import Code, flag_of
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.multi_agent import ZOO
@@ -34,13 +43,18 @@ _HEADER = ("format", "algorithm", "env")
 _ONLY_FLAGS = ("preset", "seeds", "jobs", "out", "trials")
 _NO_WORD = re.compile(r"true|false|[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 # What a run that has no line for a setting was trained with, where that is not the default.
-_ABSENT = {"noise_color": 0.0, "layer_norm": False, "dueling": False}
+ABSENT = {"noise_color": 0.0, "layer_norm": False}
 _ALL = "all"  # A preset's table for every env that it covers.
 # From the run that another starts from.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
-    *("share_encoder", "frame_stack", "lora", "lora_rank", "batch_norm", "dueling"),
+    *("share_encoder", "frame_stack", "lora", "lora_rank", "dueling"),
     *("memory", "memory_size", "remember_actions", "vision", "actor_keys"),
+)
+# And from one of the same algorithm. Among SAC's relatives, they are what makes each itself.
+_PARTS = (
+    *("batch_norm", "joint_batch", "target_network", "unit_weights"),
+    *("critic_output", "quantiles", "atoms", "value_limit"),
 )
 
 
@@ -156,14 +170,25 @@ def _implied(settings: Settings, given: set[str]) -> Settings:
     if settings.init:
         if not (path := Path(settings.init, "config.toml")).is_file():
             raise InputError(f"init must name a run folder, and {settings.init} has no config.toml.")
-        theirs = vars(read_config(path).settings)
-        implied |= {name: theirs[name] for name in _INHERITED if name in own and name in theirs}
+        theirs = vars(donor := read_config(path).settings)
+        inherited = _INHERITED + _PARTS * (type(donor) is type(settings))
+        implied |= {name: theirs[name] for name in inherited if name in own and name in theirs}
         if "hidden" in given:
             implied = {name: value for name, value in implied.items() if not name.endswith("_hidden")}
         if "init_skip" in own:
             skipped = [part for name, part in (("log_std_init", "log_std"), ("alpha", "log_alpha")) if name in given]
             settings = changed(settings, {"init_skip": [*dict.fromkeys([*own["init_skip"], *skipped])]})
     return changed(settings, {name: value for name, value in implied.items() if name not in given})
+
+
+def values_given(file: Path | None, overrides: Mapping[str, object]) -> dict[str, object]:
+    """Before there is an algorithm. A file's wrappers are held to the same rules as ever."""
+    values = {canonical(name): value for name, value in (read_toml(file) if file else {}).items()}
+    if file is not None and "wrappers" in values:
+        filed = changed(AgentSettings(), {"wrappers": values["wrappers"]}, f"{file}: ")
+        _check_unasked(file, filed, overrides)
+        values["wrappers"] = [code.read_from(file) for code in filed.wrappers]
+    return values | {canonical(name): value for name, value in overrides.items()}
 
 
 def _may_be_pettingzoo(env: str) -> bool:
@@ -245,7 +270,7 @@ def _check_version(path: Path, version: int) -> None:
 def _with_absent(entries: dict[str, object], algorithm: str, env: str) -> dict[str, object]:
     """A run's settings, with those that it has no line for as it was trained."""
     absent = find_algorithm(algorithm, env).settings.__dataclass_fields__.keys() - map(canonical, entries)
-    return {name: value for name, value in _ABSENT.items() if name in absent} | entries
+    return {name: value for name, value in ABSENT.items() if name in absent} | entries
 
 
 def read_config(path: Path) -> Config:

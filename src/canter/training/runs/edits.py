@@ -7,7 +7,7 @@ from pathlib import Path
 from canter.data.files import State
 from canter.errors import InputError
 from canter.training.algorithms.registry import built_in_settings
-from canter.training.runs.config import Config
+from canter.training.runs.config import ABSENT, Config
 from canter.training.settings.base import changed, read_from, recorded
 
 _NETWORKS = {
@@ -31,7 +31,7 @@ _FIRST_VALUES = {
 
 def _saved(config: Config, state: State) -> dict[str, object]:
     """A checkpoint from before a part of the networks could be chosen has that part's default."""
-    defaults = recorded(type(config.settings)())
+    defaults = {name: ABSENT.get(name, value) for name, value in recorded(type(config.settings)()).items()}
     return {name: value for name, value in defaults.items() if name in _NETWORKS and value is not None} | state[
         "settings"
     ]
@@ -89,7 +89,7 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
         told = _told(name, then, config, checkpoint)
         if name in fixed:
             raise InputError(f"{told}. That cannot change within a run: put it back in config.toml, or start another.")
-        if name in _FIRST_VALUES:
+        if name in _FIRST_VALUES and (name, config.algorithm) != ("alpha", "td3_bc"):
             warnings.warn(f"{told}. It counts only as a run starts, so the change has no effect.", stacklevel=2)
         elif name in _EVALUATED_IN and state["best"] is not None:
             warnings.warn(f"{told}. Its best checkpoint keeps the score that it had, until beaten.", stacklevel=2)

@@ -14,7 +14,7 @@ from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.memory import remembers
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.settings.off_policy import CQLSettings, DQNSettings, SoftSettings
-from canter.training.settings.on_policy import PPOSettings, PQNSettings
+from canter.training.settings.on_policy import PPOSettings, PQNSettings, RolloutSettings
 from canter.training.sources.scenes import EDITOR
 
 # Settings that count only while another is on, or above 0.
@@ -67,6 +67,10 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "exploration_fraction", "with final_epsilon = 1"
     if settings.learners == 1:
         yield "learner_timeout", "with one learner"
+    if isinstance(settings, RolloutSettings) and remembers(settings):
+        longest = min(settings.rollout_steps, vars(settings).get("batch_size", settings.rollout_steps))
+        if settings.sequence_length > longest:
+            yield "sequence_length", f"beyond {longest} steps: a gradient stays within rollout_steps and batch_size"
     if vars(settings).get("minibatches"):
         yield "batch_size", "beside minibatches"
     if isinstance(settings, DatasetSettings | DQNSettings | PQNSettings):
@@ -79,6 +83,7 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
         yield "loss", "on quantiles, which have their own"
     if isinstance(settings, SoftSettings):
         for output, names in _OF_OUTPUT.items():
+            names = names[:1] if output == "categorical" and settings.her and settings.normalize_rewards else names
             yield from (
                 (name, f"unless critic_output is {output}") for name in names if settings.critic_output != output
             )
@@ -113,9 +118,22 @@ def _by_task(settings: Settings, policies: Collection[Policy], envs: int) -> Ite
         yield "batch_size", f"beyond the {samples} samples of a round, num_envs x rollout_steps"
 
 
+def _warn_of_halves(settings: SoftSettings, given: Collection[str]) -> None:
+    """Parts that need another, which the user has not spoken of."""
+    if settings.batch_norm != "off" and not settings.joint_batch and "joint_batch" not in given:
+        warnings.warn(
+            "Without joint_batch, batch_norm never sees the actions that critics bootstrap from.", stacklevel=2
+        )
+    if settings.critic_output == "categorical" and not settings.normalize_rewards and "value_limit" not in given:
+        told = f"A critic_output of categorical clips returns at value_limit = {settings.value_limit:g}."
+        warnings.warn(f"{told} Give that, or normalize_rewards.", stacklevel=2)
+
+
 def warn_of_unused(config: Config, policies: Collection[Policy], envs: int) -> None:
     """`policies` are those that the run trains, and `envs` is how many it steps side by side."""
     settings = config.settings
+    if isinstance(settings, SoftSettings):
+        _warn_of_halves(settings, config.given)
     for name, reason in [*_by_settings(settings, config.env), *_by_task(settings, policies, envs)]:
         if name in config.given:
             warnings.warn(f"The setting {name} has no effect {reason}.", stacklevel=2)

@@ -127,7 +127,7 @@ class SoftSettings(OffPolicySettings):
     actor_delay: int = setting(1, "gradient steps for each that also moves the actor", low=1)
     target_entropy_per_dim: float = setting(-1.0, "entropy to keep for each continuous action", low=-10, high=0.6)
     target_entropy_weight: float = setting(0.7, "share of their greatest entropy that discrete actions keep", high=1)
-    noise_color: float = setting(1.0, "correlation in time of continuous exploration: 0 white, 1 pink, 2 red", high=2)
+    noise_color: float = setting(0.5, "correlation in time of continuous exploration: 0 white, 1 pink, 2 red", high=2)
     critic_output: str = setting("scalar", "what a critic says of the return", choices=_CRITIC_OUTPUTS)
     quantiles: int = setting(25, "of a quantile critic", low=1, high=1024)
     dropped_quantiles: int = setting(2, "highest quantiles that the target leaves out, for each critic")

@@ -15,6 +15,7 @@ from canter.errors import InputError
 from canter.training.agents.sizes import Sizes, batch_rows, network_counts
 from canter.training.settings.base import AgentSettings, Settings
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.settings.memory import remembers
 from canter.training.settings.multi_agent import GroupPPOSettings, UnitySettings
 from canter.training.settings.off_policy import CQLSettings, OffPolicySettings
 from canter.training.settings.on_policy import RolloutSettings
@@ -68,6 +69,12 @@ def evaluation(episodes: int, *names: str) -> Need:
     return Need(f"the returns of {episodes:,} episodes", _RETURN * episodes, names)
 
 
+def _cell_weights(settings: AgentSettings, sizes: Sizes) -> int:
+    """Of one memory. Critics may have another."""
+    width = vars(settings)["memory_size"] if remembers(settings) else 0
+    return 3 * width * (sizes.inputs + width)
+
+
 def networks(settings: AgentSettings, sizes: Sizes, device: torch.device = CPU, training: bool = False) -> Need:
     critics, copies = network_counts(settings) if training else (0, 0)
     if settings.encoder:  # What that makes of the observation is not known yet.
@@ -75,8 +82,9 @@ def networks(settings: AgentSettings, sizes: Sizes, device: torch.device = CPU, 
     policy, critic = sizes.weights(settings.actor_widths), sizes.weights(settings.critic_widths, 1)
     size = (_TRAINED if training else _FLOAT) * (policy + critics * critic) + _FLOAT * copies * min(critic, policy)
     size += _LAYER * (len(settings.actor_widths) + 1 + (critics + copies) * (len(settings.critic_widths) + 1))
+    size += (_TRAINED if training else _FLOAT) * _cell_weights(settings, sizes)
     ends = "" if sizes == Sizes() else f" with {sizes.inputs:,} inputs and {sizes.outputs:,} outputs"
-    return Need(f"networks{ends}", size, (*_WIDTHS, "critics"), device)
+    return Need(f"networks{ends}", size, (*_WIDTHS, "critics", *["memory_size"] * remembers(settings)), device)
 
 
 def training_needs(settings: AgentSettings, agents: Agents, envs: int, device: torch.device) -> list[Need]:
@@ -117,6 +125,13 @@ def _update(settings: AgentSettings, sizes: Sizes, rows: int, counted: tuple[str
     kept = sizes.features + sizes.pixels + sizes.convolved + sizes.outputs + sum(settings.actor_widths)
     names = ("batch_size",) if "batch_size" in vars(settings) else counted
     size = rows * _FLOAT * (kept + passes * sum(settings.critic_widths) + max(settings.actor_widths, default=0))
+    own = vars(settings)
+    if remembers(settings):  # Each step keeps its gates.
+        steps = max(rows, own["sequence_length"]) if "burn_in" in own else rows
+        size, names = size + steps * _FLOAT * 6 * own["memory_size"], (*names, "memory_size", "sequence_length")
+    if own.get("quantiles") and own.get("critic_output", "quantile") == "quantile":  # Every pair of them.
+        pairs = own["quantiles"] * (own["quantiles"] - own.get("dropped_quantiles", 0)) * max(critics, 1) ** 2
+        size, names = size + rows * _FLOAT * 3 * pairs, (*names, "quantiles")
     return Need(f"an update on {rows:,} samples", size, (*names, *_WIDTHS, "critics", "sampled_actions"), device)
 
 

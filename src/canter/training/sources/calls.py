@@ -1,7 +1,6 @@
 """Calling a method of the user's own envs, beneath whatever Canter has put around them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import cast
 
 import cloudpickle
@@ -26,12 +25,10 @@ def method_of(env: EnvBase, name: str) -> Callable[..., object] | None:
         if callable(found := getattr(layer, name, None)):
             return cast(Callable[..., object], found)
         if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
-            return partial(_first_answer, layer, name)
+            # An exception in another process would end it, so the first env of those is made once more here.
+            first = layer.envs[0] if isinstance(layer, SyncVectorEnv) else layer.env_fns[0]()
+            return cast(Callable[..., object], first.get_wrapper_attr(name))
     return None
-
-
-def _first_answer(envs: SyncVectorEnv | AsyncVectorEnv, name: str, *args: object) -> object:
-    return envs.envs[0].get_wrapper_attr(name)(*args) if isinstance(envs, SyncVectorEnv) else envs.call(name, *args)[0]
 
 
 def call_each(env: EnvBase, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
