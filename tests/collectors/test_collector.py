@@ -8,7 +8,7 @@ from canter.collectors import Collector
 from canter.data.keys import leaves_of
 from canter.envs import ExplorationType, GymEnv, GymWrapper, SerialEnv
 from canter.modules import MLP, Actor, OneHotCategorical, ProbabilisticActor
-from tests.graph_emulator import Emulator
+from tests.device_emulator import Emulator
 from tests.toy_envs import Counting, Walk
 
 

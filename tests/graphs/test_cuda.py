@@ -4,7 +4,7 @@ import torch
 from canter import graphs
 from canter.modules import MLP
 from canter.objectives import FlatAdam
-from tests.graph_emulator import Emulator
+from tests.device_emulator import Emulator
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

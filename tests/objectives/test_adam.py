@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from canter.objectives import FlatAdam
 from tests.device_emulator import second_device
-from tests.graph_emulator import Tape
+from tests.device_emulator import Tape
 
 
 def losses(networks, x, step):

@@ -170,7 +170,7 @@ class Bounded(TensorSpec):
             return (low.double() + offset).long().clamp(low.long(), high.long())
         share = torch.rand(shape, dtype=self.dtype, device=self.device)
         value = low * (1 - share) + high * share
-        if not (low.isfinite().all() and high.isfinite().all()):
+        if not (low.is_cpu and low.isfinite().all() and high.isfinite().all()):  # Looking would wait for a GPU.
             normal = torch.randn_like(share)
             open_ended = torch.where(
                 low.isfinite(), low + normal.abs(), torch.where(high.isfinite(), high - normal.abs(), normal)

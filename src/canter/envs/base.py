@@ -29,7 +29,7 @@ from canter.envs.check import mismatches
 from canter.envs.mdp import step_mdp
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices, join_columns
 from canter.envs.seeding import as_seed, derive_seeds, keeping_torch_generators
-from canter.envs.spec_set import UNSEEN, Forms, RowEnv, from_row, leading_dims
+from canter.envs.spec_set import ANEW, UNSEEN, Forms, RowEnv, from_row, leading_dims
 from canter.envs.tensor_rollout import TensorRollout, wants_gradients
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
@@ -240,7 +240,8 @@ class EnvBase(RowEnv):
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         if isinstance(mask, torch.Tensor):
-            given = {**row, "_reset": mask[..., None]} if "done" in row else row  # Else nothing is under way.
+            given = {key: value for key, value in row.items() if key not in (ANEW, UNSEEN)}
+            given |= {} if ANEW in row else {"_reset": mask[..., None]}
             data = self._given(given, mask.shape) if given or mask.shape != self.batch_size else None
             return _own(self._reset_leaves(data, mask.shape, self._reset_keywords))
         if np.count_nonzero(mask) < mask.size:
@@ -271,7 +272,7 @@ class EnvBase(RowEnv):
 
     def _given(self, row: Row, size: Sequence[int]) -> TensorDict:
         """Copies of a row's tensors, since the env may work in place."""
-        return from_row(self, {key: copied(value) for key, value in row.items() if key != UNSEEN}, size)
+        return from_row(self, {key: copied(value) for key, value in row.items()}, size)
 
     # Wrapping and unwrapping a Python object costs more than all else in a step. So for one env with flat data,
     # an object that `_step` returned goes back to it in the same wrapper.

@@ -16,7 +16,8 @@ from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbound
 from canter.modules.masks import is_mask
 
 KINDS = ("observation", "action", "reward", "done", "state")
-UNSEEN = "_unseen"  # In the row of a reset whose mask nobody has looked at.
+# Marks in the row of a reset on tensors: nobody has looked at its mask, or that is known to be full.
+UNSEEN, ANEW = "_unseen", "_anew"
 FLAGS = ("done", "terminated", "truncated")
 Forms = dict[Key, tuple[tuple[int, ...], np.dtype]]
 
@@ -272,6 +273,11 @@ class RowEnv:
     @property
     def reward_key(self) -> Key:
         return _only(self.reward_keys, "reward")
+
+
+def is_everywhere(row: Leaves, mask: np.ndarray) -> bool:
+    """Whether a reset is known to be of all rows. A device's mask is read only if the `row` does not say."""
+    return ANEW in row or (UNSEEN not in row and bool(mask.all()))
 
 
 def leading_dims(env: RowEnv, size: Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from canter import graphs
 from canter.data.columns import Row, blank_like, filled, in_form_of, where
 from canter.data.keys import Key, Leaves, key_of, under
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices
-from canter.envs.spec_set import UNSEEN, RowEnv
+from canter.envs.spec_set import ANEW, UNSEEN, RowEnv
 from canter.graphs.cpu import Replayed, is_sealed
 from canter.modules.program import BatchShape, RowPolicy, Step, inputs_of, row_policy, wiring_of
 from canter.modules.program.rows import device_of
@@ -123,7 +123,7 @@ class TensorRollout(Rollout):
 
 def _reset(env: RowEnv, row: Leaves, mask: Tensor, given: set[Key] | frozenset[Key], everywhere: bool) -> Leaves:
     kept = {key: row[key] for key in given if key in row}
-    fresh = env.reset_row(kept if everywhere else row, mask)
+    fresh = env.reset_row({**kept, ANEW: mask} if everywhere else row, mask)
     fresh |= {key: blank_like(old) for key, old in row.items() if key not in (*fresh, *kept, UNSEEN)}
     if not everywhere:
         fresh = {key: where(mask, new, row[key]) if key in row else new for key, new in fresh.items()}

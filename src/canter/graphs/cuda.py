@@ -12,13 +12,17 @@ from torch.distributions import Distribution
 from torch.utils import _pytree as pytree
 
 
+def overrides_stale_streams() -> bool:
+    return getattr(torch._C, "_override_stale_capture_stream", bool)()
+
+
 @contextlib.contextmanager
-def stale_streams_overridden() -> Iterator[None]:
+def _stale_streams_overridden() -> Iterator[None]:
     """A loss that is still alive from before keeps its parameters' gradient nodes on the default stream, where a
     captured backward pass may not go. torch can move them from 2.13 on.
     """
     override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", None)
-    before = override is not None and torch._C._override_stale_capture_stream()
+    before = overrides_stale_streams()
     if override is not None:
         override(True)
     try:
@@ -46,7 +50,7 @@ class CudaRecorder:
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Note the work without doing it. Returns what does it, and where its results will appear."""
         graph = torch.cuda.CUDAGraph()
-        with stale_streams_overridden(), torch.cuda.device(self._device), torch.cuda.graph(graph, stream=self._stream):
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=self._stream):
             result = work()
         return graph.replay, result
 
@@ -116,7 +120,7 @@ def replayed(function: Callable[..., Any], device: torch.device, warmup: int) ->
         if graph.calls <= warmup:
             return pytree.tree_map_only(Tensor, Tensor.clone, recorder.warm(work))
         if graph.replay is None:
-            with _nothing_freed():
+            with _nothing_freed(), _stale_streams_overridden():
                 graph.replay, graph.outputs = recorder.record(work)
         graph.replay()
         return pytree.tree_map_only(Tensor, Tensor.clone, graph.outputs)

@@ -149,5 +149,5 @@ def test_a_stack_of_boards_keeps_its_convolutions(runs):
     "settings", [{"memory": "lstm", "memory_size": 8192, "batch_size": 10**6}, {"quantiles": 1024, "critics": 9}]
 )
 def test_what_cannot_fit_is_refused(settings, runs):
-    with pytest.raises(InputError, match="memory_size=8192|quantiles=1024"):
+    with pytest.raises(InputError, match=r"memory_size=8192|quantiles=1024"):
         runs("tqc", **{"batch_size": 4096, **settings})

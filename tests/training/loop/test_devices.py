@@ -15,7 +15,7 @@ from canter.training.loop import hardware
 from canter.training.runs.config import make_config
 from tests import toy_envs
 from tests.device_emulator import second_device
-from tests.graph_emulator import Emulator
+from tests.device_emulator import Emulator
 
 SMALL = {"steps": 96, "hidden": (8,), "num_envs": 2, "rollout_steps": 8, "eval_episodes": 0, "anneal": True}
 REPLAY = {**SMALL, "warmup_steps": 16, "batch_size": 8, "buffer_size": 64, "updates_per_step": 0.25}
@@ -69,13 +69,13 @@ def test_replayed_graphs_train_exactly_as_python_would(tmp_path, monkeypatch, al
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
 def other_device(request):
-    with second_device() if request.param == "emulated" else contextlib.nullcontext("cuda") as device:
-        yield device
+    with second_device() if request.param == "emulated" else contextlib.nullcontext() as device:
+        yield device.name if device else "cuda"
 
 
 def test_the_emulated_device_holds_data_and_refuses_what_a_gpu_would():
     with second_device() as device:
-        x = torch.tensor([1.0, 2.0], device=device)
+        x = torch.tensor([1.0, 2.0], device=device.name)
         x[1:].mul_(torch.tensor(2.0))
         assert x.tolist() == [1, 4]
         for mistake in (lambda: x + torch.ones(2), x.numpy, lambda: torch.ones(2)[x.long() * 0]):

@@ -49,7 +49,7 @@ def play(run, env):
         ("ddpg", toy_envs.continuous, {"noise": 0.3, "noise_type": "ou"}),
         ("td3", toy_envs.continuous, {"noise": 0.3, "prioritized": True}),
         ("sac", several_levels, {"alpha": 0.05, "prioritized": True}),
-        ("sac", toy_envs.continuous, {"alpha": 0.05, "n_steps": 2}),
+        ("sac", toy_envs.continuous, {"alpha": 0.05, "n_steps": 2, "noise_color": 0}),
         ("redq", toy_envs.continuous, {"alpha": 0.05, "critics": 5, "actor_delay": 2}),
     ],
 )

@@ -1,6 +1,7 @@
 """Simulators that are a batch on tensors already: Isaac Lab's, mjlab's, ManiSkill's, and any with their interface."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from canter.data.keys import Leaves, key_of
 from canter.data.specs import Binary, Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase, forwarded
 from canter.envs.libs.spaces import Codec
-from canter.envs.spec_set import UNSEEN, flags_spec
+from canter.envs.spec_set import UNSEEN, flags_spec, is_everywhere
 from canter.envs.tensor_env import TensorEnv
 from canter.errors import InputError
 
@@ -58,12 +59,12 @@ class IsaacLabWrapper(TensorEnv):
     Where it resets in the step that ends an episode, "next" holds the final observation if the extras have that.
     Otherwise it holds the one before the step, and never the next episode's. The time-outs of an env whose
     `cfg.is_finite_horizon` are terminations. Entries of the extras that are named in `info_keys` are recorded, as is
-    "success".
+    "success". Actions that have no bounds are given plus and minus `action_limit`.
     """
 
     _reset_takes = ("seed",)
 
-    def __init__(self, env: Simulator, *, borrowed: bool = False, info_keys: tuple[str, ...] = ()) -> None:
+    def __init__(self, env: Simulator, *, borrowed: bool = False, info_keys: tuple[str, ...] = (), action_limit: float = math.inf) -> None:
         if not is_simulator(env):
             raise TypeError(
                 f"IsaacLabWrapper needs an env with {', '.join(_INTERFACE)} and step, not {type(env).__name__}."
@@ -78,7 +79,7 @@ class IsaacLabWrapper(TensorEnv):
         self.resets_by_mask, self._by_options = self.resets_itself, bare
         self._is_finite = bool(getattr(config, "is_finite_horizon", False))
         self._seed: int | None = None
-        self._actions = _action_codec(space)
+        self._actions = _action_codec(space, action_limit)
         self.action_spec, self.done_spec = self._actions.spec.expand(self.batch_size), flags_spec(self.batch_size)
         self._restart_all()
         # A direct env's space leaves the critic's group out, so only its observations can tell.
@@ -123,10 +124,10 @@ class IsaacLabWrapper(TensorEnv):
             )
 
     def _reset_arrays(self, row: Leaves, mask: Tensor) -> Leaves:
-        if UNSEEN not in row:
-            if mask.all() and (self._seed is not None or self._reset_keywords or not self._restarted.all()):
-                self._restart_all()
-            elif (rows := mask & ~self._restarted).any():
+        if is_everywhere(row, mask):
+            self._restart_all()
+        elif UNSEEN not in row:
+            if (rows := mask & ~self._restarted).any():
                 self._restart(rows)
             self._restarted = self._restarted & ~mask
         never = torch.zeros_like(mask[:, None])
@@ -201,7 +202,7 @@ def _spec_of(leaf: Tensor) -> TensorSpec:
     )
 
 
-def _action_codec(space: object) -> Codec:
+def _action_codec(space: object, limit: float) -> Codec:
     """mjlab has a Box of its own."""
     if not isinstance(space, gymnasium.Space):
         if not all(hasattr(space, name) for name in ("shape", "low", "high")):
@@ -210,4 +211,8 @@ def _action_codec(space: object) -> Codec:
             )
         shape, low, high = (getattr(space, name) for name in ("shape", "low", "high"))
         space = gymnasium.spaces.Box(*(np.broadcast_to(np.float32(end), shape) for end in (low, high)))
+    if isinstance(space, gymnasium.spaces.Box) and limit < math.inf:
+        open_ended = ~(space.bounded_below & space.bounded_above)
+        ends = (np.where(open_ended, end.clip(-limit, limit), end) for end in (space.low, space.high))
+        space = gymnasium.spaces.Box(*ends, dtype=space.dtype)
     return Codec.of_space(space, "action", True)

@@ -15,7 +15,7 @@ from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, missing_key, path_of, under
 from canter.data.specs import Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.spec_set import UNSEEN
+from canter.envs.spec_set import is_everywhere
 from canter.envs.transforms.base import Keys, Transform
 
 
@@ -86,7 +86,7 @@ class CatFrames(Transform):
         return spec
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        if isinstance(mask, Tensor) and UNSEEN not in row and mask.all():
+        if isinstance(mask, Tensor) and is_everywhere(row, mask):
             self._stacks = {}  # Or the gradients of one rollout would reach into the last.
         return super().reset_row(row, mask)
 
@@ -222,7 +222,7 @@ class CatTensors(Transform):
         return {key: row[key] for key in self.in_keys} if self.del_keys else {}
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        anew = UNSEEN not in row and mask.all()
+        anew = is_everywhere(row, mask)
         fresh = self.parent.reset_row(row if anew else self._with_hidden(row, mask), mask)
         self._hidden = _after_partial_reset({} if anew else self._hidden, self._taken_from(fresh), mask)
         return self._map_row(fresh)

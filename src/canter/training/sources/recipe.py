@@ -1,6 +1,7 @@
 """What a run does to each env that it makes: arguments, a time limit, wrappers and a stack of frames."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ from canter.errors import InputError
 from canter.modules.masks import is_mask
 from canter.training.agents.task import BOOKKEEPING
 from canter.training.settings.base import AgentSettings
+from canter.training.settings.off_policy import ReplaySettings
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class Recipe:
     max_episode_steps: int = 0
     frame_stack: int = 1
     info_keys: Sequence[str] = ()
+    action_limit: float = math.inf  # For a simulator's unbounded actions, which a squashed policy cannot have.
     device: torch.device | None = None  # For an env on tensors that Canter makes.
 
     @classmethod
     def of(cls, settings: AgentSettings) -> "Recipe":
         wrappers = [(str(code), code.function("wrappers")) for code in settings.wrappers]
-        return cls(settings.env_kwargs, wrappers, settings.max_episode_steps, settings.frame_stack, settings.info_keys)
+        shaping = settings.max_episode_steps, settings.frame_stack, settings.info_keys
+        return cls(settings.env_kwargs, wrappers, *shaping, 1.0 if isinstance(settings, ReplaySettings) else math.inf)
 
     def call(self, make: Callable[..., object], name: str) -> object:
         """`make` with the env's arguments."""
