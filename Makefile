@@ -3,8 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 BASE ?= main
 BENCH := .venv-bench/bin
+GPU_EXTRAS := llm,mujoco,pettingzoo,vmas
+GPU_TOOLS := hypothesis psutil pytest scipy torchrl
 
-.PHONY: demo test lint format api bench bench-compare bench-gpu bench-graphs bench-races bench-startup learning dist matrix
+.PHONY: demo test lint format api bench bench-compare bench-gpu bench-graphs bench-races bench-startup gpu-check wheels learning dist matrix
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -36,6 +38,16 @@ bench-gpu: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.gpu
 	$(BENCH)/python -m benchmarks.llm time --device cuda
 	$(BENCH)/python -m benchmarks.llm memory --device cuda
+
+# With WHEELS=DIR, from `make wheels`, it needs no network.
+gpu-check: .venv-gpu/.ready
+	$(if $(WHEELS),HF_HUB_OFFLINE=1) .venv-gpu/bin/python -m benchmarks.gpu_check $(ARGS)
+
+# For a machine with this one's system and Python.
+wheels:
+	test -x .venv-gpu/bin/pip || $(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip wheel --quiet -c constraints.txt --wheel-dir $(or $(WHEELS),wheels) '.[$(GPU_EXTRAS)]' $(GPU_TOOLS)
+	.venv-gpu/bin/pip wheel --quiet --wheel-dir $(or $(WHEELS),wheels) hatchling editables
 
 bench-graphs: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.graphs $(ARGS)
@@ -75,6 +87,11 @@ matrix:
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
 	test -x $(BENCH)/pip || $(PYTHON) -m venv .venv-bench
 	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[all]'
+	touch $@
+
+.venv-gpu/.ready: pyproject.toml constraints.txt
+	test -x .venv-gpu/bin/pip || $(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet -c constraints.txt $(if $(WHEELS),--no-index --find-links $(WHEELS)) -e '.[$(GPU_EXTRAS)]' $(GPU_TOOLS)
 	touch $@
 
 .venv-sbx/.ready .venv-rltools/.ready: .venv-%/.ready: benchmarks/races/%.txt

@@ -23,6 +23,7 @@ from canter.training.loop.assembly import open_loop
 from canter.training.runs.config import make_config
 
 ENV, OBSERVATIONS, ACTIONS, BATCH, ROWS = "HalfCheetah-v5", 17, 6, 256, 2048
+ENVS, ROUND = 8192, 32  # The target for a round of this many envs and steps is 5M steps a second.
 Call = Callable[[], Any]
 OPEN = contextlib.ExitStack()  # The loops stay open until the process ends.
 torchrl = Library("torchrl")
@@ -106,7 +107,16 @@ def gae(library: str, device: str, compiled: bool) -> Call:
     )
 
 
+def rollout(device: str) -> Call:
+    """A round of PPO, collecting and learning, in CartPoles on tensors."""
+    settings = {"device": device, "num_envs": ENVS, "rollout_steps": ROUND, "epochs": 1, "minibatches": 4}
+    config = make_config("ppo", "torch:CartPole-v1", overrides=settings)
+    return OPEN.enter_context(open_loop(config.entry, config.env, config.settings)).iterate
+
+
 def builders(row: str, device: str) -> dict[str, Callable[[], Call]]:
+    if row == "rollout":
+        return {"canter": functools.partial(rollout, device)}
     if row == "gae":
         sides = {"canter": ("canter", False), "eager": ("torchrl", False), "compiled": ("torchrl", True)}
         return {name: functools.partial(gae, library, device, on) for name, (library, on) in sides.items()}
@@ -146,6 +156,7 @@ TARGETS = {
     "sac": {"canter": 650e-6, "canter --compile": 400e-6},
     "ppo": {"canter": 300e-6, "canter --compile": 300e-6},
     "gae": {"canter": 60e-6},
+    "rollout": {"canter": ENVS * ROUND / 5e6},
 }
 
 
@@ -163,7 +174,7 @@ def main() -> None:
     torch.set_num_threads(1)
     lines = []
     for row in args.rows or TARGETS:
-        found = measure(row, args.device, args.calls)
+        found = measure(row, args.device, args.calls if row != "rollout" else max(args.calls // 20, 1))
         tuned = {name: taken for name, taken in found.items() if name != "eager" and name not in TARGETS[row]}
         best = min(tuned, key=tuned.__getitem__, default=None)
         peers = [report.duration(found.get("eager")), f"{report.duration(tuned[best])} ({best})" if best else "-"]

@@ -10,6 +10,7 @@ from canter.modules import MLP, OneHotCategorical, ProbabilisticActor, ValueOper
 from canter.objectives import ClipPPOLoss
 from canter.objectives.value import GAE
 
+device = "cuda" if torch.cuda.is_available() else "cpu"
 env = TransformedEnv(GymEnv("CartPole-v1"), Compose(StepCounter(), RewardSum()))
 env.set_seed(0)
 actor = ProbabilisticActor(
@@ -21,12 +22,14 @@ actor = ProbabilisticActor(
 )
 critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]), in_keys=["observation"])
 advantage = GAE(gamma=0.98, lmbda=0.9, value_network=critic, average_gae=True)
-loss = ClipPPOLoss(actor, critic, entropy_coeff=0.001)
+loss = ClipPPOLoss(actor, critic, entropy_coeff=0.001).to(device)
 optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
-buffer = ReplayBuffer(storage=LazyTensorStorage(512), sampler=SamplerWithoutReplacement(), batch_size=128)
+buffer = ReplayBuffer(
+    storage=LazyTensorStorage(512, device=device), sampler=SamplerWithoutReplacement(), batch_size=128
+)
 
 returns = []
-for batch in Collector(env, actor, frames_per_batch=512, total_frames=5120):
+for batch in Collector(env, actor, frames_per_batch=512, total_frames=5120, device=device):
     with torch.no_grad():
         buffer.extend(advantage(batch))
     for _ in range(6):

@@ -33,7 +33,9 @@ def _there(tensor):
 
 
 def _on(storage, like, device):
-    return torch.empty(0, dtype=like.dtype, device=device).set_(storage, like.storage_offset(), like.shape, like.stride())
+    return torch.empty(0, dtype=like.dtype, device=device).set_(
+        storage, like.storage_offset(), like.shape, like.stride()
+    )
 
 
 def _tensors(tree):
@@ -187,7 +189,9 @@ class Tape(TorchDispatchMode):
         given = _tensors((args, kwargs))
         is_there = not self.on_device or any(map(_there, given)) or kwargs.get("device") == DEVICE
         from_host = operation is aten.lift_fresh.default and args[0].ndim
-        if is_there and (operation in READS or from_host or _is_masked(operation, args) or _crosses(operation, args, kwargs)):
+        if is_there and (
+            operation in READS or from_host or _is_masked(operation, args) or _crosses(operation, args, kwargs)
+        ):
             raise RuntimeError(f"{operation} cannot be captured.")
         result = operation(*args, **kwargs)
         if is_there:  # Work on the host is not replayed.

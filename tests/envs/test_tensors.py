@@ -33,7 +33,9 @@ def test_each_step_is_gymnasiums(name):
         plain.unwrapped.state = step["state"].double().numpy()
         seen, *outcome, _ = plain.step(step["action"].numpy())
         np.testing.assert_allclose(step["next", "observation"], seen, atol=1e-4)
-        assert [step["next", key].item() for key in ("reward", "terminated", "truncated")] == pytest.approx(outcome, abs=1e-4)
+        assert [step["next", key].item() for key in ("reward", "terminated", "truncated")] == pytest.approx(
+            outcome, abs=1e-4
+        )
     assert steps["next", "done"].sum() >= 3
 
 
@@ -48,7 +50,12 @@ def test_first_states_are_spread_as_gymnasiums_and_follow_the_seed():
 TRANSFORMS = {
     "episodes": lambda: [envs.StepCounter(7), envs.RewardSum(), envs.InitTracker()],
     "frames": lambda: [envs.CatFrames(3, -1, ["observation"]), envs.CatTensors(["observation"], "observation")],
-    "norms": lambda: [envs.VecNorm(), envs.ObservationNorm(1.0, 2.0), envs.RewardScaling(0, 3), envs.RewardClipping(0, 1)],
+    "norms": lambda: [
+        envs.VecNorm(),
+        envs.ObservationNorm(1.0, 2.0),
+        envs.RewardScaling(0, 3),
+        envs.RewardClipping(0, 1),
+    ],
     "skip": lambda: [envs.FrameSkipTransform(3), envs.TensorDictPrimer(extra=Unbounded((2,)), default_value=2.0)],
 }
 
@@ -103,7 +110,9 @@ class Drifting(EnvBase):
     def _step(self, tensordict):
         self.time += 1
         place = tensordict["place"].add_(tensordict["action"])
-        return TensorDict(place=place, reward=-place.square(), done=torch.full_like(place, self.time == 3).bool(), batch_size=[2])
+        return TensorDict(
+            place=place, reward=-place.square(), done=torch.full_like(place, self.time == 3).bool(), batch_size=[2]
+        )
 
     def _set_seed(self, seed):
         pass
@@ -137,7 +146,7 @@ def test_an_env_that_does_not_say_so_is_reset_only_when_an_episode_has_ended():
         collector, reads = Collector(env, frames_per_batch=14), device.reads
         assert collector.next()["place"].device.type == device.name
         assert env.resets == 3
-        assert device.reads - reads == 7
+        assert device.reads - reads == 7 + 2  # A flag at each step, and at a reset whether it is of all rows.
 
 
 def test_a_batch_of_envs_on_tensors_holds_arrays():
@@ -209,6 +218,9 @@ def test_vmas_envs_do_not_share_their_seeds_and_reset_rows_alone():
     start = first.reset()
     torch.testing.assert_close(start, second.reset())
     again = first.reset(start.clone().set("_reset", torch.tensor([[True], [False]])))
-    assert (again["agents", "observation"] == start["agents", "observation"]).flatten(1).all(1).tolist() == [False, True]
+    assert (again["agents", "observation"] == start["agents", "observation"]).flatten(1).all(1).tolist() == [
+        False,
+        True,
+    ]
     with pytest.raises(InputError, match="balance"):
         VmasEnv("balanse")

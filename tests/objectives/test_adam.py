@@ -12,8 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from canter.objectives import FlatAdam
-from tests.device_emulator import second_device
-from tests.device_emulator import Tape
+from tests.device_emulator import Tape, second_device
 
 
 def losses(networks, x, step):

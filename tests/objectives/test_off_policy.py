@@ -130,7 +130,11 @@ def test_stacked_critics_give_what_they_give_one_by_one(activation):
     with second_device() as device:
         critics = [MLP(5, 1, depth=2, activation_class=activation) for _ in range(6)]
         critics = [ValueOperator(mlp, ["observation", "action"]) for mlp in critics]
-        loss, results, calls = SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6).to(device.name), [], []
+        loss, results, calls = (
+            SACLoss(build("SACLoss").actor_network, critics, num_qvalue_nets=6).to(device.name),
+            [],
+            [],
+        )
         for stacked in (True, False):
             data = transitions("SACLoss", (3, 4)).to(device.name)
             assert loss._online.stacks(data["action"]) == stacked

@@ -14,8 +14,7 @@ from canter.training.api import resume
 from canter.training.loop import hardware
 from canter.training.runs.config import make_config
 from tests import toy_envs
-from tests.device_emulator import second_device
-from tests.device_emulator import Emulator
+from tests.device_emulator import Emulator, second_device
 
 SMALL = {"steps": 96, "hidden": (8,), "num_envs": 2, "rollout_steps": 8, "eval_episodes": 0, "anneal": True}
 REPLAY = {**SMALL, "warmup_steps": 16, "batch_size": 8, "buffer_size": 64, "updates_per_step": 0.25}

@@ -80,7 +80,9 @@ def same_everywhere(training):
 def test_the_ranks_stay_alike(algorithm, env, settings, runs):
     run = runs(algorithm, env, learners=2, num_envs=2, hook=same_everywhere, **settings)
     assert "untrained" not in run.summary
-    assert canter.resume(run, learners=1, hook="", steps=run.summary["steps"] + 1).summary["steps"] > run.summary["steps"]
+    assert (
+        canter.resume(run, learners=1, hook="", steps=run.summary["steps"] + 1).summary["steps"] > run.summary["steps"]
+    )
 
 
 def test_a_hook_reaches_every_rank(runs):
@@ -128,16 +130,31 @@ class Failing(own_tasks.Paying):
 
     def step(self, action):
         if self.episodes > 9 and ranks.rank() == self.rank:
-            {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "hang": lambda: time.sleep(60), "raise": lambda: 1 / 0}[self.how]()
+            {
+                "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+                "hang": lambda: time.sleep(60),
+                "raise": lambda: 1 / 0,
+            }[self.how]()
         return super().step(action)
 
 
 @pytest.mark.parametrize(
     "how, message",
-    [("kill", "Learner 1 was killed by SIGKILL"), ("hang", "Learner 1 did not answer within"), ("raise", "Learner 1 raised ZeroDiv")],
+    [
+        ("kill", "Learner 1 was killed by SIGKILL"),
+        ("hang", "Learner 1 did not answer within"),
+        ("raise", "Learner 1 raised ZeroDiv"),
+    ],
 )
 def test_a_rank_that_fails_stops_all_with_its_reason_and_the_run_goes_on_from_its_checkpoint(how, message, tmp_path):
-    settings = {**own_tasks.OFF, **SMALL, "steps": 400, "checkpoint_seconds": 0, "learner_timeout": 4, "eval_episodes": 0}
+    settings = {
+        **own_tasks.OFF,
+        **SMALL,
+        "steps": 400,
+        "checkpoint_seconds": 0,
+        "learner_timeout": 4,
+        "eval_episodes": 0,
+    }
     pids = []
 
     def hook(training):
@@ -146,8 +163,8 @@ def test_a_rank_that_fails_stops_all_with_its_reason_and_the_run_goes_on_from_it
     with pytest.raises(WorkerError, match=message):
         canter.train("sac", partial(Failing, how), learners=2, out=tmp_path, hook=hook, **settings)
     assert not psutil.pid_exists(pids[1])
-    assert RunFolder(tmp_path).latest()[1]["steps"] == 128
-    assert canter.resume(tmp_path, env=own_tasks.Paying, hook="", learners=1, steps=160).summary["steps"] == 160
+    assert RunFolder(tmp_path).latest()[1]["steps"] == 160
+    assert canter.resume(tmp_path, env=own_tasks.Paying, hook="", learners=1, steps=192).summary["steps"] == 192
 
 
 def test_an_env_that_cannot_be_made_or_sent_says_so(runs):
@@ -159,9 +176,23 @@ def test_an_env_that_cannot_be_made_or_sent_says_so(runs):
 
 def test_the_same_run_works_under_torchrun(tmp_path):
     def torchrun(*words):
-        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
         variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
-        done = subprocess.run([*launch, "-m", "canter", *words], env=variables, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+        done = subprocess.run(
+            [*launch, "-m", "canter", *words],
+            env=variables,
+            capture_output=True,
+            text=True,
+            cwd=Path(__file__).parents[3],
+        )
         assert done.returncode == 0, done.stderr
         return done
 

@@ -52,7 +52,10 @@ def test_the_host_reads_nothing_of_a_simulator_within_a_batch(algorithm, runs, m
 def test_ppo_solves_cartpole_in_1024_envs_on_a_device(tmp_path, monkeypatch):
     with second_device() as device:
         monkeypatch.setattr(Collector, "_run", device.unread()(Collector._run))
-        replays, settings = Emulator.replays, {"steps": 400_000, "rollout_steps": 16, "epochs": 2, "hidden": (32,), "lr": 0.02}
+        replays, settings = (
+            Emulator.replays,
+            {"steps": 400_000, "rollout_steps": 16, "epochs": 2, "hidden": (32,), "lr": 0.02},
+        )
         run = canter.train("ppo", "torch:CartPole-v1", device=device.name, out=tmp_path, eval_episodes=0, **settings)
     assert Emulator.replays - replays > 700
     assert canter.evaluate(run, env="CartPole-v1", episodes=20)["eval_return_mean"] >= 475
@@ -107,11 +110,15 @@ def test_the_rate_follows_the_kl_and_a_resumed_run_keeps_it(graphs, runs):
 
 
 def test_rsl_rls_preset_takes_a_simulator(tmp_path):
-    run = canter.train("ppo", simulators.Direct(8), preset="rsl_rl", steps=200, out=tmp_path, graphs=False, eval_episodes=8)
+    run = canter.train(
+        "ppo", simulators.Direct(8), preset="rsl_rl", steps=200, out=tmp_path, graphs=False, eval_episodes=8
+    )
     assert run.summary["steps"] == 2 * 8 * 24
 
 
-@pytest.mark.parametrize("settings", [{"central_critic": True}, {"memory": "gru", "env_kwargs": {"continuous_actions": False}}])
+@pytest.mark.parametrize(
+    "settings", [{"central_critic": True}, {"memory": "gru", "env_kwargs": {"continuous_actions": False}}]
+)
 def test_ppo_trains_the_groups_of_a_vmas_scenario(settings, runs):
     pytest.importorskip("vmas")
     run = runs("ppo", "vmas:simple_tag", max_episode_steps=5, minibatches=0, **settings)

@@ -64,7 +64,9 @@ class IsaacLabWrapper(TensorEnv):
 
     _reset_takes = ("seed",)
 
-    def __init__(self, env: Simulator, *, borrowed: bool = False, info_keys: tuple[str, ...] = (), action_limit: float = math.inf) -> None:
+    def __init__(
+        self, env: Simulator, *, borrowed: bool = False, info_keys: tuple[str, ...] = (), action_limit: float = math.inf
+    ) -> None:
         if not is_simulator(env):
             raise TypeError(
                 f"IsaacLabWrapper needs an env with {', '.join(_INTERFACE)} and step, not {type(env).__name__}."

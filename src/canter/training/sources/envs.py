@@ -126,7 +126,9 @@ def make_env(source: EnvSource, recipe: Recipe = _PLAIN) -> EnvBase:
         raise InputError("An env that has been made already takes no env_kwargs. Pass its id, class or function.")
     if is_simulator(env):
         env = recipe.wrapped(env)
-        env = IsaacLabWrapper(env, borrowed=is_simulator(source), info_keys=tuple(recipe.info_keys), action_limit=recipe.action_limit)
+        env = IsaacLabWrapper(
+            env, borrowed=is_simulator(source), info_keys=tuple(recipe.info_keys), action_limit=recipe.action_limit
+        )
         return recipe.transformed(env)
     if is_pettingzoo(env):
         raise GroupsError("The env is PettingZoo's, with groups of agents, and this needs an env of one agent.")
