@@ -14,7 +14,7 @@ import canter
 from benchmarks import report
 from benchmarks.episodes import Player, play
 
-FIRST_SEED = 100
+FIRST_SEED = 200
 
 
 @dataclass(frozen=True)

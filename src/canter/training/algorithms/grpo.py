@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from tensordict import TensorDictBase
@@ -105,8 +106,8 @@ def _trained(policy: TransformersWrapper) -> Weights:
     return {name: parameter for name, parameter in policy.model.named_parameters() if parameter.requires_grad}
 
 
-def precision(policy: TransformersWrapper, settings: GRPOSettings) -> torch.autocast:
-    return torch.autocast(policy.model.device.type, torch.bfloat16, enabled=settings.bf16)
+def precision(policy: TransformersWrapper, settings: GRPOSettings) -> AbstractContextManager[object]:
+    return torch.autocast(policy.model.device.type, torch.bfloat16) if settings.bf16 else nullcontext()
 
 
 def micro_batches(batch: TensorDictBase, rows: list[int], budget: int) -> Iterator[TensorDictBase]:
