@@ -167,7 +167,7 @@ def second_device(has_float64=True):
         warnings.filterwarnings("ignore", ".*to a meta parameter")
         stack.enter_context(mock.patch.object(torch, "manual_seed", seed_all))
         stack.enter_context(mock.patch.object(torch.Tensor, "__reduce_ex__", pickled))
-        stack.enter_context(mock.patch("canter.envs.seeding._device_generators", lambda: [device.generator]))
+        stack.enter_context(mock.patch("canter.envs.seeding._device_generators", return_value=[device.generator]))
         if has_float64:
             stack.enter_context(mock.patch.dict(graphs.RECORDERS, meta=Emulator))
         else:

@@ -192,9 +192,8 @@ def test_a_device_without_float64_trains(name, tmp_path):
 
 
 def on_device(source):
-    assert (
-        moved := source.replace('device = "cuda" if torch.cuda.is_available() else "cpu"', 'device = "meta"')
-    ) != source
+    moved = source.replace('device = "cuda" if torch.cuda.is_available() else "cpu"', 'device = "meta"')
+    assert moved != source
     return moved
 
 

@@ -205,6 +205,7 @@ class Collector(BaseCollector):
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
         self._loop = TensorRollout(self.env) if self.env.on_tensors else Rollout(self.env)
         self._graphed, self._device = cudagraph_policy, policy_device or device
+        self._numbers: Tensor | None = None  # Each env's episode, for an env on tensors.
         self._started = torch.zeros((), dtype=torch.int64)  # Episodes of an env on tensors that `_episodes` lacks.
         self.policy = policy
         self.reset()
@@ -273,7 +274,7 @@ class Collector(BaseCollector):
         """Start new episodes at the next batch."""
         self._loop.restart()
         self._current = np.full(self.env.batch_size, -1, np.int64)
-        self._numbers: Tensor | None = None
+        self._numbers = None
 
     def set_seed(self, seed: int) -> int | None:
         """Start new episodes from `seed`. Returns a seed for something further."""

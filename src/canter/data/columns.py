@@ -6,7 +6,7 @@ For an env on tensors the arrays are tensors on its device, and the functions he
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -134,7 +134,7 @@ def in_form_of(like: ArrayT, value: Array) -> ArrayT:
     """`value` as an array, or as a tensor on the device of `like` if that is one. Python objects stay as they are."""
     if isinstance(like, torch.Tensor) and not has_objects(value):
         return torch.as_tensor(value, device=like.device)
-    return to_array(value) if isinstance(value, torch.Tensor) else value
+    return cast(ArrayT, to_array(value) if isinstance(value, torch.Tensor) else value)
 
 
 def row_like(like: Array, data: TensorDictBase) -> Leaves:

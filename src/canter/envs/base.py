@@ -10,7 +10,6 @@ from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 
 from canter.data.columns import (
-    Array,
     Row,
     blank,
     blank_like,
@@ -29,7 +28,7 @@ from canter.envs.check import mismatches
 from canter.envs.mdp import step_mdp
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices, join_columns
 from canter.envs.seeding import as_seed, derive_seeds, keeping_torch_generators
-from canter.envs.spec_set import ANEW, UNSEEN, Forms, RowEnv, from_row, leading_dims
+from canter.envs.spec_set import ANEW, UNSEEN, Forms, RowEnv, as_mask, from_row, leading_dims
 from canter.envs.tensor_rollout import TensorRollout, wants_gradients
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
@@ -87,11 +86,9 @@ class EnvBase(RowEnv):
         mask = leaves.pop("_reset", None)
         fresh = self._reset_leaves(tensordict.copy(), size, kwargs)
         if mask is not None and not mask.all():
-            for key, leaf in fresh.items():
-                new = leaf if isinstance(leaf, torch.Tensor) else to_array(leaf)
-                old = leaves.get(key, blank_like(new))
-                old = in_form_of(new, old if isinstance(old, Array) else to_array(old))
-                fresh[key] = to_leaf(where(in_form_of(new, mask.bool().reshape(size)), new, old))
+            rows, olds = mask.bool().reshape(size), _own(leaves)
+            for key, new in _own(fresh).items():
+                fresh[key] = to_leaf(where(in_form_of(new, rows), new, in_form_of(new, olds.get(key, blank_like(new)))))
         return self._nest({**leaves, **fresh}, size)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -461,7 +458,7 @@ class ArrayEnv(EnvBase):
     def _form_for(self, data: TensorDictBase | None) -> np.ndarray:
         """An array or a tensor, as the rows made of `data` should hold."""
         if self.on_tensors or (self.takes_tensors and data is not None and data.requires_grad):
-            return torch.empty(0, device=self.device)
+            return as_mask(torch.empty(0, device=self.device))
         return np.empty(0)
 
     # A user's subclass may still override `_reset` or `_step`, and is then called through them.

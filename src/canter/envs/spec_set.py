@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -275,7 +276,12 @@ class RowEnv:
         return _only(self.reward_keys, "reward")
 
 
-def is_everywhere(row: Leaves, mask: np.ndarray) -> bool:
+def as_mask(mask: torch.Tensor) -> np.ndarray:
+    """For the type checker: methods on rows are annotated for arrays, and take tensors if the env does."""
+    return cast(np.ndarray, mask)
+
+
+def is_everywhere(row: Leaves, mask: np.ndarray | torch.Tensor) -> bool:
     """Whether a reset is known to be of all rows. A device's mask is read only if the `row` does not say."""
     return ANEW in row or (UNSEEN not in row and bool(mask.all()))
 

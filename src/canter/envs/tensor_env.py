@@ -9,7 +9,13 @@ from canter.envs.base import ArrayEnv
 
 
 class TensorEnv(ArrayEnv):
-    """An `ArrayEnv` whose `_reset_arrays` and `_step_arrays` take and return tensors on its device."""
+    """Subclasses write `_reset_tensors` and `_step_tensors`, as an `ArrayEnv`'s do their forms for arrays."""
+
+    def _reset_tensors(self, row: Leaves, mask: torch.Tensor) -> Leaves:
+        raise NotImplementedError
+
+    def _step_tensors(self, row: Leaves) -> Leaves:
+        raise NotImplementedError
 
     @property
     def takes_tensors(self) -> bool:
@@ -25,13 +31,13 @@ class TensorEnv(ArrayEnv):
 
     # A batch of envs, and a worker, hold arrays.
 
-    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
+    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         if isinstance(mask, torch.Tensor):
-            return super().reset_row(row, mask)
-        fresh = super().reset_row(self._tensors(row), torch.as_tensor(mask, device=self.device))
+            return self._reset_tensors(row, mask)
+        fresh = self._reset_tensors(self._tensors(row), torch.as_tensor(mask, device=self.device))
         return {key: in_form_of(mask, value) for key, value in fresh.items()}
 
-    def step_row(self, row: Row) -> Row:
+    def _step_arrays(self, row: Row) -> Row:
         if isinstance(like := row["done"], torch.Tensor):
-            return super().step_row(row)
-        return {key: in_form_of(like, value) for key, value in super().step_row(self._tensors(row)).items()}
+            return self._step_tensors(row)
+        return {key: in_form_of(like, value) for key, value in self._step_tensors(self._tensors(row)).items()}

@@ -12,7 +12,7 @@ from canter import graphs
 from canter.data.columns import Row, blank_like, filled, in_form_of, where
 from canter.data.keys import Key, Leaves, key_of, under
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices
-from canter.envs.spec_set import ANEW, UNSEEN, RowEnv
+from canter.envs.spec_set import ANEW, UNSEEN, RowEnv, as_mask
 from canter.graphs.cpu import Replayed, is_sealed
 from canter.modules.program import BatchShape, RowPolicy, Step, inputs_of, row_policy, wiring_of
 from canter.modules.program.rows import device_of
@@ -52,7 +52,8 @@ class TensorRollout(Rollout):
         self._like = torch.empty(0, device=env.device)
         self._ended: Tensor | None = None  # The rows that the last step finished, if it is blind.
         self._replay: Advance | None = None
-        super().__init__(env, policy, {key: in_form_of(self._like, x) for key, x in (given or {}).items()}, batch_size)
+        start: Leaves = {key: in_form_of(self._like, x) for key, x in (given or {}).items()}
+        super().__init__(env, policy, start, batch_size)
 
     def use(self, policy: Policy | None, graphed: bool = False) -> None:
         self._replay = None
@@ -74,15 +75,16 @@ class TensorRollout(Rollout):
         self._ended = None
 
     def carry_on(self) -> None:
+        row: Leaves = self.row
         for key, (shape, dtype) in self._layout.forms("done").items():
-            self.row.setdefault(key, filled(self._like, self._leading + shape, dtype))
+            row.setdefault(key, filled(self._like, self._leading + shape, dtype))
         super().carry_on()
 
     def _reset(self, mask: np.ndarray) -> None:
         rows = in_form_of(self._like, mask)
         self.row, self.finished = _reset(self.env, self.row, rows, self._given, bool(mask.all())), None
 
-    def _random_actions(self, row: Row) -> Row:
+    def _random_actions(self, row: Leaves) -> Leaves:
         policy = self.random_policy
         drawn = random_actions(policy, row, lacking_dims(policy.specs, self.batch_size))
         return {key: in_form_of(self._like, value) for key, value in drawn.items()}
@@ -123,7 +125,8 @@ class TensorRollout(Rollout):
 
 def _reset(env: RowEnv, row: Leaves, mask: Tensor, given: set[Key] | frozenset[Key], everywhere: bool) -> Leaves:
     kept = {key: row[key] for key in given if key in row}
-    fresh = env.reset_row({**kept, ANEW: mask} if everywhere else row, mask)
+    shown: Leaves = {**kept, ANEW: mask} if everywhere else row
+    fresh: Leaves = env.reset_row(shown, as_mask(mask))
     fresh |= {key: blank_like(old) for key, old in row.items() if key not in (*fresh, *kept, UNSEEN)}
     if not everywhere:
         fresh = {key: where(mask, new, row[key]) if key in row else new for key, new in fresh.items()}

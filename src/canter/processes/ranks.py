@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import cloudpickle
 import torch
@@ -48,7 +48,7 @@ def joined(store: "dist.Store", rank: int, size: int, seconds: float, on_gpu: bo
     timeout = timedelta(seconds=seconds) if seconds else FOR_EVER
     meeting, prefixed = max(timeout, timedelta(minutes=2)), dist.PrefixStore("gloo", store)
     with _together():
-        options = dist.ProcessGroupGloo._Options()
+        options = vars(dist.ProcessGroupGloo)["_Options"]()  # It has no public name.
         options._timeout, options._devices = meeting, [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         _teams.append(
             _Team(
@@ -57,7 +57,9 @@ def joined(store: "dist.Store", rank: int, size: int, seconds: float, on_gpu: bo
         )
     try:
         if on_gpu:
-            _teams[0].gpu = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, meeting)
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = meeting
+            _teams[0].gpu = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, nccl)
         yield
     finally:
         _teams.clear()
@@ -71,8 +73,8 @@ def _together() -> Iterator[None]:
         raise Apart(str(error).partition("\n")[0]) from None
 
 
-def _group_for(tensor: Tensor) -> "dist.ProcessGroupGloo | dist.ProcessGroupNCCL":
-    return _teams[0].gpu if tensor.is_cuda and _teams[0].gpu is not None else _teams[0].host
+def _group_for(tensor: Tensor) -> "dist.ProcessGroup":
+    return cast("dist.ProcessGroup", _teams[0].gpu if tensor.is_cuda and _teams[0].gpu is not None else _teams[0].host)
 
 
 def _reduced(tensor: Tensor, operation: "dist.ReduceOp.RedOpType", timeout: timedelta | None = None) -> Tensor:

@@ -196,7 +196,7 @@ def test_the_same_run_works_under_torchrun(tmp_path):
         assert done.returncode == 0, done.stderr
         return done
 
-    flags = f"--learners 2 --num-envs 2 --steps 64 --warmup-steps 32 --hidden 4 --no-graphs --eval-episodes 1 --out {tmp_path}"
-    torchrun("train", "dqn", "CartPole-v1", *flags.split())
+    flags = "--learners 2 --num-envs 2 --steps 64 --warmup-steps 32 --hidden 4"
+    torchrun("train", "dqn", "CartPole-v1", *flags.split(), "--no-graphs", "--eval-episodes=1", f"--out={tmp_path}")
     assert RunFolder(tmp_path).summary()["steps"] == 64
     assert (RunFolder(tmp_path).checkpoints()[-1] / "replay" / "learner-1").is_dir()

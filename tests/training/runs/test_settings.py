@@ -45,6 +45,7 @@ BASES = {
 # They say where and how a run is carried out, evaluated and recorded, and have tests of their own.
 ELSEWHERE = {
     *("device", "threads", "graphs", "compile", "workers", "ray", "restarts", "worker_timeout", "micro_batch_tokens"),
+    *("learners", "actor_keys", "critic_keys"),
     *("eval_every", "eval_episodes", "eval_max_steps", "eval_prompts", "checkpoint_seconds", "tensorboard"),
     *("dataset", "prompts", "reward"),
     *("init", "hook", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "info_keys"),
@@ -54,7 +55,7 @@ OTHER |= {"clip_epsilon": 1e-3, "target_noise_clip": 0.01, "target_interval": 8,
 OTHER |= {"actor_hidden": (3,), "critic_hidden": (3,), "encoder": Dense, "max_episode_steps": 2, "target_kl": 1e-12}
 OTHER |= {"best_metric": "success", "clip_value": 1e-6}
 NEEDS = {"priority_alpha": "prioritized", "priority_beta": "prioritized", "lora_rank": "lora"}
-OTHER |= {"renorm_after": 1, "quantiles": 3}
+OTHER |= {"renorm_after": 1, "quantiles": 3, "minibatches": 3, "desired_kl": 1e-3}
 
 
 @pytest.fixture(autouse=True)

@@ -94,7 +94,7 @@ def test_each_group_goes_to_its_own_networks(algorithm, critic, memory, runs, tm
 def test_settings_choose_other_keys(runs):
     weights = runs.weights(runs("ppo", groups, actor_keys=["policy", "debug"], critic_keys=["policy", "critic"]))
     assert [weights[f"{name}.layers.0.weight"].shape[1] for name in ("actor", "critic")] == [6, 8]
-    with pytest.raises(InputError, match="critic_keys names 'critik'.*'critic'"):
+    with pytest.raises(InputError, match=r"critic_keys names 'critik'.*'critic'"):
         runs("ppo", groups, critic_keys="critik")
 
 
@@ -124,5 +124,5 @@ def test_ppo_trains_the_groups_of_a_vmas_scenario(settings, runs):
     run = runs("ppo", "vmas:simple_tag", max_episode_steps=5, minibatches=0, **settings)
     assert list(canter.load(run)) == ["adversary", "agents"]
     assert canter.evaluate(canter.resume(run, steps=200), episodes=2)["eval_episode_length_mean"] == 5
-    with pytest.raises(InputError, match="env_kwargs do not fit.*colour"):
+    with pytest.raises(InputError, match=r"env_kwargs do not fit.*colour"):
         runs("ppo", "vmas:balance", env_kwargs={"colour": 1})

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.keys import Leaves
 from canter.data.specs import Bounded, Categorical, Device, Unbounded
@@ -57,21 +56,21 @@ class TorchEnv(TensorEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._streams.copy_(torch.from_numpy(np.random.default_rng(seed).integers(1, _MODULUS, self._streams.shape)))
 
-    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Leaves:
+    def _reset_tensors(self, row: Leaves, mask: Tensor) -> Leaves:
         # Only the rows that start an episode draw, so episodes do not depend on how often this is called.
         self._streams.copy_(torch.where(mask[..., None], self._streams * _MULTIPLIER % _MODULUS, self._streams))
         state = (self._streams * (2 / _MODULUS) - 1).float() * self._spread
         never = torch.zeros_like(self._streams[..., :1], dtype=torch.bool)
-        flags = dict.fromkeys(("done", "terminated", "truncated"), never)
+        flags: Leaves = dict.fromkeys(("done", "terminated", "truncated"), never)
         return {"observation": self._observed(state), "state": state, "elapsed": never.long(), **flags}
 
-    def _step_arrays(self, row: Leaves) -> Leaves:
+    def _step_tensors(self, row: Leaves) -> Leaves:
         if "state" not in row:
             raise KeyError("This env's state travels with the data. Step it with what reset or step_mdp gave.")
         state, reward, terminated = self._moved(row["state"], row["action"])
         elapsed = row["elapsed"] + 1
         terminated, truncated = terminated[..., None], elapsed >= self._limit
-        flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+        flags: Leaves = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
         return {
             "observation": self._observed(state),
             "state": state,

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 import gymnasium
 import numpy as np
@@ -39,7 +39,7 @@ def _attribute(env: object, name: str, default: object = None) -> object:
     return getattr(env, name, default)
 
 
-def is_simulator(env: object) -> bool:
+def is_simulator(env: object) -> TypeGuard[Simulator]:
     """A vector env that resets a step late is Gymnasium's own, even under a wrapper that gives it a device."""
     if isinstance(env, type | str | EnvBase) or not hasattr(env, "step"):
         return False
@@ -53,8 +53,8 @@ def device_of_simulator(env: object) -> torch.device:
 
 
 class IsaacLabWrapper(TensorEnv):
-    """`env` has `num_envs`, `device` and `single_action_space`, and its `step` gives observations, rewards, terminations,
-    time-outs and extras, on tensors. It is used as it is, and closed with this unless it is `borrowed`.
+    """`env` has `num_envs`, `device` and `single_action_space`, and its `step` gives observations, rewards,
+    terminations, time-outs and extras, on tensors. It is closed with this unless it is `borrowed`.
 
     Where it resets in the step that ends an episode, "next" holds the final observation if the extras have that.
     Otherwise it holds the one before the step, and never the next episode's. The time-outs of an env whose
@@ -125,7 +125,7 @@ class IsaacLabWrapper(TensorEnv):
                 "Leave the ends of episodes to it, without max_episode_steps or a StepCounter."
             )
 
-    def _reset_arrays(self, row: Leaves, mask: Tensor) -> Leaves:
+    def _reset_tensors(self, row: Leaves, mask: Tensor) -> Leaves:
         if is_everywhere(row, mask):
             self._restart_all()
         elif UNSEEN not in row:
@@ -135,7 +135,7 @@ class IsaacLabWrapper(TensorEnv):
         never = torch.zeros_like(mask[:, None])
         return {**self._seen, "done": never, "terminated": never, "truncated": never}
 
-    def _step_arrays(self, row: Leaves) -> Leaves:
+    def _step_tensors(self, row: Leaves) -> Leaves:
         action = self._actions.joined([row[part.key].clone() for part in self._actions.parts])
         answer = self._env.step(action)
         if len(answer) != 5:
@@ -151,7 +151,7 @@ class IsaacLabWrapper(TensorEnv):
         if self.resets_itself:
             self._restarted = done[:, 0]
             final = next((self._leaves(extras[name]) for name in _FINAL if extras.get(name) is not None), {})
-            following = {key: where(done[:, 0], final.get(key, before[key]), x) for key, x in following.items()}
+            following = {key: where(done[:, 0], (before | final)[key], x) for key, x in following.items()}
         terminated = done if self._is_finite else terminated.bool().clone()
         following |= self._info(extras, done)
         return following | {
@@ -212,9 +212,9 @@ def _action_codec(space: object, limit: float) -> Codec:
                 f"single_action_space must be a Gymnasium space, or have a shape, low and high: {space!r}."
             )
         shape, low, high = (getattr(space, name) for name in ("shape", "low", "high"))
-        space = gymnasium.spaces.Box(*(np.broadcast_to(np.float32(end), shape) for end in (low, high)))
+        space = gymnasium.spaces.Box(np.full(shape, low, np.float32), np.full(shape, high, np.float32))
     if isinstance(space, gymnasium.spaces.Box) and limit < math.inf:
         open_ended = ~(space.bounded_below & space.bounded_above)
-        ends = (np.where(open_ended, end.clip(-limit, limit), end) for end in (space.low, space.high))
-        space = gymnasium.spaces.Box(*ends, dtype=space.dtype)
+        low, high = (np.where(open_ended, end.clip(-limit, limit), end) for end in (space.low, space.high))
+        space = gymnasium.spaces.Box(low, high, dtype=space.dtype)
     return Codec.of_space(space, "action", True)

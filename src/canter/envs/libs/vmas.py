@@ -90,7 +90,7 @@ class VmasEnv(GroupEnv, TensorEnv):
             "terminated": terminated[:, None],
             "truncated": truncated[:, None],
         }
-        row: Leaves = dict(flags)
+        row: Leaves = dict(flags.items())
         for name, places in self._places.items():
             codec = self.group_layouts[name].observations
             for part, *own in zip(codec.parts, *(codec.leaves(observations[at]) for at in places), strict=True):
@@ -99,7 +99,7 @@ class VmasEnv(GroupEnv, TensorEnv):
             row[name, "mask"] = terminated.new_ones((len(terminated), len(places)))
         return row
 
-    def _reset_arrays(self, row: Leaves, mask: Tensor) -> Leaves:
+    def _reset_tensors(self, row: Leaves, mask: Tensor) -> Leaves:
         rows = mask.nonzero()[:, 0].tolist()  # VMAS resets one env at a time, or all.
         with self._own_generators():
             for index in rows if len(rows) < len(mask) else ():
@@ -111,7 +111,7 @@ class VmasEnv(GroupEnv, TensorEnv):
             )
         return self._row(observations, *torch.zeros((2, len(mask)), dtype=torch.bool, device=self.device))
 
-    def _step_arrays(self, row: Leaves) -> Leaves:
+    def _step_tensors(self, row: Leaves) -> Leaves:
         actions = {
             at: row[name, "action"][:, seat] for name, places in self._places.items() for seat, at in enumerate(places)
         }

@@ -104,10 +104,8 @@ class CatFrames(Transform):
             raise RuntimeError("CatFrames has no frames yet. Call reset before step.")
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             frame = following[source]
-            recent = in_form_of(frame, self._stacks[target])[
-                (..., slice(frame.shape[self.dim], None), *[slice(None)] * (-self.dim - 1))
-            ]
-            self._stacks[target] = joined([recent, frame], self.dim)
+            stack = in_form_of(frame, self._stacks[target]).swapaxes(0, self.dim)
+            self._stacks[target] = joined([stack[frame.shape[self.dim] :].swapaxes(0, self.dim), frame], self.dim)
         return {**following, **{key: copied(stack) for key, stack in self._stacks.items()}}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -85,7 +85,7 @@ class Agent:
 
         With `ended`, a flag for `act` or one for each row of `act_batch`, only those that are set start one.
         """
-        flags = np.ones(1, bool) if ended is None else np.ravel(_on_host(ended))
+        flags = np.ones(1, bool) if ended is None else np.asarray(_on_host(ended)).ravel()
         rows = 1 if ended is None or self._states is None else len(self._states)
         if not np.isin(flags, (0, 1)).all() or (
             len(flags) != rows and (self._states is not None or self._state is not None)

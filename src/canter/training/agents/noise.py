@@ -25,11 +25,11 @@ class ColoredNoise(nn.Module):
         super().__init__()
         times = torch.tensor(_TIME_SCALES)[:, None]
         kept, power = 1 - 1 / times, times ** (color - 1)
-        self.shape = len(times), width
+        self.shape, self._power = (len(times), width), power / power.sum()
         for name, value in {
             "kept": kept,
             "fresh": (1 - kept**2).sqrt(),
-            "shares": (power / power.sum()).sqrt(),
+            "shares": self._power.sqrt(),
         }.items():
             self.register_buffer(name, value, persistent=False)
 
@@ -39,6 +39,11 @@ class ColoredNoise(nn.Module):
         if state is not None:
             draws = torch.where(state == 0, draws, self.kept * state + self.fresh * draws)
         return (self.shares * draws).sum(-2), draws
+
+    def fade(self, share: float) -> None:
+        """Keep that `share` of the power that is not white. The deviation stays 1."""
+        lasting = self._power[1:] * share
+        self.shares.copy_(torch.cat([1 - lasting.sum(0, keepdim=True), lasting]).sqrt())
 
     def blank(self, like: Tensor) -> Tensor:
         return like.new_zeros((*like.shape[:-1], *self.shape))

@@ -91,7 +91,7 @@ class Policy(TensorDictModule):
         reads = [*task.observation_specs, *[stored[key] for key in carried]]
         super().__init__(parts, reads, [*task.action_specs, *stored.values()])
         self.task, self.stored, self.kind = task, stored, kind
-        self.privileged = task.privileged and encoder.like(task.privileged.seen, task.privileged.images)
+        self.privileged = encoder.like(task.privileged.seen, task.privileged.images) if task.privileged else None
 
     @property
     def device(self) -> torch.device:

@@ -7,6 +7,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter.training.agents.networks import stochastic_policy, value_critic
+from canter.training.agents.noise import ColoredNoise
 from canter.training.agents.policy import Policy
 from canter.training.agents.rewards import RewardScaler as RewardScaler
 from canter.training.agents.task import Task
@@ -16,6 +17,7 @@ from canter.training.settings.on_policy import OnPolicySettings
 from canter.training.settings.schedules import scheduled
 
 S = TypeVar("S", bound=OnPolicySettings, covariant=True)
+_COLORED = 0.3  # The share of the steps over which coloured noise turns white.
 
 
 class OnPolicyLearner(RolloutLearner[S]):
@@ -37,5 +39,9 @@ class OnPolicyLearner(RolloutLearner[S]):
 
     def anneal(self, remaining: float) -> None:
         super().anneal(remaining)
+        # Lasting noise finds far rewards, but biases the gradient: a state then tells of the noise that is to come.
+        for noise in self.policy.exploration.modules() if self.policy.exploration is not None else ():
+            if isinstance(noise, ColoredNoise):
+                noise.fade(max(1 - (1 - remaining) / _COLORED, 0))
         if isinstance(self.entropy_coeff, Tensor):
             self.entropy_coeff.fill_(scheduled("entropy_coeff", vars(self.settings).get("entropy_coeff", 0), remaining))

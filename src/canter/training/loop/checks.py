@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from canter.data.columns import Row, to_array
+from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, under
 from canter.data.specs import Categorical, MultiCategorical
 from canter.envs import EnvBase
@@ -35,7 +35,7 @@ class StepCheck:
 
     def __call__(self, columns: Row, steps: int) -> None:
         if isinstance(columns[TERMINATED], torch.Tensor):
-            finite = torch.stack([columns[key].isfinite().all() for key in self._finite])
+            finite = torch.stack([to_leaf(columns[key]).isfinite().all() for key in self._finite])
             if not (self._counts or self._masks.masks) and finite.all():
                 return  # One flag has been read. The batch is only to say what is wrong.
             columns = {key: to_array(columns[key]) for key in (*self._finite, TERMINATED)}

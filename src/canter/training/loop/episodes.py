@@ -85,7 +85,8 @@ class EpisodeTracker:
         totals[:, 1:] -= spent[:, :-1]
         places = done.nonzero(as_tuple=True)
         episodes = [{RETURN: earned, LENGTH: round(length)} for earned, length in totals[places].tolist()]
-        if following := {key: columns[at][places].numpy(force=True) for key, at in self._read.items() if at in columns}:
+        following: Row = {key: columns[at][places].numpy(force=True) for key, at in self._read.items() if at in columns}
+        if following:
             for index, episode in enumerate(episodes):
                 episode |= told_at(following, (index,), self._names, self._own)
         return episodes

@@ -36,7 +36,10 @@ _NEEDS = {
     "eval_env": "eval_episodes",
     "eval_env_kwargs": "eval_episodes",
 }
-_OF_OUTPUT = {"quantile": ("quantiles", "dropped_quantiles"), "categorical": ("atoms", "value_limit")}
+_OF_OUTPUT: dict[str, tuple[str, ...]] = {
+    "quantile": ("quantiles", "dropped_quantiles"),
+    "categorical": ("atoms", "value_limit"),
+}
 
 
 def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:

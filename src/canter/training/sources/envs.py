@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import gymnasium
 from gymnasium.vector import VectorEnv
@@ -24,7 +24,7 @@ from canter.envs.libs.atari import AtariFrames, is_atari
 from canter.envs.libs.gym import make_gymnasium
 from canter.envs.libs.interface import not_an_env
 from canter.envs.libs.pettingzoo import is_pettingzoo
-from canter.envs.libs.simulator import is_simulator
+from canter.envs.libs.simulator import Simulator, is_simulator
 from canter.envs.seeding import keeping_generators
 from canter.envs.serial import simulators_of
 from canter.errors import InputError
@@ -125,7 +125,7 @@ def make_env(source: EnvSource, recipe: Recipe = _PLAIN) -> EnvBase:
     if env is source and recipe.env_kwargs:
         raise InputError("An env that has been made already takes no env_kwargs. Pass its id, class or function.")
     if is_simulator(env):
-        env = recipe.wrapped(env)
+        env = cast(Simulator, recipe.wrapped(env))
         env = IsaacLabWrapper(
             env, borrowed=is_simulator(source), info_keys=tuple(recipe.info_keys), action_limit=recipe.action_limit
         )
