@@ -14,6 +14,10 @@ class AnySettings(TypedDict, total=False):
     """where the networks live: cpu, cuda, cuda:1, mps, or auto"""
     threads: float
     """torch's threads; 0 chooses by the work of an update"""
+    learners: float
+    """processes that share the envs and each batch, and average their gradients"""
+    learner_timeout: float
+    """seconds that a learner may wait for the others; 0 for no limit"""
     eval_every: float
     """steps between evaluations, whose best checkpoint is kept; 0 for none"""
     eval_episodes: float
@@ -46,6 +50,10 @@ class AnySettings(TypedDict, total=False):
     """module:function from the observation space to a network that gives features"""
     share_encoder: bool
     """give the actor and the critics one encoder, or the same convolutions"""
+    actor_keys: Sequence[str]
+    """entries of the observation that the actor sees: all, or policy or actor"""
+    critic_keys: Sequence[str]
+    """those that the critics see instead: the same, or critic"""
     init_skip: Sequence[str]
     """parts not to take from init"""
     env_kwargs: Mapping[str, object]
@@ -116,6 +124,10 @@ class AnySettings(TypedDict, total=False):
     """how far a value may move in a round and still gain by it; 0 for no limit"""
     target_kl: float
     """a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never"""
+    desired_kl: float
+    """adapt the learning rate so that the policy moves by about this KL; 0 for never"""
+    minibatches: float
+    """gradient steps in each epoch, in place of batch_size; 0 goes by that"""
     gae_lambda: float
     """lambda of the advantage estimate"""
     entropy_coeff: float | str | Callable[[float], float]
