@@ -24,7 +24,7 @@ class Counting:
         self.terminated, self.time_outs = torch.zeros((2, num_envs), dtype=torch.bool, device=device)
         self.seen, self.extras = torch.zeros((num_envs, 2), device=device), {}
 
-    def __deepcopy__(self, memo):
+    def __reduce_ex__(self, protocol):
         raise AssertionError("A simulator cannot be copied.")
 
     def observe(self):

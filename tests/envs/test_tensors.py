@@ -224,3 +224,17 @@ def test_vmas_envs_do_not_share_their_seeds_and_reset_rows_alone():
     ]
     with pytest.raises(InputError, match="balance"):
         VmasEnv("balanse")
+
+
+def test_an_env_that_works_in_numpy_rolls_out_without_gradients():
+    class InNumpy(Drifting):
+        def _step(self, tensordict):
+            return super()._step(
+                tensordict.copy().set(
+                    "action", torch.tensor(np.asarray(tensordict["action"]) + tensordict["action"].numpy())
+                )
+            )
+
+    steps = InNumpy().rollout(2, TensorDictModule(Pushing(), ["place"], ["action"]))
+    assert steps["action"].numpy().sum() == pytest.approx(0.4)
+    assert steps["next", "place"][0, :, 0].tolist() == pytest.approx([1.2, 1.4])

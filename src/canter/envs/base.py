@@ -148,7 +148,7 @@ class EnvBase(RowEnv):
 
         Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`, the rollout
         carries on from `tensordict`. `callback` sees the env and where each step led. An env that is written in
-        torch passes gradients, unless they are switched off or there is nothing that needs them. Others never do.
+        torch passes gradients, unless they are switched off. If what it returns has none, nothing in the result has.
         The policy is always given its inputs on its own device, so `auto_cast_to_device` makes no difference.
         """
         if max_steps < 1:

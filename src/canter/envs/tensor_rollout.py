@@ -1,12 +1,14 @@
 """The rollout loop's steps for an env on tensors, whose rows never leave its device."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from canter import graphs
 from canter.data.columns import Row, blank_like, filled, in_form_of, where
@@ -25,11 +27,28 @@ def wants_gradients(env: RowEnv, policy: Policy | None, given: Leaves) -> bool:
     """Whether any could be asked for: of the policy, of what the user has given, or of the env's own tensors."""
     if not torch.is_grad_enabled():
         return False
+    if not any(spec.dtype.is_floating_point for spec in env.row_layout.leaves("action").values()):
+        policy = None  # A choice passes none on.
     if policy is not None and not isinstance(policy, nn.Module) and not hasattr(policy, "action_spec"):
         return True  # A function may hold anything.
     holders = [policy, *given.values(), *vars(env).values(), *vars(vars(env).get("base_env", env)).values()]
     tensors = [x for held in holders for x in (held.parameters() if isinstance(held, nn.Module) else [held])]
     return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
+class _Detaching(TorchFunctionMode):
+    """An env or a transform that works in NumPy reads tensors as if they had no gradients, and passes none on."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if function in (Tensor.numpy, Tensor.__array__, Tensor.__float__) and isinstance(args[0], Tensor):
+            args = args[0].detach(), *args[1:]
+        return function(*args, **kwargs or {})
 
 
 class TensorRollout(Rollout):
@@ -97,7 +116,7 @@ class TensorRollout(Rollout):
             act = self._random_in_place_of(act, self._random_actions)
         replay = None if random or self._given else self._replay
         rows: list[Leaves] = []
-        with torch.set_grad_enabled(self._gradients):
+        with torch.set_grad_enabled(self._gradients), _Detaching() if self._gradients else contextlib.nullcontext():
             while len(rows) < steps:
                 if self.finished is not None:
                     self._reset(self.finished)
@@ -109,7 +128,13 @@ class TensorRollout(Rollout):
                 self._move_on(row, following)
                 if stop is not None and stop(row, following):
                     break
-            return _stacked(rows, len(self.batch_size))
+            columns = _stacked(rows, len(self.batch_size))
+        given = [columns.get(under("next", key)) for key in (*self._layout.after_step, *self._layout.state_keys)]
+        if self._gradients and not any(isinstance(column, Tensor) and column.requires_grad for column in given):
+            return {
+                key: x.detach() if isinstance(x, Tensor) else x for key, x in columns.items()
+            }  # It is not in torch.
+        return columns
 
     def _move_on(self, row: Leaves, following: Leaves) -> None:
         state, before = self._layout.state_keys, self.row

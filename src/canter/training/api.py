@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from canter.data.files import State
+from canter.envs.libs.simulator import is_simulator
 from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
 from canter.processes import ranks
@@ -37,7 +38,7 @@ from canter.training.settings.code import name_of
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.settings.schedules import check_schedule
-from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, has_groups, takes
+from canter.training.sources.envs import EnvSource, GroupsError, evaluated_in, simulator_in, takes
 
 PathLike = str | os.PathLike[str]
 Encoder = str | Callable[..., nn.Module] | None
@@ -122,7 +123,6 @@ def start(config: Config, env: EnvSource, out: Path | None, watch: Watch = None,
         check_unused(out)
     # The loop comes first, so that a run that cannot start leaves no folder behind.
     with contextlib.ExitStack() as stack:
-        config = _for_its_kind(config, env)
         try:
             loop = stack.enter_context(started(config, env))
         except GroupsError:
@@ -143,16 +143,13 @@ def _ended(folder: RunFolder, summary: State) -> Run:
     return ranks.told(Run(folder.path, summary))
 
 
-def _for_its_kind(config: Config, env: EnvSource) -> Config:
-    """Several learners must all know beforehand whether an env that has no name to tell by is PettingZoo's."""
-    if config.settings.learners > 1 and config.for_groups is not None and has_groups(env, config.settings):
-        return config.for_groups()
-    return config
-
-
 def _follow(config: Config, env: EnvSource, rank: int, tasks: dict[str, Task] | None) -> Run:
-    config = _for_its_kind(config, env)
-    run = follow_torchrun(config.settings, rank, partial(_opened, config.entry, env, tasks))
+    try:
+        run = follow_torchrun(config.settings, rank, partial(_opened, config.entry, env, tasks))
+    except GroupsError:  # As on rank 0, which starts again too.
+        if config.for_groups is None:
+            raise
+        return _follow(config.for_groups(), env, rank, tasks)
     assert isinstance(run, Run)
     return run
 
@@ -295,6 +292,10 @@ def started(config: Config, env: EnvSource, tasks: dict[str, Task] | None = None
     _check_code(settings := config.settings)
     donor = Saved.open(settings.init, settings.init_best) if settings.init and tasks is None else None
     opener, alone = partial(_opened, config.entry, env, tasks), settings.learners == 1
+    if not alone and torchrun_rank(settings) is None and (is_simulator(env) or simulator_in(env)):
+        raise InputError("A simulator is never copied, and each learner needs one. Pass a function that makes it.")
+    if alone and int(os.environ.get("WORLD_SIZE", 1)) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        warnings.warn("Under torchrun, each process trains a run of its own unless learners is set.", stacklevel=2)
     with opener(settings) if alone else leading(settings, changed(settings, {"hook": ""}), opener) as loop:
         if donor is not None:
             taken = start_from(loop, donor.config.entry, donor.config.settings, donor.state["trainer"])

@@ -29,6 +29,7 @@ from canter.training.arguments import (
 )
 from canter.training.display import displaying
 from canter.training.loop.driver import Progress
+from canter.training.loop.launch import torchrun_rank
 from canter.training.runs.config import make_config, values_given, warn_of_file
 from canter.training.runs.folder import RunFolder, seeds_in
 from canter.training.search import tune as tuning
@@ -36,7 +37,7 @@ from canter.training.search.study import FILE
 from canter.training.seeds import resume_all, train_seeds
 from canter.training.settings.base import canonical
 from canter.training.settings.code import flag_of, name_of
-from canter.training.sources.envs import EnvSource
+from canter.training.sources.envs import EnvSource, simulator_in
 from canter.training.tools import collect as collecting
 from canter.training.tools import compare as comparing
 from canter.training.tools import export as exporting
@@ -141,15 +142,16 @@ def train(
     """
     reader, folder, file = read_callback(callback), read_path(out, "out"), read_path(config, "config")
     algorithm, settings = _chosen(algorithm, env, file, settings)
-    if is_simulator(env) and "device" not in values_given(file, settings):
-        settings = {**settings, "device": str(device_of_simulator(env))}
-    jobs, title = read_jobs(jobs), _title(algorithm, env)
+    settings, jobs = _beside_simulator(env, file, settings), _jobs_for(env, jobs, seeds is not None)
+    title = _title(algorithm, env)
     if seeds is not None:
         if "seed" in map(canonical, settings):
             raise InputError("Give --seed or --seeds, not both.")
         if isinstance(seeds, str) or not isinstance(seeds, Iterable) or not (numbers := list(seeds)):
             raise InputError(f"seeds must list one or more, as range(5) does, and is {seeds!r}.")
         configs = [make_config(algorithm, name_of(env), preset, file, {**settings, "seed": seed}) for seed in numbers]
+        if torchrun_rank(configs[0].settings) is not None:
+            raise InputError("Under torchrun, the processes are the learners of one run. Give --seed, not --seeds.")
         warn_of_file(file, settings)
         with displaying(title, progress) as display:
             return train_seeds(configs, env, folder, jobs, display, reader)
@@ -157,7 +159,7 @@ def train(
         raise InputError("--jobs says how many of --seeds train at a time. For one run's processes, set --workers.")
     chosen = make_config(algorithm, name_of(env), preset, file, settings)
     warn_of_file(file, settings)
-    with displaying(title, progress) as display:
+    with displaying(title, False if torchrun_rank(chosen.settings) else progress) as display:
 
         def watch(news: Progress) -> bool:
             display.show(news)
@@ -363,10 +365,12 @@ def tune(
     The search is kept in `out`, or a folder under runs/. If `out` has one already, it is carried on to that total of
     trials. `jobs` and `progress` are as for `train`. It needs the `tune` extra.
     """
-    trials, jobs = read_count(trials, "trials"), read_jobs(jobs)
+    trials, jobs = read_count(trials, "trials"), _jobs_for(env, jobs, True)
     algorithm, settings = _chosen(algorithm, env, file := read_path(config, "config"), settings)
-    changes = {canonical(name): value for name, value in settings.items()}
+    changes = {canonical(name): value for name, value in _beside_simulator(env, file, settings).items()}
     request = tuning.Request(algorithm, env, preset, file, changes)
+    if torchrun_rank(request.config().settings) is not None:
+        raise InputError("Under torchrun, the processes are the learners of one run, so there can be no search.")
     with displaying(f"tuning {_title(algorithm, env)}", progress) as display:
         return tuning.tune(request, trials, read_path(out, "out"), jobs, display)
 
@@ -386,6 +390,23 @@ def _chosen(
         choice = choose(env, given)
     print(f"canter: auto chose {choice.algorithm}{' with her' * choice.her}: {choice.reason}.", file=sys.stderr)
     return choice.algorithm, {**settings, **({"her": True} if choice.her and "her" not in given else {})}
+
+
+def _beside_simulator(env: EnvSource, file: Path | None, settings: dict[str, object]) -> dict[str, object]:
+    """The networks go on its device, unless the user has named one."""
+    simulator = env if is_simulator(env) else simulator_in(env)
+    if simulator is None or "device" in values_given(file, settings):
+        return settings
+    return {**settings, "device": str(device_of_simulator(simulator))}
+
+
+def _jobs_for(env: EnvSource, jobs: int | None, several: bool) -> int | None:
+    jobs = read_jobs(jobs)
+    if not (several and (is_simulator(env) or simulator_in(env))):
+        return jobs
+    if jobs not in (None, 1):
+        raise InputError("A simulator is never copied, so its runs cannot be side by side. Give jobs=1.")
+    return 1
 
 
 def _title(algorithm: str, env: EnvSource) -> str:

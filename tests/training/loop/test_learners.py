@@ -1,6 +1,7 @@
 """Several learners: the same weights as one, resuming with another number, and ranks that fail."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from canter.processes import ranks
 from canter.training import api
 from canter.training.runs.config import make_config
 from canter.training.runs.folder import RunFolder
-from tests import own_tasks
+from tests import fixture_games, own_tasks, simulators
 from tests.make_fixtures import ENVS, GAMES, GRPO, furnish
 
 SMALL = {"hidden": (8,), "graphs": False, "num_envs": 4, "rollout_steps": 8}
@@ -121,6 +122,7 @@ def test_a_language_model_learns_on_two_ranks(tmp_path, monkeypatch):
     assert "untrained" not in run.summary
     assert (run.path / "model").is_dir()
     assert canter.resume(run, learners=1, hook="", reward=GRPO["reward"], steps=3).summary["steps"] == 3
+    assert canter.resume(run, learners=2, reward=GRPO["reward"], steps=4).summary["steps"] == 4
 
 
 class Failing(own_tasks.Paying):
@@ -200,3 +202,21 @@ def test_the_same_run_works_under_torchrun(tmp_path):
     torchrun("train", "dqn", "CartPole-v1", *flags.split(), "--no-graphs", "--eval-episodes=1", f"--out={tmp_path}")
     assert RunFolder(tmp_path).summary()["steps"] == 64
     assert (RunFolder(tmp_path).checkpoints()[-1] / "replay" / "learner-1").is_dir()
+
+
+def test_rank_0_is_stopped_too_if_it_hangs(tmp_path):
+    settings = {**own_tasks.OFF, **SMALL, "steps": 400, "learner_timeout": 3}
+    with pytest.raises(WorkerError, match="Learner 0 did not answer"):
+        canter.train("sac", partial(Failing, "hang", 0), learners=2, out=tmp_path, **settings)
+
+
+def test_ranks_wait_for_one_whose_replay_is_lost(runs):
+    run = runs("sac", memory="gru", sequence_length=8, burn_in=2, learners=2, num_envs=2)
+    shutil.rmtree(RunFolder(run).checkpoints()[-1] / "replay" / "learner-1")
+    assert canter.resume(run, steps=96, hook=same_everywhere).summary["steps"] == 96
+
+
+def test_each_learner_makes_its_own_simulator_and_finds_groups_in_a_function(tmp_path):
+    settings = {"learners": 2, "steps": 64, "rollout_steps": 8, "epochs": 1, "graphs": False, "eval_episodes": 0}
+    assert canter.train("ppo", simulators.Direct, out=tmp_path / "one", **settings).summary["steps"] == 64
+    assert len(canter.load(canter.train("ppo", fixture_games.parallel_env, out=tmp_path / "groups", **settings))) > 1

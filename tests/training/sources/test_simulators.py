@@ -9,7 +9,10 @@ import torch
 
 import canter
 from canter.collectors import Collector
+from canter.data import load_buffer
+from canter.envs import IsaacLabWrapper
 from canter.errors import InputError
+from canter.training.runs.folder import RunFolder
 from tests import simulators
 from tests.device_emulator import Emulator, second_device
 from tests.fixture_envs import STICK, VECTOR, Noise
@@ -126,3 +129,21 @@ def test_ppo_trains_the_groups_of_a_vmas_scenario(settings, runs):
     assert canter.evaluate(canter.resume(run, steps=200), episodes=2)["eval_episode_length_mean"] == 5
     with pytest.raises(InputError, match=r"env_kwargs do not fit.*colour"):
         runs("ppo", "vmas:balance", env_kwargs={"colour": 1})
+
+
+def test_no_span_of_steps_runs_on_past_an_evaluation(runs):
+    env = IsaacLabWrapper(simulator := simulators.Managed(compute_final_obs=True))
+    run = runs("sac", env, n_steps=3, rollout_steps=1, eval_every=20, steps=100)
+    rows = load_buffer(RunFolder(run).checkpoints()[-1] / "replay")[:]
+    assert torch.equal(rows["next", "policy"][..., 0] - rows["policy"][..., 0], rows["steps_to_next_obs"].float())
+    assert not simulator.is_closed
+
+
+def test_seeds_take_turns_in_a_simulator_and_learners_need_a_function(runs):
+    assert len(runs("a2c", simulators.Direct(2), seeds=[0, 1])) == 2
+    with pytest.raises(InputError, match="Pass a function"):
+        runs("a2c", simulators.Direct(2), learners=2)
+
+
+def test_a_longer_time_limit_replaces_that_of_an_env_on_tensors(runs):
+    assert runs("a2c", "torch:Pendulum-v1", max_episode_steps=210).summary["eval_episode_length_mean"] == 210

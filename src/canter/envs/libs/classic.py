@@ -19,17 +19,19 @@ _MODULUS, _MULTIPLIER = 2**31 - 1, 48271  # Of Park and Miller's generator, whic
 class TorchEnv(TensorEnv):
     """`num_envs` envs, or without it one, on `device`. `TorchEnv.make` builds one by Gymnasium's name.
 
-    The state travels with the data, as "state" and "elapsed", so gradients pass from step to step.
+    The state travels with the data, as "state" and "elapsed", so gradients pass from step to step. `max_steps`
+    replaces Gymnasium's time limit.
     """
 
     resets_by_mask = capturable = True
     _starts: tuple[float, ...]  # Each value of a first state is uniform within plus and minus these.
     _limit: int
 
-    def __init__(self, num_envs: int | None = None, *, device: Device = None) -> None:
+    def __init__(self, num_envs: int | None = None, *, device: Device = None, max_steps: int | None = None) -> None:
         if num_envs is not None and num_envs < 1:
             raise InputError(f"num_envs must be at least 1, not {num_envs}.")
         super().__init__(device=device, batch_size=() if num_envs is None else (num_envs,))
+        self._limit = max_steps or self._limit
         size, width = self.batch_size, len(self._starts)
         elapsed = Bounded(0, self._limit, (*size, 1), dtype=torch.int64)
         self.state_spec = Composite(state=Unbounded((*size, width)), elapsed=elapsed, shape=size)
@@ -39,12 +41,16 @@ class TorchEnv(TensorEnv):
         self._set_seed(None)
 
     @staticmethod
-    def make(name: str, num_envs: int | None = None, *, device: Device = None) -> "TorchEnv":
-        """The env of that `name`: "CartPole-v1" or "Pendulum-v1". `num_envs` and `device` are as for the class."""
+    def make(
+        name: str, num_envs: int | None = None, *, device: Device = None, max_steps: int | None = None
+    ) -> "TorchEnv":
+        """The env of that `name`: "CartPole-v1" or "Pendulum-v1". The rest, `num_envs`, `device` and `max_steps`, are as
+        for the class.
+        """
         known = {"CartPole-v1": _CartPole, "Pendulum-v1": _Pendulum}
         if name not in known:
             raise InputError(f"There is no {name!r} on tensors. {suggest(name, known)}".rstrip())
-        return known[name](num_envs, device=device)
+        return known[name](num_envs, device=device, max_steps=max_steps)
 
     def _observed(self, state: Tensor) -> Tensor:
         return state
@@ -84,8 +90,8 @@ class _CartPole(TorchEnv):
     _starts, _limit = (0.05,) * 4, 500
     _FARTHEST, _STEEPEST = 2.4, math.radians(12)
 
-    def __init__(self, num_envs: int | None = None, *, device: Device = None) -> None:
-        super().__init__(num_envs, device=device)
+    def __init__(self, num_envs: int | None = None, *, device: Device = None, max_steps: int | None = None) -> None:
+        super().__init__(num_envs, device=device, max_steps=max_steps)
         high = torch.tensor([2 * self._FARTHEST, math.inf, 2 * self._STEEPEST, math.inf])
         self.observation_spec = Bounded(-high, high).expand(*self.batch_size, 4)
         self.action_spec = Categorical(2, self.batch_size)
@@ -103,8 +109,8 @@ class _CartPole(TorchEnv):
 class _Pendulum(TorchEnv):
     _starts, _limit = (math.pi, 1.0), 200
 
-    def __init__(self, num_envs: int | None = None, *, device: Device = None) -> None:
-        super().__init__(num_envs, device=device)
+    def __init__(self, num_envs: int | None = None, *, device: Device = None, max_steps: int | None = None) -> None:
+        super().__init__(num_envs, device=device, max_steps=max_steps)
         high = torch.tensor([1.0, 1.0, 8.0])
         self.observation_spec = Bounded(-high, high).expand(*self.batch_size, 3)
         self.action_spec = Bounded(-2, 2, (*self.batch_size, 1))

@@ -15,6 +15,7 @@ from canter.data.columns import Row
 from canter.data.files import State
 from canter.data.keys import Leaves
 from canter.envs import EnvBase, SerialEnv
+from canter.envs.libs.simulator import is_simulator
 from canter.envs.seeding import derive_seeds, keeping_generators
 from canter.errors import InputError, one_line
 from canter.training.agents.policy import Policy
@@ -24,7 +25,7 @@ from canter.training.loop.base import ALONE
 from canter.training.loop.checks import StepCheck, check_one_reward
 from canter.training.loop.episodes import Episode, EpisodeTracker
 from canter.training.loop.evaluation import play
-from canter.training.settings.base import AgentSettings, DatasetSettings
+from canter.training.settings.base import AgentSettings, DatasetSettings, refuse
 from canter.training.settings.off_policy import OffPolicySettings
 from canter.training.settings.on_policy import RolloutSettings
 from canter.training.sources.envs import (
@@ -69,7 +70,11 @@ class Envs:
         is_idle = isinstance(settings, DatasetSettings) and not settings.eval_episodes
         placed = dataclasses.replace(self._recipe, device=env_device(settings))
         make = partial(make_batch, self.source, mask_apart=bool(apart) if is_idle else apart, recipe=placed)
-        self.pool = stack.enter_context(contextlib.closing(Pool(make, count, settings)))
+        if simulator_in(source) or is_simulator(source):
+            refuse(settings, ("workers", "ray"), "a simulator on tensors, which takes neither workers nor ray")
+        self.pool = Pool(make, count, settings)
+        if not simulator_in(source):  # That is the user's to close.
+            stack.callback(self.pool.close)
         env, remote = self.pool.env, bool(settings.workers or settings.ray)
         check_one_reward(env)
         if remote and simulator_in(env):
@@ -98,11 +103,12 @@ class Envs:
         settings, size, each = self.settings, self.pool.size, self.pool.env.batch_size.numel()
         if size == count or not isinstance(settings, RolloutSettings | OffPolicySettings):
             return
+        usual = math.ceil(type(settings).num_envs / settings.learners)
         if isinstance(self.pool.env, SerialEnv) and each == math.ceil(count / max(settings.workers, 1)):
             cause = "Workers have equally many envs"
-        elif simulator_in(self.pool.env) and count == type(settings).num_envs:
+        elif simulator_in(self.pool.env) and count == usual:
             return
-        elif count in (each, type(settings).num_envs):
+        elif count in (each, usual):
             cause = f"The env is a batch of {each}"
         else:
             raise InputError(
@@ -155,8 +161,13 @@ class Envs:
             math.prod(batch[DONE].shape), {ALONE: on_device(batch, self._policy.device)}, {ALONE: episodes}
         )
 
+    @property
+    def evaluates_here(self) -> bool:
+        """Whether evaluation takes the training envs, and so cuts their episodes short."""
+        return simulator_in(self.pool.env) is not None and not self.settings.eval_env
+
     def evaluate(self, policies: Mapping[str, Policy], episodes: int, seed: int) -> list[Episode]:
-        if simulator_in(self.pool.env) and not self.settings.eval_env:
+        if self.evaluates_here:
             return self._play_here(policies[ALONE], episodes, seed)
         source, settings = evaluated_in(self.source, self.settings)
         return play_anew(source, settings, policies[ALONE], self.pool.state_dict(), episodes, seed)
@@ -195,7 +206,8 @@ def _restore(envs: Pool | EnvBase, learnt: State) -> None:
 @contextlib.contextmanager
 def playing(source: EnvSource, settings: AgentSettings, count: int, task: Task, learnt: State) -> Iterator[EnvBase]:
     """New envs for a trained policy, checked against its task. `learnt` is the training envs' state dict."""
-    with contextlib.closing(make_batch(source, count, task.apart is not None, recipe=Recipe.of(settings))) as env:
+    env = make_batch(source, count, task.apart is not None, recipe=Recipe.of(settings))
+    with contextlib.nullcontext() if simulator_in(source) else contextlib.closing(env):
         task.check_same(Task.of(env), playing=True)
         if any(learnt.values()):
             _restore(env, learnt)

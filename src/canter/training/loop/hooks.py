@@ -75,6 +75,7 @@ class Training:
         """Change `settings` from the next round on, and for a resumed run. One that cannot change is refused."""
         now = self.settings
         free = [name for name in (*_CHANGEABLE, *["batch_size"] * isinstance(now, PPOSettings)) if name in vars(now)]
+        free = [name for name in free if name != "lr" or not vars(now).get("desired_kl")]
         wanted = changed(now, settings)
         for name in map(canonical, settings):
             new, old = vars(wanted)[name], vars(now)[name]

@@ -88,6 +88,7 @@ class LanguageLoop(Loop):
             "model": self.source,
             "prompts_crc32": self.prompts.digest,
             "env": self._place or self.env.state_dict(),
+            "readers": ranks.size(),
         }
         return place | self.learner.state_dict(trained=self.steps > 0 or bool(self.settings.init))
 
@@ -97,7 +98,8 @@ class LanguageLoop(Loop):
                 f"{self.settings.prompts} has changed since the run was saved, so its place in it is lost."
             )
         self.learner.load_state_dict(state)
-        self.env.load_state_dict(state["env"])
+        place = state["env"]  # Each read of the loader holds a prompt for each learner.
+        self.env.load_state_dict({**place, "batches": place["batches"] * state.get("readers", 1) // ranks.size()})
 
     def learnt_tensors(self) -> list[torch.Tensor]:
         return self.learner.optimizer.params

@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import multiprocessing.connection
 import os
+import signal
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +61,8 @@ def _in_team(settings: Settings, store: dist.Store, rank: int, loopback: bool) -
         if loopback
         else (int(os.environ.get(name, 0)) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
     )
-    device = _device(settings, *local)
+    # Under torchrun, a program that names a GPU has chosen it for its own rank.
+    device = settings.device if ":" in settings.device and not loopback else _device(settings, *local)
     if on_gpu := device.startswith("cuda"):
         torch.cuda.set_device(device)
         if loopback:
@@ -151,6 +155,34 @@ def _start(settings: Settings, path: str, opener: Opener, processes: list[Proces
 
 
 @contextlib.contextmanager
+def _watched(processes: Sequence[Process]) -> Iterator[None]:
+    """Once another rank has given up, stop this one even if it is what hangs. Under torchrun, torchrun does that."""
+    if not (processes and hasattr(signal, "SIGUSR1") and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+    left = threading.Event()
+
+    def interrupt(number: int, frame: object) -> None:
+        raise ranks.Apart("Another rank has ended.")
+
+    def watch() -> None:
+        while not left.wait(_GRACE / 4):
+            if multiprocessing.connection.wait([process._process.sentinel for process in processes], 0):
+                if not left.wait(_GRACE):
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                return
+
+    before, watcher = signal.signal(signal.SIGUSR1, interrupt), threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        left.set()
+        watcher.join()
+        signal.signal(signal.SIGUSR1, before)
+
+
+@contextlib.contextmanager
 def leading(settings: Settings, others: Settings, opener: Opener) -> Iterator[Loop]:
     """Rank 0's own loop, once all have theirs. The `others` have settings without what only this one calls."""
     for name in SHARED:
@@ -166,7 +198,7 @@ def leading(settings: Settings, others: Settings, opener: Opener) -> Iterator[Lo
             _start(others, path, opener, processes)
         store = dist.FileStore(path, -1) if loopback else _torchrun_store()
         try:
-            with _in_team(settings, store, 0, loopback) as own, opener(own) as loop:
+            with _in_team(settings, store, 0, loopback) as own, opener(own) as loop, _watched(processes):
                 ranks.gathered(None, _starting(settings))
                 yield loop
         except ranks.Apart as error:

@@ -48,7 +48,7 @@ class OffPolicyLoop(Loop):
         self.envs, self.learner, policy = envs, learner, learner.policy
         self.policies, self.learners, self.stage, self.pool = {ALONE: policy}, {ALONE: learner}, envs, envs.pool
         self.replay = _replay(envs, policy, settings)
-        self.updates = Updates(learner, self.replay)
+        self.updates, self._is_ready = Updates(learner, self.replay), False
         self._observe = learner.captured(policy.observe, on_gpu=False)
         self._observed = {key: envs.task.transition_keys()[key] for key in policy.normalized_keys}
         # A policy that has been trained already, or has coloured noise, fills the buffer better than random actions.
@@ -91,7 +91,10 @@ class OffPolicyLoop(Loop):
             self._observe(on_device(self.replay.for_statistics(observations), self.device))
         self.replay.anneal(self.steps / settings.steps)
         self.learner.advance(self.steps - steps, self.steps)
-        if self.replay.is_ready:
+        self._is_ready = self._is_ready or bool(
+            ranks.least(self.replay.is_ready)
+        )  # Or the ranks would fall out of step.
+        if self._is_ready:
             with torch.enable_grad():
                 self.updates.take(
                     int((self.steps - settings.warmup_steps) * settings.updates_per_step) - self.updates.count
@@ -124,6 +127,8 @@ class OffPolicyLoop(Loop):
         return episodes
 
     def evaluate(self, episodes: int, seed: int) -> list[Episode]:
+        if self.envs.evaluates_here:
+            self.replay.flush()
         return self.envs.evaluate(self.policies, episodes, seed)
 
     def why_untrained(self) -> str:

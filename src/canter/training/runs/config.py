@@ -19,6 +19,7 @@ from canter.training.algorithms.registry import asks_for_groups, find_algorithm
 from canter.training.settings.base import (
     AgentSettings,
     Algorithm,
+    DatasetSettings,
     Settings,
     canonical,
     changed,
@@ -49,7 +50,7 @@ _ALL = "all"  # A preset's table for every env that it covers.
 _INHERITED = (
     *("hidden", "actor_hidden", "critic_hidden", "activation", "layer_norm", "encoder", "normalize_observations"),
     *("share_encoder", "frame_stack", "lora", "lora_rank", "dueling"),
-    *("memory", "memory_size", "remember_actions", "vision", "actor_keys"),
+    *("memory", "memory_size", "remember_actions", "vision", "actor_keys", "critic_keys"),
 )
 # And from one of the same algorithm. Among SAC's relatives, they are what makes each itself.
 _PARTS = (
@@ -173,6 +174,8 @@ def _implied(settings: Settings, given: set[str]) -> Settings:
         theirs = vars(donor := read_config(path).settings)
         inherited = _INHERITED + _PARTS * (type(donor) is type(settings))
         implied |= {name: theirs[name] for name in inherited if name in own and name in theirs}
+        if isinstance(settings, DatasetSettings) or "actor_keys" in given:
+            implied.pop("critic_keys", None)
         if "hidden" in given:
             implied = {name: value for name, value in implied.items() if not name.endswith("_hidden")}
         if "init_skip" in own:

@@ -89,7 +89,8 @@ def check_resumable(config: Config, state: State, checkpoint: Path) -> None:
         told = _told(name, then, config, checkpoint)
         if name in fixed:
             raise InputError(f"{told}. That cannot change within a run: put it back in config.toml, or start another.")
-        if name in _FIRST_VALUES and (name, config.algorithm) != ("alpha", "td3_bc"):
+        is_first = name in _FIRST_VALUES or (name == "lr" and saved.get("desired_kl"))
+        if is_first and (name, config.algorithm) != ("alpha", "td3_bc"):
             warnings.warn(f"{told}. It counts only as a run starts, so the change has no effect.", stacklevel=2)
         elif name in _EVALUATED_IN and state["best"] is not None:
             warnings.warn(f"{told}. Its best checkpoint keeps the score that it had, until beaten.", stacklevel=2)

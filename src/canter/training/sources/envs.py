@@ -28,7 +28,7 @@ from canter.envs.libs.simulator import Simulator, is_simulator
 from canter.envs.seeding import keeping_generators
 from canter.envs.serial import simulators_of
 from canter.errors import InputError
-from canter.training.settings.base import AgentSettings, Settings, changed
+from canter.training.settings.base import AgentSettings, changed
 from canter.training.settings.code import import_function, search_working_folder
 from canter.training.settings.multi_agent import GROUPS
 from canter.training.sources.recipe import Recipe, misfit
@@ -77,7 +77,9 @@ def _own_batch(name: str, count: int | None, recipe: Recipe) -> EnvBase:
     task = name.partition(":")[2]
     if recipe.env_kwargs:
         raise InputError(f"{name} takes no env_kwargs. Gymnasium's own {task} does.")
-    return TorchEnv.make(task, count, device=recipe.device) if name.startswith(TORCH) else CompiledEnv.make(task, count)
+    if name.startswith(TORCH):
+        return TorchEnv.make(task, count, device=recipe.device, max_steps=recipe.max_episode_steps or None)
+    return CompiledEnv.make(task, count)
 
 
 def takes(source: EnvSource, keywords: Mapping[str, object]) -> bool:
@@ -141,18 +143,6 @@ def make_env(source: EnvSource, recipe: Recipe = _PLAIN) -> EnvBase:
         adapter.record_scores()
         adapter.record_info(recipe.info_keys)
     return with_own_generators(env) if isinstance(source, Copies) else env
-
-
-def has_groups(source: EnvSource, settings: Settings) -> bool:
-    """Whether it is PettingZoo's. A function is called to see, unless it may make a simulator: those have no twin."""
-    if not isinstance(settings, AgentSettings) or is_simulator(source) or settings.device != "cpu":
-        return is_pettingzoo(source)
-    try:
-        with keeping_generators():
-            make_env(source, Recipe.of(settings)).close()
-    except GroupsError:
-        return True
-    return False
 
 
 def simulator_in(env: object) -> IsaacLabWrapper | None:

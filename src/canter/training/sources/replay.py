@@ -119,6 +119,11 @@ class OnlineReplay(Replay):
         spanned = {} if self._spans is None else self._spans.peek()
         return {key: spanned[key] for key in self._keys if key in spanned}
 
+    def flush(self) -> None:
+        """The envs are starting new episodes, so the steps that await their returns span as far as they can."""
+        if self._spans is not None and (spanned := self._spans.flush()):
+            self.extend(spanned)
+
     def save(self, folder: Path, store: Path) -> None:
         """Only the rows that are new since the last save are written, into `store`."""
         self._journal.save(folder, store, {"gamma": self._gamma})
