@@ -44,7 +44,7 @@ class TorchEnv(TensorEnv):
     def make(
         name: str, num_envs: int | None = None, *, device: Device = None, max_steps: int | None = None
     ) -> "TorchEnv":
-        """The env of that `name`: "CartPole-v1" or "Pendulum-v1". The rest, `num_envs`, `device` and `max_steps`, are as
+        """The env of that `name`: "CartPole-v1" or "Pendulum-v1". `num_envs`, `device` and `max_steps` are as
         for the class.
         """
         known = {"CartPole-v1": _CartPole, "Pendulum-v1": _Pendulum}
