@@ -85,7 +85,7 @@ def test_n_steps_is_the_same_off_policy():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_zoo_covers_what_the_manual_says(algorithm):
     envs = COVERED.get(algorithm, CONTINUOUS).split()
-    tables = read_toml(Path(registry.__file__).parent / "presets" / f"{algorithm}.toml")["zoo"]
+    tables = read_toml(Path(registry.__file__).parent / "presets" / f"{algorithm}.toml")["zoo"].keys() - {"all"}
     assert [sum(fnmatchcase(env, pattern) for pattern in tables) for env in envs] == [1] * len(tables)
     for env in envs:
         assert env in gymnasium.registry
