@@ -79,7 +79,7 @@ def same_everywhere(training):
     ],
 )
 def test_the_ranks_stay_alike(algorithm, env, settings, runs):
-    run = runs(algorithm, env, learners=2, num_envs=2, hook=same_everywhere, **settings)
+    run = runs(algorithm, env, learners=2, num_envs=2, hook=same_everywhere, graphs=True, **settings)
     assert "untrained" not in run.summary
     assert (
         canter.resume(run, learners=1, hook="", steps=run.summary["steps"] + 1).summary["steps"] > run.summary["steps"]

@@ -1,6 +1,7 @@
 """What every algorithm is: networks, a loss, an optimiser, an update and a state dict."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -80,15 +81,10 @@ class Learner(Generic[S]):
         return torch.compile(function, dynamic=False) if self.settings.compile else function
 
     @property
-    def _has_graphs(self) -> bool:
-        """A graph is checked by running it again, which would put several learners out of step."""
-        return self.settings.graphs and ranks.size() == 1
-
-    @property
     def has_cpu_graphs(self) -> bool:
         """torch's compiler and a recording would each have the work to themselves."""
         settings = self.settings
-        return self._has_graphs and not settings.compile and self.device.type == "cpu" and "cpu" not in RECORDERS
+        return settings.graphs and not settings.compile and self.device.type == "cpu" and "cpu" not in RECORDERS
 
     def captured(self, function: Callable[..., T], on_gpu: bool = True) -> Callable[..., T]:
         """`function` as a graph, under the rules of `canter.graphs.capture`.
@@ -96,9 +92,25 @@ class Learner(Generic[S]):
         Only its loop reaches a learner's networks, so graphs need not look for changes to them. Whoever holds the
         result should not be held by `function`, or only the cycle collector could free the two.
         """
+        return self._as_graph(function, on_gpu) if ranks.size() == 1 else function
+
+    def _as_graph(self, function: Callable[..., T], on_gpu: bool = True) -> Callable[..., T]:
         if self.has_cpu_graphs:
             return Replayed(function, warmup=1, sealed=True)
-        return capture(function, self.device) if self._has_graphs and on_gpu else function
+        return capture(function, self.device) if self.settings.graphs and on_gpu else function
+
+    def descent(
+        self, terms_of: Callable[..., Terms], before: Callable[[Terms], None] | None = None
+    ) -> Callable[..., Terms]:
+        """A step down the losses among the terms, which are first shown to `before`. It returns them, with "grad_norm".
+
+        A graph is checked by running it again, which would put several learners out of step. So theirs hold only the
+        work up to the gradients, in which they do not meet.
+        """
+        if ranks.size() == 1:
+            return partial(_descend, terms_of, before, self.optimizer)
+        gradients = self._as_graph(partial(_gradients, terms_of, self.optimizer.params))
+        return partial(_descend_together, gradients, before, self.optimizer)
 
 
 class StepLearner(Learner[S]):
@@ -125,6 +137,35 @@ class StepLearner(Learner[S]):
     def review(self) -> dict[str, float]:
         """Offline: called after each round. Returns further metrics."""
         return {}
+
+
+def _descend(
+    terms_of: Callable[..., Terms], before: Callable[[Terms], None] | None, optimizer: FlatAdam, *given: object
+) -> Terms:
+    terms = terms_of(*given)
+    if before is not None:
+        before(terms)
+    return {**terms, "grad_norm": torch.as_tensor(optimizer.minimize(*losses_in(terms)))}
+
+
+def _gradients(terms_of: Callable[..., Terms], params: list[Tensor], *given: object) -> tuple[Terms, dict[int, Tensor]]:
+    terms = terms_of(*given)
+    found = torch.autograd.grad([loss for loss in losses_in(terms) if loss.requires_grad], params, allow_unused=True)
+    return {name: term.detach() for name, term in terms.items()}, {at: x for at, x in enumerate(found) if x is not None}
+
+
+def _descend_together(
+    gradients: Callable[..., tuple[Terms, dict[int, Tensor]]],
+    before: Callable[[Terms], None] | None,
+    optimizer: FlatAdam,
+    *given: object,
+) -> Terms:
+    terms, found = gradients(*given)
+    if before is not None:
+        before(terms)
+    for at, param in enumerate(optimizer.params):
+        param.grad = found.get(at)
+    return {**terms, "grad_norm": torch.as_tensor(optimizer.step())}
 
 
 def has_stepped(optimizer: FlatAdam) -> bool:

@@ -61,7 +61,7 @@ class PPO(OnPolicyLearner[PPOSettings]):
 
     def minibatches(self, samples: Leaves) -> Iterator[Leaves]:
         parts = shuffled(samples, self.settings.batch_size, self.settings.epochs, self.settings.minibatches)
-        return map(self._padded if ranks.size() == 1 else _standardised, parts)
+        return map(self._padded, parts if ranks.size() == 1 else map(_standardised, parts))
 
     def _padded(self, minibatch: Leaves) -> Leaves:
         """Filled up with rows that do not count, a group's minibatches of any size need only a few graphs."""

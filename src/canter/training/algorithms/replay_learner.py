@@ -1,5 +1,6 @@
 """What the algorithms that learn from stored transitions share, whether an env is still adding to those or not."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from canter.training.agents.encoder import FEATURES
 from canter.training.agents.memory import HIDDEN, NEXT_STATE, STARTS, STATE, Memory
 from canter.training.agents.policy import Policy
 from canter.training.agents.task import REWARD, STEPS
-from canter.training.algorithms.learner import StepLearner, Terms, losses_in
+from canter.training.algorithms.learner import StepLearner, Terms
 from canter.training.settings.off_policy import OffPolicySettings, ReplaySettings
 from canter.training.sources.replay import Replay
 
@@ -36,12 +37,11 @@ class ReplayLearner(StepLearner[S]):
         )
         if loss.target_pairs():
             self.targets = SoftUpdate(loss, tau=settings.tau)
-        self._terms = self.compiled(partial(_terms, self.policy, loss, settings))
+        self._descend = self.descent(partial(_without, self.compiled(partial(_terms, self.policy, loss, settings))))
 
     def descend(self, batch: Leaves, with_actor: bool, unused: str = "") -> Terms:
         """A step down the sum of the loss's terms, but for an `unused` one. Returns them as they were before it."""
-        terms = {name: term for name, term in self._terms(batch, with_actor).items() if name != unused}
-        return {**terms, "grad_norm": torch.as_tensor(self.optimizer.minimize(*losses_in(terms)))}
+        return self._descend(batch, with_actor, unused)
 
     def parts(self) -> dict[str, nn.Module | Tensor]:
         return {"critics": self.loss.qvalue_network, "target_critics": self.loss.target_qvalue_network}
@@ -53,6 +53,10 @@ class ReplayLearner(StepLearner[S]):
     def study(self, dataset: Leaves) -> Replay:
         self.policy.observe({key: dataset[key].to(self.device) for key in self.policy.task.observation_keys})
         return Replay.holding(self.policy.task, dataset, self.settings.batch_size, self.device)
+
+
+def _without(terms_of: Callable[..., Terms], batch: Leaves, with_actor: bool, unused: str) -> Terms:
+    return {name: term for name, term in terms_of(batch, with_actor).items() if name != unused}
 
 
 def _terms(policy: Policy, loss: OffPolicyLoss, settings: ReplaySettings, batch: Leaves, with_actor: bool) -> Terms:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from canter.data.keys import Key, Leaves
 from canter.graphs.cpu import Replayed
 from canter.modules.program import BatchShape, flatten, inputs_of
-from canter.objectives import GAE, FlatAdam, LossModule
+from canter.objectives import GAE, LossModule
 from canter.processes import ranks
 from canter.training.agents.encoder import FEATURES
 from canter.training.agents.memory import NEXT_STATE, STARTS, STATE, Memory
@@ -21,7 +21,7 @@ from canter.training.agents.noise import NOISE
 from canter.training.agents.policy import PRIVILEGED, Policy
 from canter.training.agents.rewards import RewardScaler
 from canter.training.agents.task import DONE, REWARD
-from canter.training.algorithms.learner import Learner, Notes, Terms, losses_in
+from canter.training.algorithms.learner import Learner, Notes, Terms
 from canter.training.settings.on_policy import RolloutSettings
 
 S = TypeVar("S", bound=RolloutSettings, covariant=True)
@@ -57,9 +57,9 @@ class RolloutLearner(Learner[S]):
         self._notes, self._norms = Notes(self.device), torch.zeros((), device=self.device)
         self._carried = torch.zeros(0, device=self.device)
         terms = partial(_terms_of_sequences, policy.recurrent, self.loss) if policy.recurrent else self.loss.terms
-        step = partial(
-            _gradient_step, self.compiled(terms), self.adaptive_rate(), self.optimizer, self._notes, self._norms
-        )
+        adapt = self.adaptive_rate()
+        descend = self.descent(partial(_terms_of, self.compiled(terms), adapt is not None), adapt)
+        step = partial(_gradient_step, descend, self._notes, self._norms)
         self.gradient_step = self.captured(step)
 
     def make_critic(self, team_width: int) -> TensorDictModuleBase:
@@ -164,18 +164,14 @@ def _terms_of_sequences(memory: Memory, loss: LossModule, sequences: Leaves, _: 
     return loss.terms(values, BatchShape(values[FEATURES].shape[:1]), diagnose)
 
 
+def _terms_of(terms: Callable[..., Terms], always: bool, minibatch: Leaves, diagnose: bool) -> Terms:
+    return terms(dict(minibatch), BatchShape(minibatch["advantage"].shape[:1]), diagnose or always)
+
+
 def _gradient_step(
-    terms_of: Callable[..., Terms],
-    adapt: Callable[[Terms], None] | None,
-    optimizer: FlatAdam,
-    notes: Notes,
-    norms: Tensor,
-    minibatch: Leaves,
-    diagnose: bool,
+    descend: Callable[..., Terms], notes: Notes, norms: Tensor, minibatch: Leaves, diagnose: bool
 ) -> None:
-    terms = terms_of(dict(minibatch), BatchShape(minibatch["advantage"].shape[:1]), diagnose or adapt is not None)
-    if adapt is not None:
-        adapt(terms)
-    norms.add_(optimizer.minimize(*losses_in(terms)))
+    terms = descend(minibatch, diagnose or ranks.size() > 1)  # One graph, not two.
+    norms.add_(terms.pop("grad_norm"))
     if diagnose:
         notes.write(terms)
