@@ -194,7 +194,7 @@ def test_settings_are_listed_without_torch():
     code = "import sys, canter; print(canter.settings('ppo')); assert 'torch' not in sys.modules"
     listing = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert re.search(r"^epochs = 10 +passes over each batch$", listing, re.MULTILINE)
-    assert (canter.settings("ppo")["lr"].default, canter.settings("ppo", "CartPole-v1")["lr"].default) == (5e-4, 2e-3)
+    assert (canter.settings("ppo")["lr"].default, canter.settings("ppo", "CartPole-v1")["lr"].default) == (1e-3, 1.5e-3)
     assert "central_critic" in canter.settings("ppo", "pettingzoo:x").keys() - canter.settings("ppo")
     assert "relu" in canter.settings("dqn")["activation"].choices
     assert {*canter.__all__} <= {*dir(canter)}
