@@ -85,7 +85,7 @@ def test_an_update_that_leaves_the_weights_alone_is_not_timed():
 @pytest.mark.parametrize("name", RACES)
 def test_canter_accepts_each_races_settings(name):
     race = RACES[name]
-    make_config(type(race.settings).__name__.lower(), race.env, "zoo", None, _canter_settings(race))
+    make_config(type(race.settings).__name__.lower(), race.env, "none", None, _canter_settings(race))
 
 
 def test_a_races_table_pairs_seeds_and_names_a_peer_that_cannot_run():

@@ -61,21 +61,26 @@ class Quantiles:
     dropped: int = 2
 
     def means(self, outputs: Tensor) -> Tensor:
+        """Each critic's expected return, from their `outputs`."""
         return outputs.mean(-1)
 
     def worth(self, outputs: Tensor) -> Tensor:
+        """What the actor maximises, from the critics' `outputs`."""
         return outputs.mean(-1).mean(0)
 
     def target(self, next_outputs: Tensor, backup: Backup) -> Tensor:
+        """What all critics learn, from their `next_outputs`, whose values `backup` takes one step back."""
         if not 0 <= self.dropped < (count := next_outputs.shape[-1]):
             raise ValueError(f"{self.dropped} of each critic's {count} quantiles cannot be dropped.")
         pooled = next_outputs.movedim(0, -2).flatten(-2).sort(-1).values
         return backup(pooled[..., : len(next_outputs) * (count - self.dropped)])
 
     def target_mean(self, target: Tensor) -> Tensor:
+        """The expected return of a `target`."""
         return target.mean(-1)
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Each critic's, from its `outputs` to the `target`."""
         return quantile_huber(outputs, target)
 
 
@@ -90,19 +95,24 @@ class Atoms:
         return torch.arange(count, dtype=like.dtype, device=like.device) * (2 * self.limit / (count - 1)) - self.limit
 
     def means(self, outputs: Tensor) -> Tensor:
+        """Each critic's expected return, from their `outputs`."""
         return self.target_mean(outputs.softmax(-1))
 
     def worth(self, outputs: Tensor) -> Tensor:
+        """What the actor maximises, from the critics' `outputs`."""
         return self.means(outputs).min(0).values
 
     def target(self, next_outputs: Tensor, backup: Backup) -> Tensor:
+        """What all critics learn, from their `next_outputs`, whose values `backup` takes one step back."""
         chances = next_outputs.nan_to_num().softmax(-1)  # The observation after a terminated step may be NaN.
         least = self.target_mean(chances).argmin(0, keepdim=True)
         chances = chances.gather(0, least[..., None].expand(1, *chances.shape[1:]))[0]
         return project(chances, backup(self._atoms(chances).expand_as(chances)), self.limit)
 
     def target_mean(self, target: Tensor) -> Tensor:
+        """The expected return of a `target`."""
         return (target * self._atoms(target)).sum(-1)
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Each critic's, from its `outputs` to the `target`."""
         return -(target * outputs.log_softmax(-1)).sum(-1)
