@@ -112,11 +112,21 @@ def test_an_old_run_exports_what_it_did(run, tmp_path):
         return
     for group, recorded in expected.get("groups", {None: expected}).items():
         export(loaded, path, group)
-        task = (loaded[group] if isinstance(loaded, Mapping) else loaded).task
+        task = (agent := loaded[group] if isinstance(loaded, Mapping) else loaded).task
         inputs = [torch.from_numpy(column(recorded["observations"], part)) for part in task.observations.parts]
-        outputs = torch.export.load(path).module()(*inputs)
+        module, memory = torch.export.load(path).module(), agent.policy.recurrent
+        outputs = module(*inputs) if memory is None else in_turn(module, inputs, memory.size)
         for output, part in zip(outputs if isinstance(outputs, tuple) else [outputs], task.actions.parts, strict=True):
             np.testing.assert_allclose(output, column(recorded["actions"], part), atol=1e-5)
+
+
+def in_turn(module, inputs, size):
+    """The actions for observations that are one episode's."""
+    state, steps = torch.zeros(1, size), []
+    for step in zip(*[leaf.split(1) for leaf in inputs], strict=True):
+        *actions, state = module(*step, state)
+        steps.append(actions)
+    return tuple(map(torch.cat, zip(*steps, strict=True)))
 
 
 def test_an_old_buffer_holds_and_draws_what_it_did():
