@@ -141,6 +141,9 @@ class _Constructors(TorchFunctionMode):
             return function(*args, **kwargs).to(DEVICE)
         if function is torch.Tensor.new_tensor and _there(args[0]):
             return torch.tensor(args[1], dtype=kwargs.get("dtype", args[0].dtype)).to(DEVICE)
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and _there(args[0]):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args = args[0], tuple(torch.tensor(x) if isinstance(x, list) else x for x in index), *args[2:]
         if function is torch.Tensor.__setitem__ and _there(args[0]) and isinstance(args[2], int | float):
             args = *args[:2], args[0].new_full((), args[2])
         return function(*args, **kwargs)
@@ -159,6 +162,9 @@ def second_device(has_float64=True):
         device.generator.manual_seed(number)
         return seed(number)
 
+    def autocast_on_host(self, device_type, *args, start=torch.autocast.__init__, **kwargs):
+        start(self, "cpu" if device_type == device.name else device_type, *args, **kwargs)
+
     def pickled(tensor, protocol):
         return (_refuse_unpickling, ()) if _there(tensor) else reduce(tensor, protocol)
 
@@ -168,6 +174,8 @@ def second_device(has_float64=True):
         stack.enter_context(mock.patch.object(torch, "manual_seed", seed_all))
         stack.enter_context(mock.patch.object(torch.Tensor, "__reduce_ex__", pickled))
         stack.enter_context(mock.patch("canter.envs.seeding._device_generators", return_value=[device.generator]))
+        # torch has no autocast for "meta", and the operations run on the CPU.
+        stack.enter_context(mock.patch.object(torch.autocast, "__init__", autocast_on_host))
         if has_float64:
             stack.enter_context(mock.patch.dict(graphs.RECORDERS, meta=Emulator))
         else:
