@@ -131,9 +131,8 @@ class TensorRollout(Rollout):
             columns = _stacked(rows, len(self.batch_size))
         given = [columns.get(under("next", key)) for key in (*self._layout.after_step, *self._layout.state_keys)]
         if self._gradients and not any(isinstance(column, Tensor) and column.requires_grad for column in given):
-            return {
-                key: x.detach() if isinstance(x, Tensor) else x for key, x in columns.items()
-            }  # It is not in torch.
+            # The env is not in torch, so no gradient passes it.
+            columns = {key: x.detach() if isinstance(x, Tensor) else x for key, x in columns.items()}
         return columns
 
     def _move_on(self, row: Leaves, following: Leaves) -> None:

@@ -10,7 +10,6 @@ import torch
 import canter
 from canter.collectors import Collector
 from canter.data import load_buffer
-from canter.envs import IsaacLabWrapper
 from canter.errors import InputError
 from canter.training.runs.folder import RunFolder
 from tests import simulators
@@ -132,8 +131,8 @@ def test_ppo_trains_the_groups_of_a_vmas_scenario(settings, runs):
 
 
 def test_no_span_of_steps_runs_on_past_an_evaluation(runs):
-    env = IsaacLabWrapper(simulator := simulators.Managed(compute_final_obs=True))
-    run = runs("sac", env, n_steps=3, rollout_steps=1, eval_every=20, steps=100)
+    simulator = simulators.Managed(compute_final_obs=True)
+    run = runs("sac", simulator, n_steps=3, rollout_steps=1, eval_every=20, steps=100)
     rows = load_buffer(RunFolder(run).checkpoints()[-1] / "replay")[:]
     assert torch.equal(rows["next", "policy"][..., 0] - rows["policy"][..., 0], rows["steps_to_next_obs"].float())
     assert not simulator.is_closed

@@ -98,8 +98,7 @@ class LanguageLoop(Loop):
                 f"{self.settings.prompts} has changed since the run was saved, so its place in it is lost."
             )
         self.learner.load_state_dict(state)
-        place = state["env"]  # Each read of the loader holds a prompt for each learner.
-        self.env.load_state_dict({**place, "batches": place["batches"] * state.get("readers", 1) // ranks.size()})
+        self.env.load_state_dict(_for_these_learners(state["env"], state.get("readers", 1)))
 
     def learnt_tensors(self) -> list[torch.Tensor]:
         return self.learner.optimizer.params
@@ -176,3 +175,10 @@ def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
         raise OSError(f"Could not write {folder}: {error}. Try again with: canter resume {folder.parent}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _for_these_learners(place: State, readers: int) -> State:
+    """The place in the prompts that `readers` learners saved. Each read of the loader holds a prompt a learner."""
+    if "batches" in place:
+        return {**place, "batches": place["batches"] * readers // ranks.size()}
+    return {key: _for_these_learners(part, readers) if isinstance(part, dict) else part for key, part in place.items()}
