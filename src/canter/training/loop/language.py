@@ -98,7 +98,7 @@ class LanguageLoop(Loop):
                 f"{self.settings.prompts} has changed since the run was saved, so its place in it is lost."
             )
         self.learner.load_state_dict(state)
-        self.env.load_state_dict(_for_these_learners(state["env"], state.get("readers", 1)))
+        self.env.load_state_dict(_for_these_learners(state["env"], state.get("readers", 1), len(self.prompts)))
 
     def learnt_tensors(self) -> list[torch.Tensor]:
         return self.learner.optimizer.params
@@ -177,8 +177,9 @@ def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _for_these_learners(place: State, readers: int) -> State:
+def _for_these_learners(place: State, readers: int, prompts: int) -> State:
     """The place in the prompts that `readers` learners saved. Each read of the loader holds a prompt a learner."""
-    if "batches" in place:
-        return {**place, "batches": place["batches"] * readers // ranks.size()}
-    return {key: _for_these_learners(part, readers) if isinstance(part, dict) else part for key, part in place.items()}
+    if "batches" not in place:
+        return {key: _for_these_learners(x, readers, prompts) if isinstance(x, dict) else x for key, x in place.items()}
+    read = min(place["batches"] * readers, prompts)  # The last read of a pass may be short.
+    return {**place, "batches": -(-read // ranks.size())}
