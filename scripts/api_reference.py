@@ -27,6 +27,7 @@ PACKAGES = [
     "canter.objectives",
     "canter.objectives.value",
     "canter.collectors",
+    "canter.record",
     "canter.llm",
 ]
 # Public, but in no `__all__`. The flag says whether users construct it, or are only handed one.

@@ -126,6 +126,12 @@ def video():
     writes("eval run --episodes 1 --video", "film.mp4", "film.gif")
 
 
+def wandb():
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    train(wandb=True)
+    assert any(Path("run").rglob("*.wandb"))
+
+
 def zstd():
     buffer = ReplayBuffer(storage=CompressedListStorage(4))
     buffer.extend(TensorDict(x=torch.arange(4.0), batch_size=4))

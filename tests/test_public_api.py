@@ -23,6 +23,7 @@ PACKAGES = [
     "objectives",
     "objectives.value",
     "collectors",
+    "record",
     "llm",
 ]
 

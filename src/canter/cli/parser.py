@@ -214,6 +214,15 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
     text = "a metric of the final evaluation, or else one whose last logged value counts (return)"
     compare.add_argument("--metric", default="return", metavar="NAME", help=text)
 
+    text = "list what a TorchRL program uses and Canter lacks, without running it"
+    port = commands.add_parser("port", help=text, description=f"{text[0].upper()}{text[1:]}.")
+    port.add_argument("paths", type=Path, nargs="+", metavar="FILE_OR_FOLDER", help="Python files or notebooks")
+
+    text = "run an unchanged TorchRL script on Canter"
+    script = commands.add_parser("run", help=text, description=f"{text[0].upper()}{text[1:]}.")
+    script.add_argument("script", type=Path, metavar="SCRIPT", help="a Python file")
+    script.add_argument("arguments", nargs="*", metavar="ARGS", help="the script's own arguments")
+
     for name, settings in _SETTINGS_OF.items():
         group = commands.choices[name].add_argument_group(
             "settings", None if name == "check" else "In place of the run's."
@@ -225,6 +234,8 @@ def build(algorithm: str | None = None, env: str = "") -> tuple[Parser, dict[str
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The arguments, with any settings that were given gathered in `settings`."""
+    if len(arguments) > 1 and arguments[0] == "run" and not arguments[1].startswith("-"):  # The rest are the script's.
+        return argparse.Namespace(command="run", script=Path(arguments[1]), arguments=list(arguments[2:]))
     # --num_envs is as good as --num-envs.
     words = [_dashed(word) for word in arguments]
     algorithm, env = None, ""

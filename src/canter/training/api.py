@@ -20,7 +20,7 @@ from canter.errors import CanterError, InputError
 from canter.graphs.cpu import are_enabled, cpu_graphs
 from canter.processes import ranks
 from canter.training.agents.task import Task
-from canter.training.loop import tensorboard
+from canter.training.loop import loggers
 from canter.training.loop.assembly import evaluate_saved, load_agent, open_loop, present_agent, saved_tasks, start_from
 from canter.training.loop.base import Loop, check_finite
 from canter.training.loop.driver import Driver, Watch
@@ -287,8 +287,7 @@ def as_set(settings: Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def started(config: Config, env: EnvSource, tasks: dict[str, Task] | None = None) -> Iterator[Loop]:
     """A run's loop, seeded and at its first step."""
-    if config.settings.tensorboard:
-        tensorboard.check_installed()
+    loggers.check_installed(config.settings)
     _check_code(settings := config.settings)
     donor = Saved.open(settings.init, settings.init_best) if settings.init and tasks is None else None
     opener, alone = partial(_opened, config.entry, env, tasks), settings.learners == 1

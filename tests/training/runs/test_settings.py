@@ -46,7 +46,7 @@ BASES = {
 ELSEWHERE = {
     *("device", "threads", "graphs", "compile", "workers", "ray", "restarts", "worker_timeout", "micro_batch_tokens"),
     *("learners", "actor_keys", "critic_keys"),
-    *("eval_every", "eval_episodes", "eval_max_steps", "eval_prompts", "checkpoint_seconds", "tensorboard"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "eval_prompts", "checkpoint_seconds", "tensorboard", "wandb"),
     *("dataset", "prompts", "reward"),
     *("init", "hook", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "info_keys"),
 }

@@ -1,6 +1,8 @@
 """Gymnasium envs."""
 
+import contextlib
 import importlib.util
+import io
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -297,7 +299,8 @@ def make_gymnasium(env_name: str, **kwargs: Any) -> gymnasium.Env:
         importlib.import_module("minatar.gym").register_envs()
     for package in _REGISTERING:
         if env_name not in gymnasium.registry and ":" not in env_name and importlib.util.find_spec(package):
-            importlib.import_module(package)
+            with contextlib.redirect_stderr(io.StringIO()):  # Some print notices of envs that nobody has asked for.
+                importlib.import_module(package)
     try:
         return gymnasium.make(env_name, **kwargs)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:

@@ -11,6 +11,8 @@ from typing import Protocol
 
 from canter.data.files import State
 from canter.errors import DivergedError
+from canter.record import Logger
+from canter.training.loop import loggers
 from canter.training.loop.base import LOG_ROWS, Loop, check_finite
 from canter.training.loop.episodes import RETURN, Episode, evaluation_summary
 from canter.training.loop.finite import check_state, nan_in
@@ -18,7 +20,6 @@ from canter.training.loop.hooks import Training
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
 from canter.training.loop.scoreboard import Scoreboard
 from canter.training.loop.stopping import Interrupted, Stop
-from canter.training.loop.tensorboard import TensorBoardLog
 from canter.training.settings.base import Settings, recorded
 
 _LOG_SECONDS = 30.0  # The longest wait for one.
@@ -65,7 +66,7 @@ class Driver:
         self._hook = loop.settings.hook.function("hook") if loop.settings.hook else None
         self.train_seconds = 0.0
         self.scores = Scoreboard(loop.settings)
-        self._board: TensorBoardLog | None = None
+        self._loggers: list[Logger] = []
 
     @property
     def settings(self) -> Settings:
@@ -107,8 +108,8 @@ class Driver:
             self.save()
             if loop.steps < self.settings.steps:
                 self.folder.drop_summary()
-            if self.settings.tensorboard:
-                self._board = stack.enter_context(contextlib.closing(TensorBoardLog(self.folder.path, loop.steps)))
+            config = {"algorithm": self.folder.algorithm, **recorded(self.settings)}
+            self._loggers = stack.enter_context(loggers.opened(self.settings, self.folder.path, loop.steps, config))
             try:
                 self._train(stop)
                 self.save()
@@ -225,6 +226,6 @@ class Driver:
         metrics = self.scores.to_log() | metrics
         row.update({name: value for name, value in metrics.items() if math.isfinite(value)})  # JSON has no NaN.
         self.folder.log(row)
-        if self._board is not None:
-            self._board.write(row)
+        for logger in self._loggers:
+            logger.log_metrics({name: value for name, value in row.items() if name != "step"}, self.loop.steps)
         return row

@@ -50,6 +50,7 @@ class Settings:
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut short", low=1)
     checkpoint_seconds: float = setting(60.0, "seconds between checkpoints")
     tensorboard: bool = setting(False, "also log to TensorBoard, in the run folder")
+    wandb: bool = setting(False, "also log to Weights & Biases, in the project WANDB_PROJECT or canter")
     init: str = setting("", "a run whose weights to start from")
     init_best: bool = setting(False, "take that run's best checkpoint, not its latest")
     hook: Code = setting(Code(), "module:function, called with the training after each round")

@@ -28,6 +28,8 @@ class AnySettings(TypedDict, total=False):
     """seconds between checkpoints"""
     tensorboard: bool
     """also log to TensorBoard, in the run folder"""
+    wandb: bool
+    """also log to Weights & Biases, in the project WANDB_PROJECT or canter"""
     init: str | PathLike[str]
     """a run whose weights to start from"""
     init_best: bool

@@ -1,10 +1,8 @@
 """Filming an episode."""
 
-import contextlib
 import os
 import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from canter.data.files import replacing
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs.rollout import Rollout
 from canter.errors import InputError, require
+from canter.record.video import write_gif, write_mp4
 from canter.training.agents.agent import Agent
 from canter.training.api import Saved
 from canter.training.loop.envs import playing
@@ -43,7 +42,7 @@ def film(saved: Saved, path: Path, given: EnvSource | None = None, seed: int | N
     learnt, (source, settings), seed = saved.state["trainer"].get("env", {}), saved.stage(given), saved.seed(seed)
     assert isinstance(settings, AgentSettings)
     gif = path.suffix.lower() == ".gif"
-    encoder = require("PIL.Image" if gif else "imageio_ffmpeg", "video")
+    require("PIL.Image" if gif else "imageio_ffmpeg", "video")
     if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         for name, value in {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "osmesa"}.items():
             os.environ.setdefault(name, value)
@@ -59,20 +58,5 @@ def film(saved: Saved, path: Path, given: EnvSource | None = None, seed: int | N
 
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             Rollout(env, agent.policy).run(_MOST_FRAMES, stop=shoot)
-        (_write_gif if gif else _write_mp4)(encoder, frames, rate, scratch)
+        (write_gif if gif else write_mp4)(frames, rate, scratch)
     return len(frames)
-
-
-def _write_gif(image: ModuleType, frames: list[np.ndarray], rate: float, path: Path) -> None:
-    stride = -int(-rate // 50)  # Viewers slow down a GIF that is quicker than 50 frames a second.
-    first, *rest = (image.fromarray(frame) for frame in frames[::stride])
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 * stride / rate, loop=0)
-
-
-def _write_mp4(ffmpeg: ModuleType, frames: list[np.ndarray], rate: float, path: Path) -> None:
-    height, width = frames[0].shape[:2]
-    writer = ffmpeg.write_frames(path, (width, height), fps=rate, macro_block_size=2, ffmpeg_log_level="error")
-    with contextlib.closing(writer):
-        writer.send(None)
-        for frame in frames:
-            writer.send(np.ascontiguousarray(frame[..., :3]))
