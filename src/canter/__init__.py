@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from canter.compat import paths as _paths
+
 __version__ = "0.1.0"
 __all__ = [
     "collect",
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from canter.training.front import collect, compare, evaluate, export, load, plot, resume, train, tune
     from canter.training.runs.listing import settings
 
+_paths.install("canter")
 _WITHOUT_TORCH = {"register": "canter.training.algorithms.registry", "settings": "canter.training.runs.listing"}
 
 
@@ -34,6 +37,8 @@ def __getattr__(name: str) -> object:
         from canter._startup import import_trainers
 
         return getattr(import_trainers(), name)
+    if name in _paths.PATHS or name in ("compile_with_warmup", "logger", "timeit"):
+        return _paths.attribute("canter", "", name)
     raise AttributeError(f"module 'canter' has no attribute {name!r}")
 
 

@@ -15,16 +15,20 @@ _MARKS = ("allow_in_graph", "assume_constant_result")
 
 
 def import_trainers(freeze: bool = False) -> ModuleType:
-    """`canter.training.front`. With `freeze`, what is alive by then is never again searched for garbage."""
+    return import_quickly("canter.training.front", freeze)
+
+
+def import_quickly(name: str, freeze: bool = False) -> ModuleType:
+    """With `freeze`, what is alive by then is never again searched for garbage."""
     if "tensordict" in sys.modules:
-        return importlib.import_module("canter.training.front")
+        return importlib.import_module(name)
     with _without_collecting():
         with _deferred_marks():
             importlib.import_module("tensordict")
-        front = importlib.import_module("canter.training.front")
+        module = importlib.import_module(name)
         if freeze:
             gc.freeze()
-    return front
+    return module
 
 
 @contextlib.contextmanager

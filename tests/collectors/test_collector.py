@@ -102,7 +102,7 @@ def test_a_policy_is_copied_to_the_device_and_updated():
 def test_arguments_that_could_only_be_ignored_are_refused():
     env = GymEnv("CartPole-v1")
     assert Collector(env, frames_per_batch=2, split_trajs=False, policy_device="cpu").next().shape == (2,)
-    with pytest.raises(ValueError, match="split_trajs=True is not supported"):
-        Collector(env, frames_per_batch=2, split_trajs=True)
+    with pytest.raises(ValueError, match="needs trajs_per_batch"):
+        Collector(env, frames_per_batch=2, traj_format="cat")
     with pytest.raises(TypeError, match="the env is made already"):
         Collector(env, frames_per_batch=2, create_env_kwargs={"g": 1})

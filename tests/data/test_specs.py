@@ -115,7 +115,7 @@ def test_composite():
     outside = TensorDict({"a": torch.tensor([2.0, 0.5]), ("b", "c"): torch.tensor(7), "text": "x"})
     assert spec.is_in(spec.project(outside))
     assert (spec.project(outside)["a"].tolist(), spec.project(outside)["b", "c"]) == ([1, 0.5], 2)
-    assert outside["a"][0] == 2
+    assert spec.project(outside) is outside
     copy = spec.clone()
     del copy["b", "c"]
     assert ("b", "c") in spec

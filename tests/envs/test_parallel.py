@@ -128,8 +128,8 @@ def test_bad_arguments_are_named():
     with pytest.raises(InputError, match=r"cannot be sent to a worker.*lock"):
         ParallelEnv(2, lambda: lock and Walk())
     with pytest.raises(ValueError, match="Envs 0 and 1 cannot be batched"):
-        ParallelEnv(2, [Walk, counting])
-    for options in ({"num_processes": 3}, {"timeout": 0}, {"mp_start_method": "fork"}):
+        ParallelEnv(2, [Walk, counting]).rollout(2, return_contiguous=True)
+    for options in ({"num_processes": 3}, {"timeout": 0}, {"mp_start_method": "knife"}):
         with pytest.raises(ValueError, match=next(iter(options))):
             ParallelEnv(2, Walk, **options)
     env = ParallelEnv(1, Walk)

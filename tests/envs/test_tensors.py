@@ -214,11 +214,11 @@ def test_vmas_gives_what_it_gives_bare(continuous):
 def test_vmas_envs_do_not_share_their_seeds_and_reset_rows_alone():
     pytest.importorskip("vmas")
     first, second = (VmasEnv("simple_tag", num_envs=2, seed=1) for _ in range(2))
-    assert list(first.group_map) == ["adversary", "agents"]
+    assert list(first.group_map) == ["adversary", "agent"]
     start = first.reset()
     torch.testing.assert_close(start, second.reset())
     again = first.reset(start.clone().set("_reset", torch.tensor([[True], [False]])))
-    assert (again["agents", "observation"] == start["agents", "observation"]).flatten(1).all(1).tolist() == [
+    assert (again["agent", "observation"] == start["agent", "observation"]).flatten(1).all(1).tolist() == [
         False,
         True,
     ]

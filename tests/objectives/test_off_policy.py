@@ -287,7 +287,6 @@ def test_the_users_modules_are_trained_and_the_state_restores():
         (lambda: build("CQLLoss", temperature=0), "temperature"),
         (lambda: build("TD3Loss", bounds=(-1, 1)), "either action_spec or bounds"),
         (lambda: build("DDPGLoss").make_value_estimator(ValueEstimators.GAE), "TD0"),
-        (lambda: DDPGLoss(Actor(MLP(3, 2)), ValueOperator(MLP(out_features=1))), "lazy"),
         (lambda: DDPGLoss(MLP(3, 2), ValueOperator(MLP(5, 1))), "TensorDict module"),
         (lambda: SACLoss(Actor(MLP(3, 2)), ValueOperator(MLP(5, 1))), "probabilistic"),
         (lambda: SoftUpdate(build("SACLoss")), "either eps or tau"),

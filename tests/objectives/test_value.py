@@ -169,6 +169,7 @@ def test_shifted_runs_the_network_once_and_changes_nothing():
     data, critic, calls = cartpole_batch(), ValueOperator(MLP(4, 1, depth=1)), []
     expected = GAE(gamma=0.9, lmbda=0.8, value_network=critic)(data.clone())
     critic.module.register_forward_hook(lambda *arguments: calls.append(1))
+    data["observation"].requires_grad_()
     shifted = GAE(gamma=0.9, lmbda=0.8, value_network=critic, shifted=True, differentiable=True)(data.clone())
     assert_close(shifted["advantage"], expected["advantage"])
     assert len(calls) == 1

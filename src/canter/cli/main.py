@@ -8,8 +8,9 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
-from canter._startup import import_trainers
+from canter._startup import import_quickly, import_trainers
 from canter.cli.parser import parse
+from canter.compat import running
 from canter.errors import CanterError, InputError
 from canter.training.algorithms.registry import AUTO
 from canter.training.runs.config import make_config
@@ -79,8 +80,24 @@ def _compare(args: argparse.Namespace) -> None:
     print(import_trainers(freeze=True).compare(args.runs, metric=args.metric))
 
 
+def _port(args: argparse.Namespace) -> None:
+    files, findings = import_quickly("canter.compat.port").port(args.paths)
+    for place, message in findings:
+        print(f"{place}: {message}")
+    read = f"{files} file{'s' * (files != 1)}"
+    if findings:
+        raise CanterError(f"{len(findings)} to change, in {read}.")
+    print(f"Read {read}, and found no import or argument that Canter lacks.")
+
+
+def _run(args: argparse.Namespace) -> None:
+    """The script itself runs later, so that its errors and warnings reach the user as Python shows them."""
+    running.check_script(args.script)
+
+
 _COMMANDS = {
-    run.__name__[1:]: run for run in (_train, _tune, _check, _resume, _eval, _collect, _export, _plot, _compare)
+    run.__name__[1:]: run
+    for run in (_train, _tune, _check, _resume, _eval, _collect, _export, _plot, _compare, _port, _run)
 }
 
 
@@ -121,4 +138,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 130
+    if args.command == "run":
+        running.run(args.script, args.arguments)
     return 0

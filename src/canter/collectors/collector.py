@@ -1,167 +1,30 @@
-"""What every collector does, and collecting in this process."""
+"""Collecting in this process."""
 
 import copy
-import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter.collectors.weights import Weights, check_weights, load_weights, weights_of
-from canter.data.columns import TRAJ_IDS, Row, filled, to_row
-from canter.data.room import check_fits
+from canter.collectors.base import POLICY_VERSION, BaseCollector, Postproc
+from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
+from canter.collectors.ray import RayCollector
+from canter.collectors.setup import EnvSource, Setup, placed_on
+from canter.collectors.weights import Weights, check_weights, load_weights, packed, unpacked, weights_of
+from canter.data.columns import TRAJ_IDS, Row, filled
 from canter.data.specs import Device
-from canter.envs import EnvBase, ExplorationType, StepCounter, TransformedEnv, set_exploration_type
-from canter.envs.base import EnvMaker, Keywords
-from canter.envs.rollout import Policy, Rollout
-from canter.envs.spec_set import Layout
-from canter.envs.tensor_rollout import TensorRollout
-from canter.modules.guarded import Guarded
-from canter.modules.program import device_of
+from canter.envs import ExplorationType, set_exploration_type
+from canter.envs.base import Keywords
+from canter.envs.rollout import Policy
+from canter.errors import suggest
 
-CollectorT = TypeVar("CollectorT", bound="BaseCollector")
-Postproc = Callable[[TensorDictBase], TensorDictBase]
-EnvSource = EnvBase | EnvMaker
-POLICY_VERSION = ("collector", "policy_version")
-
-
-class BaseCollector(Guarded):
-    """An iterable of batches, and a context manager that shuts it down."""
-
-    _fixed: tuple[str, ...] = "create_env_fn", "create_env_kwargs", "max_frames_per_traj", "split_trajs"
-    _fixed += "device", "policy_device", "cudagraph_policy"
-
-    def __init__(
-        self,
-        frames_per_batch: int,
-        total_frames: float,
-        init_random_frames: int | None,
-        storing_device: Device,
-        postproc: Postproc | None,
-        split_trajs: bool | None,
-    ) -> None:
-        if split_trajs:
-            raise ValueError("split_trajs=True is not supported. ('collector', 'traj_ids') tells episodes apart.")
-        if frames_per_batch < 1:
-            raise ValueError(f"frames_per_batch must be at least 1, not {frames_per_batch}.")
-        self.frames_per_batch, self.postproc = frames_per_batch, postproc
-        self.total_frames, self.init_random_frames = total_frames, init_random_frames or 0
-        self.storing_device = None if storing_device is None else torch.device(storing_device)
-        self.policy_version = 0  # How often the weights have been updated.
-        self._frames = self._episodes = 0
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, math.inf if name == "total_frames" and value < 0 else value)
-
-    def _batch(self) -> TensorDictBase:
-        raise NotImplementedError
-
-    def update_policy_weights_(self, policy_or_weights: Policy | Weights | None = None) -> None:
-        raise NotImplementedError
-
-    def shutdown(self) -> None:
-        """Close the envs and end any workers. Shutting down twice is harmless."""
-        raise NotImplementedError
-
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        while self._frames < self.total_frames:
-            yield self.next()
-
-    def next(self) -> TensorDictBase | None:
-        """The next batch, or None after the last."""
-        if self._frames >= self.total_frames:
-            return None
-        batch = self._batch()
-        self._frames += self.frames_per_batch
-        return batch if self.postproc is None else self.postproc(batch)
-
-    def next_columns(self) -> Row:
-        """The next batch as a flat dict of NumPy arrays, whatever `total_frames` is and without `postproc`.
-
-        From an env on tensors in this process, they are tensors on its device.
-        """
-        columns = self._columns()
-        self._frames += self.frames_per_batch
-        return columns
-
-    def _columns(self) -> Row:
-        return to_row(self._batch())
-
-    def __len__(self) -> int:
-        if self.total_frames == math.inf:
-            raise TypeError("A collector without total_frames has no length.")
-        return math.ceil(self.total_frames / self.frames_per_batch)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __enter__(self: CollectorT) -> CollectorT:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.shutdown()
-
-    def _split_over(self, envs: int, layout: Layout) -> None:
-        """`layout` is that of one process's envs."""
-        forms = [*layout.forms("observation", "action").values(), *layout.forms("observation").values()]
-        frame = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms) // layout.specs["done"].shape.numel()
-        check_fits(
-            frame * self.frames_per_batch, f"A batch of {self.frames_per_batch:,} frames", "Lower frames_per_batch."
-        )
-        self._steps = math.ceil(self.frames_per_batch / envs)
-        asked, self.frames_per_batch = self.frames_per_batch, self._steps * envs
-        self._fixed += "frames_per_batch", "env"
-        if asked != self.frames_per_batch:
-            message = f"frames_per_batch={asked} does not split over {envs} envs: it will hold {self.frames_per_batch}."
-            warnings.warn(message, stacklevel=3)
-
-    def _number_episodes(self, done: np.ndarray, current: np.ndarray) -> np.ndarray:
-        """Each step's episode, numbered in the order that they start.
-
-        `current` holds each env's episode, or -1 before its next one starts, and is brought up to date.
-        """
-        steps = done.shape[current.ndim]
-        shape = (*current.shape, steps)
-        if not np.count_nonzero(done) and current.min() >= 0:
-            return current.repeat(steps).reshape(shape)
-        current = current.reshape(-1)
-        ended = np.logical_or.reduce(done.reshape(len(current), steps, -1), -1).T
-        starts = np.concatenate([[current < 0], ended[:-1]])
-        numbers = np.where(starts, self._episodes + starts.cumsum().reshape(starts.shape) - 1, current)
-        numbers = np.maximum.accumulate(numbers, 0)
-        self._episodes += int(starts.sum())
-        current[:] = np.where(ended[-1], -1, numbers[-1])
-        return np.ascontiguousarray(numbers.T).reshape(shape)
-
-    def counters(self) -> dict[str, int]:
-        """The part of `state_dict` that is not the envs'."""
-        return {"frames": self._frames, "episodes": self._episodes, "policy_version": self.policy_version}
-
-    def load_counters(self, state: Mapping[str, int]) -> None:
-        """Carry on counting from `state`, which `counters` gave."""
-        self._frames, self._episodes, self.policy_version = state["frames"], state["episodes"], state["policy_version"]
-
-
-def make_env(source: EnvSource, options: Keywords | None, max_frames_per_traj: int | None) -> EnvBase:
-    if not (isinstance(source, EnvBase) or callable(source)):
-        raise TypeError(f"A collector needs a Canter env or a function that makes one, not {type(source).__name__}.")
-    if options and isinstance(source, EnvBase):
-        raise TypeError("create_env_kwargs go to a function that makes an env, but the env is made already.")
-    env = source if isinstance(source, EnvBase) else source(**(options or {}))
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"A collector needs a Canter env, not {type(env).__name__}.")
-    limited = max_frames_per_traj is not None and max_frames_per_traj > 0
-    return TransformedEnv(env, StepCounter(max_frames_per_traj)) if limited else env
-
-
-def placed_on(policy: Policy | None, device: Device) -> Policy | None:
-    """The policy, or a copy of it if it lives on another device."""
-    elsewhere = device is not None and device_of(policy) != torch.empty(0, device=device).device
-    return copy.deepcopy(policy).to(device) if elsewhere and isinstance(policy, nn.Module) else policy
+_BACKENDS = "direct", "process", "ray"
+_IN_PROCESSES = MultiAsyncCollector, MultiSyncCollector
 
 
 class Collector(BaseCollector):
@@ -169,14 +32,43 @@ class Collector(BaseCollector):
 
     `create_env_fn` is an env, or a function that makes one from `create_env_kwargs`. Each batch has `frames_per_batch`
     frames and goes through `postproc`, until `total_frames`, or with -1 for ever. `max_frames_per_traj` truncates
-    episodes, and `reset_at_each_iter` starts new ones in each batch. `split_trajs` must not be True.
+    episodes, and `reset_at_each_iter` starts new ones in each batch. `update_at_each_batch` first updates the weights.
     `policy` acts under `exploration_type`. Without one, and for the batches that start within `init_random_frames`,
     actions are random. It runs on `device`, as a copy if it lives elsewhere, and batches arrive there. `policy_device`
     and `storing_device` each change one of the two. ("collector", "traj_ids") numbers the episodes, and
     ("collector", "policy_version") counts the calls of `update_policy_weights_` before each step.
     `cudagraph_policy` replays a policy on CUDA as a graph, if `program.flatten` understands all of it. The graph holds
     the env's step too if that is `capturable`. The batches of an env on a GPU never leave it, and carry no gradients.
+
+    `env_device` is where the env is put. `trust_policy` is as in `rollout`. `compile_policy`, True or the options of
+    `torch.compile` with a "warmup", compiles a policy that the CPU would not replay as a graph anyway.
+    `auto_register_policy_transforms` adds the `InitTracker` and the primers that recurrent modules need, and
+    `compact_obs` leaves the observations out under "next". `delivery` are the keywords below.
+
+    Given `num_collectors`, or a `backend` of "process" or "ray", this returns a collector with that many workers,
+    `sync` or not, whose further keywords may be in `backend_options`.
     """
+
+    def __new__(
+        cls,
+        *args: Any,
+        backend: str | None = None,
+        backend_options: Keywords | None = None,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        backend = backend or ("direct" if num_collectors is None else "process")
+        if backend not in _BACKENDS:
+            raise ValueError(f"Unknown backend {backend!r}. {suggest(backend, _BACKENDS)}")
+        if backend == "direct":
+            if backend_options or sync is not None or num_collectors not in (None, 1):
+                raise ValueError("sync, num_collectors and backend_options need a backend of 'process' or 'ray'.")
+            return super().__new__(cls)
+        if cls is not Collector:
+            raise TypeError(f"Workers would not call what {cls.__name__} overrides. Subclass MultiSyncCollector.")
+        kind = partial(RayCollector, sync=bool(sync)) if backend == "ray" else _IN_PROCESSES[bool(sync)]
+        return kind(*args, num_workers=num_collectors, **options, **backend_options or {})
 
     def __init__(
         self,
@@ -196,15 +88,35 @@ class Collector(BaseCollector):
         split_trajs: bool | None = None,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
         cudagraph_policy: bool = False,
+        env_device: Device = None,
+        trust_policy: bool | None = None,
+        compile_policy: bool | Mapping[str, object] | None = None,
+        auto_register_policy_transforms: bool | None = None,
+        compact_obs: bool = False,
+        update_at_each_batch: bool = False,
+        backend: str | None = None,
+        backend_options: Keywords | None = None,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
+        **delivery: Any,
     ) -> None:
         super().__init__(
-            frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc, split_trajs
+            frames_per_batch,
+            total_frames,
+            init_random_frames,
+            storing_device or device,
+            postproc,
+            split_trajs,
+            **delivery,
         )
-        self.env = make_env(create_env_fn, create_env_kwargs, max_frames_per_traj)
+        acting = auto_register_policy_transforms, trust_policy, compile_policy, compact_obs
+        setup, self.update_at_each_batch = Setup(max_frames_per_traj, env_device, *acting), update_at_each_batch
+        self.env = setup.make_env(create_env_fn, create_env_kwargs, policy)
         self._split_over(self.env.batch_size.numel(), self.env.row_layout)
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
-        self._loop = TensorRollout(self.env) if self.env.on_tensors else Rollout(self.env)
-        self._graphed, self._device = cudagraph_policy, policy_device or device
+        self._loop = setup.make_loop(self.env, self.env.on_tensors)
+        self._arrived: deque[Mapping[str, object]] = deque(maxlen=1)  # Weights for the background's thread.
+        self._graphed, self._device = bool(cudagraph_policy), policy_device or device
         self._numbers: Tensor | None = None  # Each env's episode, for an env on tensors.
         self._started = torch.zeros((), dtype=torch.int64)  # Episodes of an env on tensors that `_episodes` lacks.
         self.policy = policy
@@ -220,7 +132,29 @@ class Collector(BaseCollector):
         self._loop.use(placed_on(policy, self._device), self._graphed)
         self._source = policy
 
+    def _in_background(self) -> Callable[[], bool]:
+        """It acts with a copy, since a loss may swap the policy's weights at any moment."""
+        deliver, source, follows = super()._in_background(), self._source, self.policy is self._source
+        if not isinstance(source, nn.Module):
+            return deliver
+        if any(map(nn.parameter.is_lazy, source.parameters())):
+            raise ValueError("The background's copy would fill the policy's lazy layers differently. Call it first.")
+        live = weights_of(source)
+        self._loop.use(copy.deepcopy(self.policy), self._graphed)
+
+        def work() -> bool:
+            if self._arrived:
+                load_weights(self.policy, self._arrived.pop())
+            elif follows and not self._given_weights:
+                load_weights(self.policy, live)
+            return deliver()
+
+        self._given_weights = False
+        return work
+
     def _batch(self) -> TensorDictBase:
+        if self.update_at_each_batch:
+            self.update_policy_weights_()
         return self._loop.as_tensordict(self._columns(), self.storing_device)
 
     def step_by_step(self, steps: int, each: Callable[[Row, Row], None]) -> Row:
@@ -272,6 +206,7 @@ class Collector(BaseCollector):
 
     def reset(self) -> None:
         """Start new episodes at the next batch."""
+        self._forget_episodes()
         self._loop.restart()
         self._current = np.full(self.env.batch_size, -1, np.int64)
         self._numbers = None
@@ -286,7 +221,13 @@ class Collector(BaseCollector):
         source = self._source if policy_or_weights is None else policy_or_weights
         if source is not self.policy:
             check_weights(weights := weights_of(source), self.policy)
-            load_weights(self.policy, weights)
+            if self._background is not None and self._background.is_running_elsewhere:
+                self._given_weights = source is not self._source
+                self._arrived.append(unpacked(*packed(weights)))
+            else:
+                load_weights(self.policy, weights)
+        if self._background is not None:
+            self._background.check()
         self.policy_version += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -295,9 +236,10 @@ class Collector(BaseCollector):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up `state_dict`, and start new episodes."""
+        self._check_idle()
         self.env.load_state_dict(state_dict["env"])
         self.load_counters(state_dict)
         self.reset()
 
-    def shutdown(self) -> None:
+    def _release(self) -> None:
         self.env.close()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from canter.collectors.collector import POLICY_VERSION
+from canter.collectors.base import POLICY_VERSION
 from canter.data.columns import Row
 from canter.data.keys import beside, under
 from canter.envs.rollout import join_columns

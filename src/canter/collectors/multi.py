@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,33 +13,37 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
 
-from canter.collectors.collector import BaseCollector, EnvSource, Postproc, make_env, placed_on
+from canter.collectors.base import BaseCollector, Postproc
 from canter.collectors.lane import Lane
 from canter.collectors.runner import Order, Runner
+from canter.collectors.setup import EnvSource, Setup, placed_on
 from canter.collectors.weights import Weights, check_weights, packed, weights_of
 from canter.data.columns import TRAJ_IDS, Row, blank, to_trajectories
 from canter.data.specs import Device
 from canter.envs import EnvBase, ExplorationType
 from canter.envs.base import EnvMaker, Keywords
-from canter.envs.parallel import pickled
+from canter.envs.batch import check_alike
 from canter.envs.rollout import Policy
 from canter.envs.seeding import as_seed, derive_seeds
-from canter.envs.serial import check_alike, member_states, per_member
+from canter.envs.serial import member_states, per_member
 from canter.graphs.cpu import are_enabled
 from canter.processes.process import ABORT_SECONDS, CLOSE_SECONDS, Process
-from canter.processes.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather
+from canter.processes.remote import DEFAULT_TIMEOUT, Remote, WorkerError, answered, gather, pickled
 
 
 class MultiCollector(BaseCollector):
     """One worker for each entry of `create_env_fn` and `create_env_kwargs`, or `num_workers` of one.
 
     Workers act with the weights that `policy` had at the last `update_policy_weights_`, which `update_at_each_batch`
-    calls for you. One that raises, dies, or takes over `timeout` seconds for a batch gives a `WorkerError`, which shuts
+    and `update_after_each_batch` both call between batches.
+    One that raises, dies, or takes over `timeout` seconds for a batch gives a `WorkerError`, which shuts
     the collector down. The first `restarts` such workers are replaced instead, with a warning, and their
     episodes end as truncated. To allow that, a batch then starts with a step held back from the one before.
     `cat_results` is for sync collectors, and `use_buffers` and `mp_start_method` are as for `ParallelEnv`. As for
     `Collector` are `frames_per_batch`, `total_frames`, `device`, `policy_device`, `storing_device`, `postproc`,
-    `max_frames_per_traj`, `init_random_frames`, `reset_at_each_iter`, `split_trajs` and `exploration_type`.
+    `max_frames_per_traj`, `init_random_frames`, `reset_at_each_iter`, `exploration_type`, `env_device`,
+    `trust_policy`, `compile_policy`, `auto_register_policy_transforms`, `compact_obs` and `delivery`. Workers use no
+    CUDA graphs, and so `cudagraph_policy` makes no difference.
     """
 
     _sync: bool
@@ -68,9 +72,23 @@ class MultiCollector(BaseCollector):
         timeout: float | None = DEFAULT_TIMEOUT,
         restarts: int = 0,
         mp_start_method: str | None = None,
+        update_after_each_batch: bool = False,
+        env_device: Device = None,
+        trust_policy: bool | None = None,
+        compile_policy: bool | Mapping[str, object] | None = None,
+        cudagraph_policy: bool = False,
+        auto_register_policy_transforms: bool | None = None,
+        compact_obs: bool = False,
+        **delivery: Any,
     ) -> None:
         super().__init__(
-            frames_per_batch, total_frames, init_random_frames, storing_device or device, postproc, split_trajs
+            frames_per_batch,
+            total_frames,
+            init_random_frames,
+            storing_device or device,
+            postproc,
+            split_trajs,
+            **delivery,
         )
         device = policy_device or device
         if cat_results not in ((None, "stack", 0, -1) if self._sync else (None,)):
@@ -80,14 +98,19 @@ class MultiCollector(BaseCollector):
         if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters())):
             raise ValueError("Each worker would fill the policy's lazy layers differently. Call it once first.")
         self.policy, self.restarts, self.timeout = policy, restarts, timeout
-        self.reset_at_each_iter, self.update_at_each_batch = reset_at_each_iter, update_at_each_batch
+        self.reset_at_each_iter = reset_at_each_iter
+        self.update_at_each_batch = update_at_each_batch or update_after_each_batch
         self._cat_results = "stack" if cat_results is None else cat_results
         self._start_method, self._use_buffers = mp_start_method, use_buffers is not False
         # Workers on other machines may lack the device that the policy is on here.
         acting = pickled(placed_on(policy, "cpu"))  # A machine without a GPU could not unpickle a GPU's tensors.
         members = _members(create_env_fn, create_env_kwargs, num_workers)
-        envs = [partial(make_env, *member, max_frames_per_traj) for member in members]
-        self._makers = [pickled(partial(Runner, env, acting, device, exploration_type, are_enabled())) for env in envs]
+        setup = Setup(
+            max_frames_per_traj, env_device, auto_register_policy_transforms, trust_policy, compile_policy, compact_obs
+        )
+        shared = setup, acting, device, exploration_type, are_enabled()
+        self._members = members  # An `EnvCreator` must outlive the workers that share its statistics.
+        self._makers = [pickled(partial(Runner, member, *shared)) for member in members]
         self.num_workers = len(self._makers)
         self._update: tuple[dict[str, object] | bytes | None, Row | None] = None, None  # For `Order.policy`.
         self._seed: int | None = None
@@ -152,9 +175,10 @@ class MultiCollector(BaseCollector):
                 env_state=lane.env_state if lane.is_new else None,
                 wants_env_state=self.restarts > 0,
             )
-            order.policy, arrays = self._update if lane.is_new or lane.update is not self._update else (None, None)
+            update, version = self._update, self.policy_version  # The caller's thread may replace them meanwhile.
+            order.policy, arrays = update if lane.is_new or lane.update is not update else (None, None)
             lane.worker.send("collect", order, arrays)
-            lane.update, lane.version = self._update, self.policy_version
+            lane.update, lane.version = update, version
             lane.turn, lane.seed = next(self._turns), None
             lane.wanted, lane.must_reset, lane.is_new = True, False, False
             frames += 0 if self._sync else self.frames_per_batch
@@ -214,10 +238,13 @@ class MultiCollector(BaseCollector):
             if source is not self.policy:
                 check_weights(weights, self.policy)
             self._update = packed(weights)
+        if self._background is not None:
+            self._background.check()
         self.policy_version += 1
 
     def reset(self) -> None:
         """Start new episodes at the next batch."""
+        self._forget_episodes()
         for lane in self._lanes:
             lane.restart()
 
@@ -264,7 +291,7 @@ class MultiCollector(BaseCollector):
                 lane.worker.send(method, value)
             return [value for value, _ in gather(self._workers)]
 
-    def shutdown(self) -> None:
+    def _release(self) -> None:
         self._stop(CLOSE_SECONDS)
 
     def _stop(self, seconds: float) -> None:
@@ -281,6 +308,7 @@ class MultiCollector(BaseCollector):
             raise
 
     def _check_open(self) -> None:
+        self._check_idle()
         if not self._workers:
             raise RuntimeError(f"This {type(self).__name__} has been shut down.")
 
@@ -311,3 +339,10 @@ class MultiAsyncCollector(MultiCollector):
     """Each batch, [*envs, time], is one worker's. Workers collect their next batch while the caller learns."""
 
     _sync = False
+
+
+class AsyncCollector(MultiAsyncCollector):
+    """One worker, which collects with `policy` in the env from `create_env_fn`. `options` are as for several."""
+
+    def __init__(self, create_env_fn: EnvSource, policy: Policy | None = None, **options: Any) -> None:
+        super().__init__([create_env_fn], policy, **options)

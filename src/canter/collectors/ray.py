@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from canter.collectors.collector import EnvSource
 from canter.collectors.multi import MultiCollector
+from canter.collectors.setup import EnvSource
 from canter.data.columns import Row
 from canter.envs.base import Keywords
 from canter.envs.rollout import Policy

@@ -3,13 +3,12 @@
 import pickle
 from dataclasses import dataclass
 
-from canter.collectors.collector import placed_on
+from canter.collectors.setup import Setup, placed_on
 from canter.collectors.weights import load_weights, unpacked
 from canter.data.columns import Row
 from canter.data.specs import Device
 from canter.envs import ExplorationType, set_exploration_type
-from canter.envs.base import EnvMaker
-from canter.envs.rollout import Rollout
+from canter.envs.base import EnvMaker, Keywords
 from canter.envs.seeding import derive_seeds
 from canter.envs.spec_set import Layout
 from canter.graphs import cpu_graphs
@@ -31,11 +30,21 @@ class Order:
 
 
 class Runner:
-    def __init__(self, make: EnvMaker, policy: bytes, device: Device, mode: ExplorationType, graphs: bool) -> None:
-        self.env, self._graphs = make(), graphs
+    def __init__(
+        self,
+        member: tuple[EnvMaker, Keywords],
+        setup: Setup,
+        policy: bytes,
+        device: Device,
+        mode: ExplorationType,
+        graphs: bool,
+    ) -> None:
+        acting = placed_on(pickle.loads(policy), device)
+        self.env, self._graphs = setup.make_env(*member, acting), graphs
         self.close, self.exploration_type = self.env.close, mode
         try:
-            self.loop = Rollout(self.env, placed_on(pickle.loads(policy), device))
+            self.loop = setup.make_loop(self.env, False)
+            self.loop.use(acting)
         except BaseException:
             self.close()
             raise

@@ -2,7 +2,7 @@
 
 from canter.data.agent_transitions import AgentTransitions
 from canter.data.composite import Composite
-from canter.data.datasets.minari import read_minari
+from canter.data.datasets.minari import MinariExperienceReplay, read_minari
 from canter.data.datasets.unity.demo import read_unity_demo
 from canter.data.densify import DensifyReward
 from canter.data.encoding import from_bytes, to_bytes
@@ -15,7 +15,12 @@ from canter.data.replay.prioritized import PrioritizedSampler
 from canter.data.replay.samplers import RandomSampler, SamplerWithoutReplacement
 from canter.data.replay.slices import SliceSampler
 from canter.data.replay.tensor_storage import LazyMemmapStorage, LazyTensorStorage
-from canter.data.replay.tensordict_buffer import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer, load_buffer
+from canter.data.replay.tensordict_buffer import (
+    PrioritizedReplayBuffer,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+    load_buffer,
+)
 from canter.data.specs import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec, Unbounded
 
 __all__ = [
@@ -30,10 +35,12 @@ __all__ = [
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "MinariExperienceReplay",
     "MultiCategorical",
     "MultiStep",
     "NonTensor",
     "OneHot",
+    "PrioritizedReplayBuffer",
     "PrioritizedSampler",
     "RandomSampler",
     "ReplayBuffer",

@@ -1,7 +1,7 @@
 """A tree of specs that describes a TensorDict."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from tensordict.utils import NestedKey
 
 from canter.data.keys import Key, as_key, key_of, missing_key, path_of
 from canter.data.non_tensor import NonTensor
-from canter.data.specs import Device, Shape, TensorSpec, as_size, expanded, first_element
+from canter.data.specs import Device, Index, Shape, TensorSpec, as_size, expanded, first_element, reshaped
 
 
 class Composite:
@@ -18,7 +18,8 @@ class Composite:
 
     `shape` is the batch size, of `ndim` dimensions, which every entry's shape starts with. `keys`, `values` and
     `items` go below the root with `include_nested`, and leave out nested Composites with `leaves_only`. `rand`, `zero`,
-    `project` and `clone` do as each entry's do, with a `shape` in front or on a TensorDict `value`.
+    `project` and `clone` do as each entry's do, with a `shape` in front or on a TensorDict `value`, which `project`
+    writes into.
     """
 
     def __init__(
@@ -39,13 +40,29 @@ class Composite:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, key: NestedKey) -> Any:
+    def __getitem__(self, key: NestedKey | Index) -> Any:
+        """An entry, or for an index that part of the batch."""
+        if not (isinstance(key, str) or (isinstance(key, tuple) and key and isinstance(key[0], str | tuple))):
+            torch.empty(self.shape)[key]  # Refuses one that reaches past the batch.
+            parts = [slice(None)] * (self.ndim + 1 - len(key)) if isinstance(key, tuple) else [slice(None)] * self.ndim
+            index = key if isinstance(key, tuple) else (key,)
+            index = tuple(each for part in index for each in (parts if part is ... else [part]))
+            return rebatched(self, lambda tensor: tensor[index])
         spec: TensorSpec | Composite = self
         for name in path_of(as_key(key)):
             if not isinstance(spec, Composite) or name not in spec._specs:
                 raise missing_key(key, self.keys(True), "The spec lookup")
             spec = spec._specs[name]
         return spec
+
+    def get(self, key: NestedKey, default: object = None) -> object:
+        """The entry at `key`, or else `default`."""
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def set(self, key: NestedKey, spec: object) -> "Composite":
+        """Put `spec` at `key`."""
+        self[key] = spec
+        return self
 
     def __setitem__(self, key: NestedKey, spec: object) -> None:
         name, *rest = path_of(as_key(key))
@@ -120,10 +137,7 @@ class Composite:
         )
 
     def project(self, value: TensorDictBase) -> TensorDictBase:
-        result = value.copy()
-        for key, spec in self.items(True, True):
-            result.set(key, spec.project(value[key]))
-        return result
+        return value.update({key: spec.project(value[key]) for key, spec in self.items(True, True)})
 
     def expand(self, *shape: Shape) -> "Composite":
         """A copy with the larger batch size `shape`."""
@@ -160,6 +174,15 @@ def fitted(specs: Composite) -> Composite:
         key: fitted(spec) if isinstance(spec, Composite) else _fit(spec, specs.shape) for key, spec in specs.items()
     }
     return Composite(entries, shape=specs.shape, device=specs.device)
+
+
+def rebatched(specs: Composite, change: Callable[[torch.Tensor], torch.Tensor]) -> Composite:
+    """After a `change` that only picks or moves along the leading dimensions."""
+    entries = {
+        key: rebatched(spec, change) if isinstance(spec, Composite) else reshaped(spec, change)
+        for key, spec in specs.items()
+    }
+    return Composite(entries, shape=change(torch.empty(specs.shape)).shape, device=specs.device)
 
 
 def unbatched(spec: TensorSpec | Composite, dims: int) -> TensorSpec | Composite:

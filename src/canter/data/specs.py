@@ -1,7 +1,8 @@
 """Specs: the shape, dtype and set of values of one leaf."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, SupportsInt, TypeVar
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch.nn.functional import one_hot
 
 Shape = int | Sequence[int]
 Device = torch.device | str | None
+_Part = int | slice | EllipsisType | Tensor | list[int] | None
+Index = _Part | tuple[_Part, ...]
 SpecT = TypeVar("SpecT", bound="TensorSpec")
 
 
@@ -73,6 +76,13 @@ class TensorSpec:
         spec.shape = expanded(self.shape, shape)
         return spec
 
+    def __getitem__(self: SpecT, index: Index) -> SpecT:
+        """The spec of a member's part at `index`."""
+        part = reshaped(self, lambda tensor: tensor[index])
+        if isinstance(self, OneHot) and part.shape[-1:] != (self.n,):
+            raise IndexError(f"The last dimension of {self} cannot be indexed.")
+        return part
+
     def clone(self: SpecT) -> SpecT:
         return copy.deepcopy(self)
 
@@ -116,13 +126,18 @@ def fields_of(spec: TensorSpec) -> dict[str, Any]:
     return {"n": spec.n} if isinstance(spec, Categorical | OneHot) else {}
 
 
+def reshaped(spec: SpecT, change: Callable[[Tensor], Tensor]) -> SpecT:
+    """The spec of its members after a `change` that only picks or moves elements."""
+    result = spec.clone()
+    result.shape = change(torch.zeros((), dtype=torch.bool).expand(spec.shape)).shape
+    for name in vars(spec).keys() & {"_low", "_high", "_nvec"}:
+        setattr(result, name, change(getattr(spec, name).expand(spec.shape)).clone())
+    return result
+
+
 def first_element(spec: SpecT, dims: int) -> SpecT:
     """The spec of the first element along the leading `dims` dimensions."""
-    first = spec.clone()
-    first.shape = spec.shape[dims:]
-    for name in vars(spec).keys() & {"_low", "_high", "_nvec"}:
-        setattr(first, name, getattr(spec, name).expand(spec.shape)[(0,) * dims].clone())
-    return first
+    return reshaped(spec, lambda tensor: tensor[(0,) * dims])
 
 
 def _brief(value: object) -> str:

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from tensordict.utils import expand_as_right
 
 from canter.data.columns import (
     Row,
-    blank,
     blank_like,
     copied,
     filled,
@@ -24,25 +24,20 @@ from canter.data.columns import (
     where,
 )
 from canter.data.keys import Key, Leaves, inside, leaves_of, nest, under
-from canter.envs.check import mismatches
+from canter.envs.check import check_env_specs
 from canter.envs.mdp import step_mdp
+from canter.envs.overrides import route_overrides
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices, join_columns
-from canter.envs.seeding import as_seed, derive_seeds, keeping_torch_generators
-from canter.envs.spec_set import ANEW, UNSEEN, Forms, RowEnv, as_mask, from_row, leading_dims
+from canter.envs.seeding import as_seed, derive_seeds
+from canter.envs.spec_set import ANEW, UNSEEN, Forms, RowEnv, as_mask, from_row, leading_dims, write_member
 from canter.envs.tensor_rollout import TensorRollout, wants_gradients
+from canter.modules.guarded import overrides
 
 EnvT = TypeVar("EnvT", bound="EnvBase")
 EnvMaker = Callable[..., "EnvBase"]
 Keywords = Mapping[str, object]
-_CHECKED_STEPS = 3
 _CHUNK = 1024  # Steps allocated at a time for a rollout that may stop early.
 _OTHER_FLAGS = ("terminated", "truncated")
-
-
-class Wraps(Protocol):
-    """What an env knows of a `Transform`."""
-
-    def wrap_env(self, env: "EnvBase") -> "EnvBase": ...
 
 
 class EnvBase(RowEnv):
@@ -50,6 +45,7 @@ class EnvBase(RowEnv):
 
     `_step` returns what goes under "next". Flags that it leaves out follow from the others.
     When only some rows are reset, `_reset` finds their mask under "_reset", and its other rows are ignored.
+    Rollouts and collectors also call an override of `step`, `reset` or `rand_action`, at some cost in speed.
     An env with `batch_locked = False` takes its batch size from the TensorDict that it is given.
 
     On a device other than the CPU, its data stays there. One flag a step is then read on the host, to see whether an
@@ -58,8 +54,24 @@ class EnvBase(RowEnv):
     """
 
     batch_locked = True
+    is_closed = False
+    _transformed: ClassVar[Callable[..., "EnvBase"]]  # `TransformedEnv`, which is defined further on.
     _wrapped: dict[Key, tuple[object, NonTensorData]] = {}
     _reset_keywords: Keywords = {}  # Those of the reset under way.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, method in route_overrides(lambda name: overrides(cls, name)).items():
+            setattr(cls, name, method)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in ("step", "reset") and callable(value):
+            vars(self).update({key: partial(method, self) for key, method in route_overrides(name.__eq__).items()})
+
+    @property
+    def _own_rand_action(self) -> Callable[[TensorDict], TensorDict] | None:
+        return self.rand_action if overrides(type(self), "rand_action") or "rand_action" in vars(self) else None
 
     @property
     def takes_tensors(self) -> bool:
@@ -75,7 +87,7 @@ class EnvBase(RowEnv):
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed.")
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
-        """Start new episodes: everywhere, or where the "_reset" entry of `tensordict` is True.
+        """Start new episodes: everywhere, or where the "_reset" entry of `tensordict` is True. It writes into that.
 
         `kwargs` go to `_reset`, through any transforms. Gymnasium and PettingZoo envs take `seed` and `options`.
         """
@@ -89,7 +101,8 @@ class EnvBase(RowEnv):
             rows, olds = mask.bool().reshape(size), _own(leaves)
             for key, new in _own(fresh).items():
                 fresh[key] = to_leaf(where(in_form_of(new, rows), new, in_form_of(new, olds.get(key, blank_like(new)))))
-        return self._nest({**leaves, **fresh}, size)
+        target = tensordict.copy() if tensordict.is_locked else tensordict
+        return target.exclude("_reset", inplace=True).update(self._nest(fresh, size))
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the action in `tensordict`, and write the outcome into it under "next"."""
@@ -115,7 +128,9 @@ class EnvBase(RowEnv):
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """`tensordict` after a `step`, and the TensorDict to act on next, in which finished rows have been reset."""
         fed_back = inside(leaves_of(tensordict), "next")
-        following = self.step_mdp(self.step(tensordict))
+        following = self.step_mdp(tensordict := self.step(tensordict))
+        if self._unrecorded:
+            tensordict.exclude(*self._unrecorded, inplace=True)
         ended = following["done"].reshape(*following.batch_size, -1).any(-1)
         if not ended.any():
             return tensordict, following
@@ -143,13 +158,17 @@ class EnvBase(RowEnv):
         auto_cast_to_device: bool = True,
         break_when_any_done: bool = True,
         tensordict: TensorDictBase | None = None,
+        return_contiguous: bool = False,
+        trust_policy: bool = False,
     ) -> TensorDict:
         """Run `policy`, or act at random, for up to `max_steps`, and return the steps with batch shape [*envs, time].
 
         Without `break_when_any_done`, rows that finish are reset on their own. Without `auto_reset`, the rollout
         carries on from `tensordict`. `callback` sees the env and where each step led. An env that is written in
         torch passes gradients, unless they are switched off. If what it returns has none, nothing in the result has.
-        The policy is always given its inputs on its own device, so `auto_cast_to_device` makes no difference.
+        The policy is always given its inputs on its own device, so `auto_cast_to_device` makes no difference. With
+        `trust_policy`, even a plain module is given TensorDicts. The result is contiguous whenever the members of a
+        batch have the same keys, and else a lazy stack, which `return_contiguous` refuses.
         """
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
@@ -161,9 +180,9 @@ class EnvBase(RowEnv):
         loop: Rollout
         if (gradients := self.takes_tensors and wants_gradients(self, policy, given)) or self.on_tensors:
             watched = break_when_any_done or callback is not None
-            loop = TensorRollout(self, policy, given, size, gradients=gradients, watched=watched)
+            loop = TensorRollout(self, policy, given, size, gradients=gradients, watched=watched, trusting=trust_policy)
         else:
-            loop = Rollout(self, policy, None if start is None else to_row(start), size)
+            loop = Rollout(self, policy, None if start is None else to_row(start), size, trusting=trust_policy)
         if not auto_reset:
             loop.carry_on()
 
@@ -188,17 +207,27 @@ class EnvBase(RowEnv):
             return {key: leaf for kind in kinds for key, leaf in leaves_of(self._spec(kind).zero()).items()}
 
         following: Leaves = {under("next", key): leaf for key, leaf in zeros("observation", "reward", "done").items()}
-        return self._nest({**zeros("state", "observation", "action", "done"), **following}, self.batch_size)
+        fake = self._nest({**zeros("state", "observation", "action", "done"), **following}, self.batch_size)
+        return fake.exclude(*self._unrecorded) if self._unrecorded else fake
 
     def check_env_specs(self, **options: Any) -> None:
         """`check_env_specs` on this env, with `options` as its keywords."""
         check_env_specs(self, **options)
 
-    def append_transform(self, transform: Wraps) -> "EnvBase":
-        """A `TransformedEnv` with `transform` around this env, which stays as it is."""
-        if not hasattr(type(transform), "wrap_env"):
-            raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
-        return transform.wrap_env(self)
+    def append_transform(self, transform: Callable[[TensorDictBase], TensorDictBase]) -> "EnvBase":
+        """A `TransformedEnv` with `transform`, or a function of TensorDicts, around this env, which stays as it is."""
+        return EnvBase._transformed(self, transform)
+
+    def apply(self: EnvT, function: Callable[..., object]) -> EnvT:
+        """Call `function` on every transform in this process, and on every env that lies beneath this one or is it."""
+        function(self)
+        return self
+
+    def to(self: EnvT, device: torch.device | str | int) -> EnvT:
+        """Have the specs, and the TensorDicts from now on, on `device`."""
+        self.device = torch.device(device)
+        self._set_specs(dict(self._specs))
+        return self
 
     def set_seed(self, seed: int | None = None) -> int | None:
         """Give `seed` to the env, and to torch, which draws the actions. Returns a seed for a further env."""
@@ -207,8 +236,19 @@ class EnvBase(RowEnv):
         self._set_seed(seed)
         return None if seed is None else derive_seeds(seed, 1, 0)[0]
 
-    def close(self) -> None:
-        """Release what the env holds. Closing twice is harmless."""
+    def start(self) -> None:
+        """Open a batch of envs in workers again after `close`. Every env is ready as soon as it is made."""
+        self.is_closed = False
+
+    def close(self, *, raise_if_closed: bool = False) -> None:
+        """Release what the env holds, and set `is_closed`. Closing twice is harmless, unless `raise_if_closed`."""
+        if raise_if_closed and self.is_closed:
+            raise RuntimeError(f"This {type(self).__name__} is closed already.")
+        self.is_closed = True
+        self._release()
+
+    def _release(self) -> None:
+        pass
 
     def __enter__(self: EnvT) -> EnvT:
         return self
@@ -355,41 +395,6 @@ def resetting_with(env: EnvBase, keywords: Keywords) -> Iterator[None]:
         env._reset_keywords = outer
 
 
-def check_env_specs(
-    env: EnvBase, *, check_dtype: bool = True, seed: int | None = None, tensordict: TensorDictBase | None = None
-) -> None:
-    """Take a few random steps in `env`, and raise an AssertionError that lists each key at odds with the specs.
-
-    Dtypes count unless `check_dtype` is False. `seed` goes to the env, and leaves torch's generator as it was.
-    `tensordict` is passed to `reset`, and gives an env that is not batch-locked its batch size.
-    """
-    with contextlib.nullcontext() if seed is None else keeping_torch_generators():
-        if seed is not None:
-            env.set_seed(seed)
-        try:
-            problems = _spec_problems(env, tensordict, check_dtype)
-        except (KeyError, ValueError) as error:
-            raise AssertionError(f"The env does not match its specs: {error.args[0]}") from error
-    if problems:
-        raise AssertionError("\n  ".join(["The env does not match its specs:", *problems]))
-
-
-def _spec_problems(env: EnvBase, given: TensorDictBase | None, check_dtype: bool) -> list[str]:
-    layout, data = env.row_layout, env.reset(given)
-    leading = leading_dims(env, data.batch_size)
-    from_user = set() if given is None else leaves_of(given).keys() - layout.after_reset.keys()
-    returned = {key: value for key, value in leaves_of(data).items() if key not in from_user}
-    problems = mismatches(returned, layout.leaves("state", "observation", "done"), leading, check_dtype, "reset")
-    specs = layout.leaves("state", "observation", "reward", "done")
-    for _ in range(_CHECKED_STEPS):
-        data = env.rand_step(data)
-        problems += mismatches(inside(leaves_of(data), "next"), specs, leading, check_dtype, "step")
-        if problems or data["next", "done"].any():
-            break
-        data = env.step_mdp(data)
-    return problems
-
-
 def forwarded(env: EnvBase, name: str, holder: str) -> Any:
     """For `__getattr__`: a public attribute of what the env wraps, which it keeps as `holder`."""
     if not name.startswith("_") and holder in vars(env):
@@ -398,20 +403,6 @@ def forwarded(env: EnvBase, name: str, holder: str) -> Any:
             with contextlib.suppress(AttributeError):
                 return getattr(owner, name)
     raise AttributeError(f"{type(env).__name__!r} object has no attribute {name!r}")
-
-
-def write_member(row: Row, out: Row, index: int) -> None:
-    """Copy one member's row into a batch's, adding columns for keys that the specs do not name."""
-    for key, value in row.items():
-        if (column := out.get(key)) is None:
-            column = out[key] = blank((len(out["done"]), *value.shape), value.dtype)
-        if value.shape != column.shape[1:]:
-            raise ValueError(
-                f"{key!r} from env {index} has shape {list(value.shape)}, but its spec has {list(column.shape[1:])}."
-            )
-        column[index, ...] = value
-        if value.dtype is not column.dtype and column.dtype.kind in "iu" and (column[index] != value).any():
-            raise ValueError(f"{key!r} from env {index} is {value.dtype}, and does not fit a batch of {column.dtype}.")
 
 
 class ArrayEnv(EnvBase):

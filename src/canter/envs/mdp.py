@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -92,6 +92,14 @@ def _merge_branches(entries: dict[str, object], plan: _Plan, keep_other: bool) -
     return merged
 
 
+def _advanced(data: TensorDictBase, plan: _Plan, keep_other: bool) -> TensorDictBase:
+    if type(data) is LazyStackedTensorDict:  # Each member has keys of its own.
+        members = [_advanced(member, plan, keep_other) for member in data.tensordicts]
+        return LazyStackedTensorDict(*members, stack_dim=data.stack_dim)
+    result = _merge(data, data["next"], plan, keep_other)
+    return data.empty() if result is None else result
+
+
 def step_mdp(
     tensordict: TensorDictBase,
     next_tensordict: TensorDictBase | None = None,
@@ -117,7 +125,5 @@ def step_mdp(
         tuple(done_keys) if type(done_keys) is list else (done_keys,),
         tuple(action_keys) if type(action_keys) is list else (action_keys,),
     )
-    result = _merge(tensordict, tensordict["next"], plan, keep_other)
-    if result is None:
-        result = tensordict.empty()
+    result = _advanced(tensordict, plan, keep_other)
     return result if next_tensordict is None else next_tensordict.update(result)

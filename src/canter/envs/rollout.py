@@ -1,6 +1,6 @@
 """The one rollout loop, run by `env.rollout`, by every collector and by evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -12,8 +12,19 @@ from canter.data.keys import Key, Leaves, key_of, missing_key, under
 from canter.data.specs import first_element
 from canter.envs.spec_set import Forms, RowEnv, leading_dims
 from canter.graphs.cpu import is_sealed
+from canter.modules.guarded import refuse_overrides
 from canter.modules.masks import ActionMasks, choice_counts
-from canter.modules.program import BatchShape, RowPolicy, Step, policy_steps, random_row_policy, row_policy, wiring_of
+from canter.modules.program import (
+    BatchShape,
+    Opaque,
+    RowPolicy,
+    Step,
+    flatten,
+    policy_steps,
+    random_row_policy,
+    row_policy,
+    wiring_of,
+)
 from canter.modules.random_policy import MaskedRandomPolicy, RandomPolicy
 
 # From a TensorDict to one with actions, or from observations to actions.
@@ -48,16 +59,26 @@ class Rollout:
     """Steps an env with a policy, resets the rows that finish, and keeps its place between calls.
 
     `given` holds entries from the user, such as an env's parameters. They outlive resets, while
-    whatever the policy writes is cleared.
+    whatever the policy writes is cleared. If `trusting`, any policy is given a TensorDict.
     """
 
+    compiling: Mapping[str, object] | None = None  # For the next policy, as `row_policy` takes it.
+
     def __init__(
-        self, env: RowEnv, policy: Policy | None = None, given: Row | None = None, batch_size: torch.Size | None = None
+        self,
+        env: RowEnv,
+        policy: Policy | None = None,
+        given: Row | None = None,
+        batch_size: torch.Size | None = None,
+        *,
+        trusting: bool = False,
     ) -> None:
-        self.env = env
+        refuse_overrides(type(env), env._uncalled, "Override step, reset, _step or _reset.")
+        self.env, self.unrecorded = env, set(env._unrecorded)
         self.batch_size = tuple(env.batch_size if batch_size is None else batch_size)
         self._layout = env.row_layout
         self._leading = leading_dims(env, self.batch_size)
+        self.trusting = trusting
         self.use(policy)
         self.row: Row = dict(given or {})
         self._given = set(self.row)
@@ -69,13 +90,14 @@ class Rollout:
         random = policy if type(policy) is RandomPolicy else None
         act: RowPolicy | None = None
         if policy is not None and policy is not random:
-            steps = policy_steps(policy, self.env.observation_keys, self.env.action_keys)
+            keys = self.env.observation_keys, self.env.action_keys
+            steps = flatten(policy) if self.trusting and callable(policy) else policy_steps(policy, *keys)
             act = self._acting(policy, steps, BatchShape(self.batch_size, self._layout.groups), graphed)
         self._random, self._act = random, act
         self.policy, self.graphed, self._wiring = policy, graphed, wiring_of(policy)
 
     def _acting(self, policy: Policy, steps: list[Step], batch: BatchShape, graphed: bool) -> RowPolicy:
-        return row_policy(policy, steps, batch, graphed)
+        return row_policy(policy, steps, batch, graphed, compiling=self.compiling)
 
     @property
     def random_policy(self) -> RandomPolicy:
@@ -90,6 +112,10 @@ class Rollout:
             if any(map(choice_counts, actions.values())):
                 self._random = MaskedRandomPolicy(fitted(layout.specs["action"]), ActionMasks(masks, actions))
         return self._random
+
+    def _own_random(self) -> RowPolicy | None:
+        own, batch = self.env._own_rand_action, BatchShape(self.batch_size, self._layout.groups)
+        return own and self._acting(own, [Opaque(own)], batch, False)
 
     def restart(self, rows: np.ndarray | None = None) -> None:
         """Reset these rows, or all, before the next step."""
@@ -139,7 +165,7 @@ class Rollout:
             self.use(self.policy, self.graphed)
         act = self._act
         if act is None or random:
-            draw = random_row_policy(self.random_policy, self.batch_size, steps)
+            draw = self._own_random() or random_row_policy(self.random_policy, self.batch_size, steps)
             act = draw if act is None else self._random_in_place_of(act, draw)
         before, after = Columns(len(self.batch_size), steps), Columns(len(self.batch_size), steps)
         step_env, actions, leading = self.env.step_row, self._layout.actions, self._leading
@@ -169,10 +195,10 @@ class Rollout:
                     self._given.difference_update(fed_back, written.keys() - state)
             if stop is not None and stop(row, following):
                 break
-        return {
-            **before.first(taken),
-            **{under("next", key): value for key, value in after.first(taken).items()},
-        }
+        return self._recorded(before.first(taken) | {under("next", key): x for key, x in after.first(taken).items()})
+
+    def _recorded(self, columns: Row) -> Row:
+        return {key: x for key, x in columns.items() if key not in self.unrecorded} if self.unrecorded else columns
 
     def as_tensordict(self, columns: Row, device: torch.device | None = None) -> TensorDict:
         """Hand columns over, with batch shape [*envs, time]."""

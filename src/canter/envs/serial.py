@@ -1,20 +1,18 @@
 """Several envs as one, in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from gymnasium.vector import SyncVectorEnv
 
 from canter.data.columns import Row
-from canter.data.composite import Composite
-from canter.data.non_tensor import NonTensor
 from canter.data.room import check_fits
-from canter.data.specs import Bounded, Device, Unbounded
-from canter.envs.base import ArrayEnv, EnvBase, EnvMaker, Keywords, write_member
+from canter.data.specs import Device
+from canter.envs.base import EnvBase, EnvMaker, Keywords
+from canter.envs.batch import Batch
 from canter.envs.seeding import GENERATORS, derive_seeds
-from canter.envs.spec_set import KINDS, Layout, blank_row
+from canter.envs.spec_set import blank_row, write_member
 from canter.errors import InputError
 
 StateT = TypeVar("StateT")
@@ -64,46 +62,7 @@ def check_distinct(envs: Sequence[object]) -> None:
         )
 
 
-def check_alike(layouts: Sequence[Layout]) -> None:
-    """Refuse members whose data could not be stacked."""
-    first = layouts[0].forms(*KINDS)
-    for index, layout in enumerate(layouts):
-        forms = layout.forms(*KINDS)
-        for key in {**first, **forms}:
-            if first.get(key) != forms.get(key):
-                raise ValueError(
-                    f"Envs 0 and {index} cannot be batched: {key!r} is {first.get(key, 'missing')} "
-                    f"in one and {forms.get(key, 'missing')} in the other."
-                )
-
-
-def stacked_specs(layouts: Sequence[Layout]) -> dict[str, Composite]:
-    """A batch's specs, in which each member keeps its own bounds."""
-    check_alike(layouts)
-    return {kind: _stacked(layouts, kind) for kind in KINDS}
-
-
-def _stacked(layouts: Sequence[Layout], kind: str) -> Composite:
-    first = layouts[0].specs[kind]
-    stacked = first.expand(len(layouts), *first.shape)
-    for key, spec in first.items(True, True):
-        specs = [layout.specs[kind][key] for layout in layouts]
-        odd = [index for index, other in enumerate(specs) if other != spec and other.to(spec.device) != spec]
-        if not odd:
-            continue
-        if all(isinstance(other, Bounded) for other in specs):
-            low, high = (torch.stack([getattr(other, end).cpu() for other in specs]) for end in ("low", "high"))
-            stacked[key] = Bounded(low, high, device=spec.device, dtype=spec.dtype)
-        elif kind == "action":
-            raise ValueError(
-                f"Envs 0 and {odd[0]} cannot be batched: {key!r} is {spec} in one and {specs[odd[0]]} in the other."
-            )
-        elif not isinstance(spec, NonTensor):
-            stacked[key] = Unbounded(stacked[key].shape, spec.device, spec.dtype)
-    return stacked
-
-
-class SerialEnv(ArrayEnv):
+class SerialEnv(Batch):
     """`num_workers` envs, stepped one after the other and stacked along a new first dimension.
 
     `create_env_fn` makes each from `create_env_kwargs`. Either may be a list with an entry for each env.
@@ -119,7 +78,6 @@ class SerialEnv(ArrayEnv):
         device: Device = None,
         use_buffers: bool | None = None,
     ) -> None:
-        self.num_workers = num_workers
         self.envs: list[EnvBase] = []
         try:
             for make, options in per_member(num_workers, create_env_fn, create_env_kwargs):
@@ -128,9 +86,7 @@ class SerialEnv(ArrayEnv):
                     raise TypeError(f"create_env_fn must return a Canter env, not {type(env).__name__}.")
                 self.envs.append(env)
             check_distinct(self.envs)
-            layouts, first = [env.row_layout for env in self.envs], self.envs[0]
-            super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
-            self._set_specs(stacked_specs(layouts))
+            self._stack([env.row_layout for env in self.envs], device or self.envs[0].device)
         except BaseException:
             self.close()
             raise
@@ -159,8 +115,22 @@ class SerialEnv(ArrayEnv):
         """Give each env its entry of `seeds`, where `set_seed` would derive them from one."""
         self._members = [seeded_apart(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
-    def close(self) -> None:
-        for env in self.envs:
+    def _each(self, function: Callable[[EnvBase], object]) -> list[object]:
+        return [function(env) for env in self.envs]
+
+    def _part(self, members: list[int]) -> "SerialEnv":
+        part = object.__new__(SerialEnv)
+        part.envs, part._members = [self.envs[i] for i in members], [self._members[i] for i in members]
+        part._stack([self._layouts[i] for i in members], self.device)
+        part._borrowed = True
+        return part
+
+    def apply(self, function: Callable[..., object]) -> "SerialEnv":
+        self._each(lambda env: env.apply(function))
+        return super().apply(function)
+
+    def _release(self) -> None:
+        for env in () if self._borrowed else self.envs:
             env.close()
 
     def train(self, mode: bool = True) -> "SerialEnv":

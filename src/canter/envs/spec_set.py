@@ -1,9 +1,9 @@
 """An env as the rollout loop sees it: five specs, the keys that follow from them, and rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from canter.data.non_tensor import NonTensor
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec, Unbounded
 from canter.modules.masks import is_mask
 
+T = TypeVar("T")
 KINDS = ("observation", "action", "reward", "done", "state")
 # Marks in the row of a reset on tensors: nobody has looked at its mask, or that is known to be full.
 UNSEEN, ANEW = "_unseen", "_anew"
@@ -176,6 +177,24 @@ def _unbatched(name: str) -> property:
     return property(read, doc=f"A copy of `{name}` for the batch's first env.")
 
 
+class derived(Generic[T]):
+    """A property that gives way to an attribute of the same name, which a user's subclass may well have."""
+
+    def __init__(self, read: Callable[["RowEnv"], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, env: "RowEnv | None", kind: type) -> T:
+        return cast(T, self if env is None else self._read(env))
+
+
+def _side(*kinds: str) -> Callable[["RowEnv"], Composite]:
+    def read(env: "RowEnv") -> Composite:
+        return Composite({f"full_{x}_spec": getattr(env, f"full_{x}_spec") for x in kinds}, shape=env.batch_size)
+
+    read.__doc__ = f"The full specs of {', '.join(kinds)}, by the names of those attributes."
+    return read
+
+
 class RowEnv:
     """What the rollout loop needs of an env: specs, whose shapes start with `batch_size`, and steps on rows.
 
@@ -188,6 +207,8 @@ class RowEnv:
     """
 
     resets_by_mask = capturable = False
+    _unrecorded: tuple[Key, ...] = ()  # What a rollout's steps need, and its result leaves out.
+    _uncalled: tuple[str, ...] = "step_mdp", "step_and_maybe_reset", "maybe_reset"  # By the rollout loop.
     resets_itself = False  # Whether it has started the next episode by the time that a step ends one.
 
     @property
@@ -212,6 +233,28 @@ class RowEnv:
     observation_spec_unbatched = full_observation_spec_unbatched = _unbatched("observation_spec")
     full_action_spec_unbatched, action_spec_unbatched = _unbatched("full_action_spec"), _unbatched("action_spec")
     full_reward_spec_unbatched, reward_spec_unbatched = _unbatched("full_reward_spec"), _unbatched("reward_spec")
+    full_done_spec_unbatched, done_spec_unbatched = _unbatched("full_done_spec"), _unbatched("done_spec")
+    input_spec, output_spec = derived(_side("action", "state")), derived(_side("observation", "reward", "done"))
+
+    @derived
+    def specs(self) -> Composite:
+        """ "input_spec" and "output_spec"."""
+        return Composite(input_spec=self.input_spec, output_spec=self.output_spec, shape=self.batch_size)
+
+    @derived
+    def state_keys(self) -> list[Key]:
+        """The leaves of `state_spec`."""
+        return self._spec("state").keys(True, True)
+
+    @derived
+    def reset_keys(self) -> list[Key]:
+        """Where a reset looks for its mask."""
+        return ["_reset"]
+
+    @property
+    def _own_rand_action(self) -> Callable[[TensorDict], TensorDict] | None:
+        """What draws random actions in place of the specs."""
+        return None
 
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         """New episodes' first entries for the whole batch, given the last `row`. Only those under `mask` count."""
@@ -293,6 +336,20 @@ def leading_dims(env: RowEnv, size: Sequence[int]) -> tuple[int, ...]:
 
 def from_row(env: RowEnv, row: Row, size: Sequence[int]) -> TensorDict:
     return to_tensordict(row, size, env.device, env.row_layout.groups)
+
+
+def write_member(row: Row, out: Row, index: int) -> None:
+    """Copy one member's row into a batch's, adding columns for keys that the specs do not name."""
+    for key, value in row.items():
+        if (column := out.get(key)) is None:
+            column = out[key] = blank((len(out["done"]), *value.shape), value.dtype)
+        if value.shape != column.shape[1:]:
+            raise ValueError(
+                f"{key!r} from env {index} has shape {list(value.shape)}, but its spec has {list(column.shape[1:])}."
+            )
+        column[index, ...] = value
+        if value.dtype is not column.dtype and column.dtype.kind in "iu" and (column[index] != value).any():
+            raise ValueError(f"{key!r} from env {index} is {value.dtype}, and does not fit a batch of {column.dtype}.")
 
 
 def _only(keys: list[Key], kind: str) -> Key:

@@ -25,6 +25,11 @@ class TensorEnv(ArrayEnv):
     def on_tensors(self) -> bool:
         return True
 
+    def to(self, device: torch.device | str | int) -> "TensorEnv":
+        if torch.empty(0, device=device).device != torch.empty(0, device=self.device).device:
+            raise ValueError(f"This {type(self).__name__} simulates on {self.device}. Make one with device={device!r}.")
+        return self
+
     def _tensors(self, row: Row) -> Leaves:
         like = torch.empty(0, device=self.device)
         return {key: in_form_of(like, value) for key, value in row.items()}

@@ -1,18 +1,18 @@
 """The rollout loop's steps for an env on tensors, whose rows never leave its device."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import torch
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from canter import graphs
 from canter.data.columns import Row, blank_like, filled, in_form_of, where
 from canter.data.keys import Key, Leaves, key_of, under
+from canter.envs.overrides import has_public_overrides
 from canter.envs.rollout import Policy, Rollout, check_actions, check_choices
 from canter.envs.spec_set import ANEW, UNSEEN, RowEnv, as_mask
 from canter.graphs.cpu import Replayed, is_sealed
@@ -36,19 +36,24 @@ def wants_gradients(env: RowEnv, policy: Policy | None, given: Leaves) -> bool:
     return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
 
-class _Detaching(TorchFunctionMode):
-    """An env or a transform that works in NumPy reads tensors as if they had no gradients, and passes none on."""
+@contextlib.contextmanager
+def _detaching() -> Iterator[None]:
+    """An env or a transform that works in NumPy reads tensors as if they had no gradients, and passes none on.
 
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if function in (Tensor.numpy, Tensor.__array__, Tensor.__float__) and isinstance(args[0], Tensor):
-            args = args[0].detach(), *args[1:]
-        return function(*args, **kwargs or {})
+    A `TorchFunctionMode` would do too, but would slow every other operation by half.
+    """
+    names = [name for name in ("numpy", "__float__") if name not in vars(Tensor)]  # Or else an outer call has.
+    for name in names:
+        setattr(Tensor, name, _on_detached(getattr(Tensor, name)))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(Tensor, name)
+
+
+def _on_detached(method: Callable[..., object]) -> Callable[..., object]:
+    return lambda tensor, **options: method(tensor.detach(), **options)
 
 
 class TensorRollout(Rollout):
@@ -66,13 +71,14 @@ class TensorRollout(Rollout):
         *,
         gradients: bool = False,
         watched: bool = False,
+        trusting: bool = False,
     ) -> None:
         self._gradients, self._blind = gradients, env.resets_by_mask and not watched
         self._like = torch.empty(0, device=env.device)
         self._ended: Tensor | None = None  # The rows that the last step finished, if it is blind.
         self._replay: Advance | None = None
         start: Leaves = {key: in_form_of(self._like, x) for key, x in (given or {}).items()}
-        super().__init__(env, policy, start, batch_size)
+        super().__init__(env, policy, start, batch_size, trusting=trusting)
 
     def use(self, policy: Policy | None, graphed: bool = False) -> None:
         self._replay = None
@@ -80,9 +86,16 @@ class TensorRollout(Rollout):
 
     def _acting(self, policy: Policy, steps: list[Step], batch: BatchShape, graphed: bool) -> RowPolicy:
         device, env = self._like.device, self.env
-        whole = self._blind and env.capturable and inputs_of(steps) is not None and device_of(policy) == device
+        whole = (
+            self._blind
+            and env.capturable
+            and not has_public_overrides(env)
+            and inputs_of(steps) is not None
+            and device_of(policy) == device
+        )
         whole = whole and graphed and not self._gradients and (device.type in graphs.RECORDERS or is_sealed(policy))
-        act = row_policy(policy, steps, batch, graphed, rows_on=device, eager=whole or self._gradients)
+        eager, compiling = whole or self._gradients, None if whole else self.compiling
+        act = row_policy(policy, steps, batch, graphed, rows_on=device, eager=eager, compiling=compiling)
         if whole:  # The function holds nothing that holds it, so a graph is freed as soon as this is.
             advance = partial(_advance, env, act, frozenset(), self._leading)
             in_gpu = device.type in graphs.RECORDERS
@@ -111,12 +124,13 @@ class TensorRollout(Rollout):
     def run(self, steps: int, *, random: bool = False, stop: Callable[[Row, Row], bool | None] | None = None) -> Row:
         if not is_sealed(self.policy) and wiring_of(self.policy) != self._wiring:
             self.use(self.policy, self.graphed)
-        act = self._act or self._random_actions
-        if random and self._act is not None:
-            act = self._random_in_place_of(act, self._random_actions)
+        act = self._act
+        if act is None or random:
+            draw = self._own_random() or self._random_actions
+            act = draw if act is None else self._random_in_place_of(act, draw)
         replay = None if random or self._given else self._replay
         rows: list[Leaves] = []
-        with torch.set_grad_enabled(self._gradients), _Detaching() if self._gradients else contextlib.nullcontext():
+        with torch.set_grad_enabled(self._gradients), _detaching() if self._gradients else contextlib.nullcontext():
             while len(rows) < steps:
                 if self.finished is not None:
                     self._reset(self.finished)
@@ -133,7 +147,7 @@ class TensorRollout(Rollout):
         if self._gradients and not any(isinstance(column, Tensor) and column.requires_grad for column in given):
             # The env is not in torch, so no gradient passes it.
             columns = {key: x.detach() if isinstance(x, Tensor) else x for key, x in columns.items()}
-        return columns
+        return self._recorded(columns)
 
     def _move_on(self, row: Leaves, following: Leaves) -> None:
         state, before = self._layout.state_keys, self.row

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import length_hint
@@ -33,7 +34,8 @@ def is_understood(module: nn.Module) -> bool:
         value = getattr(value, "__func__", getattr(value, "func", value))  # Of a method, or a partial.
         if isinstance(value, dict | list | tuple):
             return all(map(known, value.values() if isinstance(value, dict) else value))
-        return not callable(value) or is_library_code(value) or isinstance(value, BuiltinFunctionType)
+        # torch's RNNs hold weak references to their weights.
+        return not callable(value) or is_library_code(value) or isinstance(value, BuiltinFunctionType | weakref.ref)
 
     return all(
         is_library_code(part)

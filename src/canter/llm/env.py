@@ -16,7 +16,7 @@ from canter.data.non_tensor import NonTensor
 from canter.data.specs import Shape, Unbounded
 from canter.envs.base import ArrayEnv
 from canter.envs.spec_set import flag_spec
-from canter.envs.transforms.base import TransformedEnv
+from canter.envs.transforms.transformed import TransformedEnv
 from canter.errors import CanterError, DivergedError, InputError, suggest
 from canter.llm.primer import DataLoadingPrimer
 from canter.llm.prompts import Message, as_chat, brief, check_mode, with_reply

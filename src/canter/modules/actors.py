@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from numpy.typing import ArrayLike
+from tensordict import TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -12,20 +14,96 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from tensordict.utils import NestedKey
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import Bounded, TensorSpec, Unbounded
+from canter.modules.distributions import squashed
 from canter.modules.guarded import Guarded
 
 Keys = Sequence[NestedKey]
 Spec = TensorSpec | Composite
 
 
-class Actor(TensorDictModule):
+class SafeModule(TensorDictModule):
+    """`module`, from `in_keys` to `out_keys`. `spec` describes the first of those, or any by key, and with `safe` they
+    are projected onto it.
+    """
+
+    def __init__(
+        self, module: Callable[..., object], in_keys: Keys, out_keys: Keys, spec: Spec | None = None, safe: bool = False
+    ) -> None:
+        super().__init__(module, in_keys, out_keys)
+        self.spec = spec_by_key(spec, self.out_keys[0])
+        if safe and spec is None:
+            raise ValueError("safe=True needs a spec to project onto.")
+        if safe:
+            self.register_forward_hook(_project)
+
+
+def _project(module: SafeModule, _: object, output: TensorDictBase | Tensor | tuple[Tensor, ...]) -> object:
+    assert module.spec is not None
+    if isinstance(output, TensorDictBase):
+        return module.spec.project(output)
+    values = zip(module.out_keys, output if isinstance(output, tuple) else [output], strict=True)
+    projected = tuple(module.spec[key].project(value) if key in module.spec else value for key, value in values)
+    return projected if isinstance(output, tuple) else projected[0]
+
+
+class SafeSequential(TensorDictSequential):
+    """Modules one after the other, as in a `TensorDictSequential`."""
+
+    @property
+    def spec(self) -> Composite:
+        """All of theirs."""
+        specs = [getattr(part, "spec", None) for part in self.module]
+        return Composite({key: leaf for x in specs if isinstance(x, Composite) for key, leaf in x.items(True, True)})
+
+
+class _Squash(nn.Module):
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, low: ArrayLike, high: ArrayLike, inside: bool) -> None:
+        super().__init__()
+        self.inside = inside
+        for name, bound in (("low", low), ("high", high)):
+            self.register_buffer(name, torch.as_tensor(bound).to(torch.get_default_dtype()), persistent=False)
+        if not ((self.low < self.high).all() and (self.high - self.low).isfinite().all()):
+            raise ValueError(f"TanhModule needs finite bounds with low < high, not {low} and {high}.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return squashed(x, self.low, self.high, self.inside)
+
+
+class TanhModule(TensorDictSequential):
+    """Squashes each of `in_keys` into its `out_keys`, or in place, within `spec`, or else from `low` to `high`, which
+    are -1 and 1 by default. With `clamp`, a result never lies quite on a bound.
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys,
+        out_keys: Keys | None = None,
+        *,
+        spec: Spec | None = None,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+        clamp: bool = False,
+    ) -> None:
+        if spec is not None and not (low is None and high is None):
+            raise ValueError("Give TanhModule a spec, or low and high, but not both.")
+        targets, given = as_keys(out_keys or in_keys), (-1 if low is None else low, 1 if high is None else high)
+        squashes = [_Squash(*(given if spec is None else bounds_of(action_leaf(spec, x))), clamp) for x in targets]
+        parts = zip(squashes, as_keys(in_keys), targets, strict=True)
+        super().__init__(*(TensorDictModule(squash, [source], [target]) for squash, source, target in parts))
+        self.spec = Composite(dict.fromkeys(targets, spec)) if isinstance(spec, TensorSpec) else spec
+
+
+class Actor(SafeModule):
     """A deterministic policy: `module` reads `in_keys` and writes `out_keys`, by default "observation" and "action".
-    `spec` describes the action.
+    `spec` describes the action, which with `safe` is projected onto it.
     """
 
     def __init__(
@@ -35,9 +113,9 @@ class Actor(TensorDictModule):
         out_keys: Keys | None = None,
         *,
         spec: Spec | None = None,
+        safe: bool = False,
     ) -> None:
-        super().__init__(module, in_keys or ["observation"], out_keys or ["action"])
-        self.spec = spec_by_key(spec, self.out_keys[0])
+        super().__init__(module, in_keys or ["observation"], out_keys or ["action"], spec, safe)
 
 
 class ProbabilisticActor(Guarded, ProbabilisticTensorDictSequential):
@@ -106,6 +184,23 @@ class ActorValueOperator(Guarded, TensorDictSequential):
 
     def get_value_head(self) -> TensorDictModuleBase:
         return self.module[2]
+
+
+class ActorCriticWrapper(Guarded, TensorDictSequential):
+    """An actor, `policy_operator`, and then a critic, `value_operator`, which share no trunk.
+    `get_policy_operator` and `get_value_operator` give each.
+    """
+
+    _fixed = "policy_operator", "value_operator"
+
+    def __init__(self, policy_operator: TensorDictModuleBase, value_operator: TensorDictModuleBase) -> None:
+        super().__init__(policy_operator, value_operator)
+
+    def get_policy_operator(self) -> TensorDictModuleBase:
+        return self.module[0]
+
+    def get_value_operator(self) -> TensorDictModuleBase:
+        return self.module[1]
 
 
 def spec_by_key(spec: Spec | None, key: Key) -> Composite | None:

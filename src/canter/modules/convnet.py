@@ -7,6 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from canter.data.specs import Device
+from canter.modules.mlp import MLP
+
+
+class _Squeeze(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.squeeze((-2, -1)) if maps.ndim > 3 else maps
 
 
 class ConvNet(nn.Sequential):
@@ -17,7 +23,8 @@ class ConvNet(nn.Sequential):
     call fixes the input's channels. uint8 images are scaled to [0, 1] here, so they can be stored as they are.
     Each layer is followed by `activation_class(**activation_kwargs)` and `norm_class(**norm_kwargs)`, and the last has
     a bias if `bias_last_layer`. `aggregator_class(**aggregator_kwargs)` takes the place of flattening, and None leaves
-    the feature maps. The weights are made on `device`.
+    the feature maps. `squeeze_output` drops their height and width where those are 1.
+    The weights are made on `device`.
     """
 
     def __init__(
@@ -36,6 +43,7 @@ class ConvNet(nn.Sequential):
         aggregator_class: Callable[..., nn.Module] | None = nn.Flatten,
         aggregator_kwargs: Mapping[str, object] | None = None,
         *,
+        squeeze_output: bool = False,
         device: Device = None,
     ) -> None:
         given = {"num_cells": num_cells or 32, "kernel_sizes": kernel_sizes, "strides": strides, "paddings": paddings}
@@ -55,7 +63,13 @@ class ConvNet(nn.Sequential):
             before = sizes[0]
         if aggregator_class is not None:
             layers.append(aggregator_class(**(aggregator_kwargs or {})).to(device))
-        super().__init__(*layers)
+        super().__init__(*layers, *[_Squeeze()] * squeeze_output)
+
+    @classmethod
+    def default_atari_dqn(cls, num_actions: int) -> nn.Sequential:
+        """The network of Mnih et al. (2015), which gives `num_actions` values."""
+        features = cls(None, 3, [32, 64, 64], [8, 4, 3], [4, 2, 1], activation_class=nn.ReLU)
+        return nn.Sequential(features, MLP(None, num_actions, num_cells=[512], activation_class=nn.ReLU))
 
     def __getitem__(self, index: int | slice) -> Any:
         return nn.Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)

@@ -185,6 +185,44 @@ class TanhNormal(_Normal):
         return _sum_last(densities if self._unit else densities - self._radius.log(), len(self._event_shape))
 
 
+def squashed(x: Tensor, low: float | Tensor, high: float | Tensor, inside: bool) -> Tensor:
+    """tanh, from `low` to `high`. If `inside`, never quite on a bound, which leaves the gradient as it is."""
+    y = x.tanh()
+    if inside:
+        edge = 1 - torch.finfo(y.dtype).resolution
+        y = y + (y.detach().clamp(-edge, edge) - y.detach())
+    low, high = _beside(x, low), _beside(x, high)
+    return torch.addcmul((high + low) / 2, (high - low) / 2, y)
+
+
+class TanhDelta(LightDistribution):
+    """A deterministic action: `param` squashed by tanh to between `low` and `high`, in `event_dims` dimensions."""
+
+    has_rsample = True
+
+    def __init__(
+        self, param: Tensor, low: float | Tensor = -1.0, high: float | Tensor = 1.0, event_dims: int = 1
+    ) -> None:
+        if isinstance(low, int | float) and isinstance(high, int | float) and not low < high:
+            raise ValueError(f"TanhDelta needs low < high, but low={low} and high={high}.")
+        self._action = squashed(param, low, high, True)
+        split = max(param.ndim - event_dims, 0)
+        self._batch_shape, self._event_shape = param.shape[:split], param.shape[split:]
+
+    @property
+    def mode(self) -> Tensor:
+        return self._action
+
+    mean = mode
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._action.expand(*sample_shape, *self._action.shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        misses = _sum_last(~torch.isclose(value, self._action, 1e-6, 1e-6), len(self._event_shape))
+        return torch.where(misses > 0, -torch.inf, torch.inf)
+
+
 def draw_and_score(distribution: Distribution, sample_shape: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
     """`rsample`, and `log_prob` of that sample."""
     if type(distribution) is TanhNormal:

@@ -45,8 +45,13 @@ class _Noise(nn.Module):
 
     def step(self, frames: int) -> None:
         # From the count, because subtracting millions of tiny amounts in float32 would drift.
-        left = 1 - self.frames.add_(frames).clamp_max(self.steps) / self.steps
-        self.level.copy_(self.end + (self.start - self.end) * left)
+        on_schedule = (self.level - self._scheduled()).abs() <= 1e-6 * self.start
+        lowered = (self.level - frames * (self.start - self.end) / self.steps).clamp_min(self.end)
+        self.frames.add_(frames)
+        self.level.copy_(torch.where(on_schedule, self._scheduled(), lowered))
+
+    def _scheduled(self) -> Tensor:
+        return self.end + (self.start - self.end) * (1 - self.frames.clamp_max(self.steps) / self.steps)
 
 
 class _Uniform(_Noise):
@@ -108,12 +113,13 @@ class _Correlated(_Gaussian):
 
 class _Exploration(Guarded, TensorDictModule):
     """It changes the action under `action_key`, and keeps its buffers on `device`. The level of noise goes linearly
-    from its first value to its last over `annealing_num_steps` frames, which `step` counts.
+    from its first value to its last over `annealing_num_steps` frames, which `step` counts. If the level is set in
+    place, it goes on from there at the same rate.
     """
 
     _fixed = tuple(
         "spec eps eps_init eps_end sigma sigma_init sigma_end annealing_num_steps mean std theta mu dt "  # noqa: SIM905
-        "action_key action_mask_key is_init_key".split()
+        "action_key action_mask_key is_init_key safe".split()
     )
 
     def step(self, frames: int = 1) -> None:
@@ -148,7 +154,7 @@ class EGreedyModule(_Exploration):
 
 class AdditiveGaussianModule(_Exploration):
     """Adds `sigma`, which goes from `sigma_init` to `sigma_end`, times normal noise of the given `mean` and `std`,
-    and keeps the action within `spec`.
+    and keeps the action within `spec`, with or without `safe`.
     """
 
     sigma = _LEVEL
@@ -163,6 +169,7 @@ class AdditiveGaussianModule(_Exploration):
         std: float = 1.0,
         *,
         action_key: NestedKey = "action",
+        safe: bool = False,
         device: Device = None,
     ) -> None:
         action, schedule = as_key(action_key), ("sigma", sigma_init, sigma_end, annealing_num_steps)
@@ -171,7 +178,7 @@ class AdditiveGaussianModule(_Exploration):
 
 
 class OrnsteinUhlenbeckProcessModule(_Exploration):
-    """Adds `eps`, which goes from `eps_init` to `eps_end`, times correlated noise, and keeps the action within `spec`.
+    """Adds `eps`, which goes from `eps_init` to `eps_end`, times correlated noise, within `spec` if `safe`.
 
     `n' = n + theta (mu - n) dt + sigma sqrt(dt) N(0, 1)`. The noise travels with the data, as "_ou_prev_noise"
     beside the action, so each env has its own. It starts from 0 at a reset, and where `is_init_key` is set.
@@ -192,9 +199,11 @@ class OrnsteinUhlenbeckProcessModule(_Exploration):
         *,
         action_key: NestedKey = "action",
         is_init_key: NestedKey | None = "is_init",
+        safe: bool = True,
         device: Device = None,
     ) -> None:
         action, schedule = as_key(action_key), ("eps", eps_init, eps_end, annealing_num_steps)
-        noise = _Correlated(action_leaf(spec, action), schedule, theta * dt * mu, sigma * math.sqrt(dt), 1 - theta * dt)
+        bounds = action_leaf(spec, action) if safe else None
+        noise = _Correlated(bounds, schedule, theta * dt * mu, sigma * math.sqrt(dt), 1 - theta * dt)
         outputs = [action, beside(action, "_ou_prev_noise")]
         super().__init__(noise.to(device), outputs if is_init_key is None else [*outputs, is_init_key], outputs)

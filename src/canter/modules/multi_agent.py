@@ -14,8 +14,9 @@ from canter.modules.mlp import MLP
 class MultiAgentMLP(Guarded, nn.Module):
     """Joins its `inputs`, and maps [..., `n_agents`, `n_agent_inputs`] to [..., `n_agents`, `n_agent_outputs`].
 
-    With `centralized`, each agent's network reads all the agents' inputs, as a central critic does. With `share_params`
-    they all use one network. `device`, `depth`, `num_cells`, `activation_class` and other `kwargs` go to `MLP`.
+    With `centralized`, or `centralised`, each agent's network reads all the agents' inputs, as a central critic does.
+    With `share_params` they all use one network. `device`, `depth`, `num_cells`, `activation_class` and other `kwargs`
+    go to `MLP`.
     """
 
     def __init__(
@@ -24,15 +25,19 @@ class MultiAgentMLP(Guarded, nn.Module):
         n_agent_outputs: int,
         n_agents: int,
         *,
-        centralized: bool,
+        centralized: bool | None = None,
         share_params: bool,
         device: Device = None,
         depth: int | None = None,
         num_cells: int | Sequence[int] | None = None,
         activation_class: Callable[..., nn.Module] = nn.Tanh,
+        centralised: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        if (centralized is None) == (centralised is None):
+            raise TypeError("MultiAgentMLP needs centralized, in one spelling.")
+        centralized = bool(centralized or centralised)
         if n_agents < 1:
             raise ValueError(f"n_agents must be at least 1, not {n_agents}.")
         self.n_agent_inputs, self.n_agent_outputs, self.n_agents = n_agent_inputs, n_agent_outputs, n_agents

@@ -8,8 +8,10 @@ from canter.objectives.ddpg import DDPGLoss
 from canter.objectives.discrete import DiscreteCQLLoss, DiscreteIQLLoss, DiscreteSACLoss
 from canter.objectives.dqn import DQNLoss, QuantileDQNLoss
 from canter.objectives.iql import IQLLoss
-from canter.objectives.loss import LossModule, ValueEstimators
+from canter.objectives.loss import LossModule, ValueEstimators, default_value_kwargs, distance_loss
+from canter.objectives.parameters import group_optimizers
 from canter.objectives.ppo import ClipPPOLoss
+from canter.objectives.qmixer import QMixerLoss
 from canter.objectives.redq import REDQLoss, REDQLoss_deprecated
 from canter.objectives.reinforce import ReinforceLoss
 from canter.objectives.returns import Atoms, Quantiles
@@ -45,6 +47,7 @@ __all__ = [
     "HardUpdate",
     "IQLLoss",
     "LossModule",
+    "QMixerLoss",
     "QuantileDQNLoss",
     "Quantiles",
     "REDQLoss",
@@ -56,7 +59,10 @@ __all__ = [
     "TD3Loss",
     "TQCLoss",
     "ValueEstimators",
+    "default_value_kwargs",
+    "distance_loss",
     "generalized_advantage_estimate",
+    "group_optimizers",
     "td0_return_estimate",
     "td1_return_estimate",
     "td_lambda_return_estimate",

@@ -10,7 +10,7 @@ from canter.modules.actors import Spec, bounds_of
 from canter.modules.program import BatchShape, device_of
 from canter.objectives.critics import Encoded, Networks
 from canter.objectives.keyed import per_sample
-from canter.objectives.loss import Terms
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import next_step
 from canter.objectives.soft import SoftLoss, soft_value
 
@@ -41,6 +41,9 @@ class CQLLoss(SoftLoss):
 
     low: Tensor
     high: Tensor
+    q_loss, cql_loss = term("_critic_part", "loss_qvalue"), term("_critic_part", "loss_cql")
+    actor_loss, actor_bc_loss = term("terms", "loss_actor"), term("terms", "loss_actor_bc")
+    _uncalled = "alpha_loss", "alpha_prime_loss", "_get_policy_actions", "_get_value_v"
 
     def __init__(
         self,

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.parameter import is_lazy
 
 from canter.data.keys import Key, Leaves, path_of
 from canter.graphs.tracing import has_hooks, runs_eagerly
@@ -25,6 +26,7 @@ from canter.modules.program import (
     shared_steps,
 )
 from canter.objectives.keyed import detached, fetch
+from canter.objectives.parameters import parameter_owners, run_frozen
 from canter.objectives.targets import copy_of
 
 Networks: TypeAlias = TensorDictModuleBase | Sequence[TensorDictModuleBase]
@@ -48,14 +50,10 @@ def ensemble(critic: Networks, count: int, others: Sequence[nn.Module]) -> nn.Mo
     copies = nn.ModuleList(copy_of(critic, dict(shared)) for _ in range(count - 1))
     with torch.no_grad():
         for parameter in copies.parameters():
-            if id(parameter) not in shared and parameter.requires_grad:
+            if id(parameter) not in shared and parameter.requires_grad and not is_lazy(parameter):
                 order = torch.randperm(parameter.numel()).to(parameter.device)
                 parameter.copy_(parameter.flatten()[order].view_as(parameter))
     return nn.ModuleList([critic, *copies])
-
-
-def _parameter_owners(steps: Sequence[Step]) -> list[nn.Module]:
-    return [module for module in networks_of(steps).modules() if module._parameters]
 
 
 class Encoded(NamedTuple):
@@ -113,14 +111,14 @@ class Critics:
         for i, steps in enumerate(starts):
             lengths = [shared_steps(earlier, steps) for earlier in starts[:i]] or [0]
             self._plan.append((lengths.index(max(lengths)), max(lengths), steps[max(lengths) :]))
-        self._owners = [_parameter_owners(head) for head in self.heads]
+        self._owners = [parameter_owners(head) for head in self.heads]
         self._inputs = [inputs_of(head) for head in self.heads]
         self._stackable, self._stacked_inputs = self._alike(starts[1 : len(self.heads) + 1])
         weights = [p for owner in self._owners[0] for p in owner.parameters()] if self._stackable else []
         self._largest = max((weight.numel() for weight in weights), default=0)
         self._layers = [layer for head in self.heads for layer in list(networks_of(head).modules())[1:]]
         own = [step for steps in (*self.heads, *(steps for _, _, steps in self._plan[1:])) for step in steps]
-        if separate and not set(_parameter_owners(own)).isdisjoint(_parameter_owners(acting)):
+        if separate and not set(parameter_owners(own)).isdisjoint(parameter_owners(acting)):
             raise ValueError(
                 "separate_losses needs the shared parameters to be in modules that both the actor and "
                 "the critics start with."
@@ -214,7 +212,7 @@ class Critics:
     def _value(self, member: int, state: Encoded, action: Tensor, frozen: bool) -> Tensor:
         values = self._inputs_for(member, state, action, frozen)
         if frozen and torch.is_grad_enabled():
-            _run_frozen(self.heads[member], self._owners[member], values, state.batch)
+            run_frozen(self.heads[member], self._owners[member], values, state.batch)
         else:
             run(self.heads[member], values, state.batch)
         return fetch(values, self.value, "The loss")
@@ -246,16 +244,3 @@ def _run_stacked(networks: Sequence[MLP], x: Tensor, frozen: bool, chosen: Tenso
         else:
             h = apply_layer(layers[0], h)
     return h.unflatten(1, x.shape[:-1])
-
-
-def _run_frozen(steps: list[Step], owners: list[nn.Module], values: Leaves, batch: BatchShape) -> None:
-    """Run with detached parameters, as `torch.func.functional_call` would at several times the cost."""
-    tables: list[dict[str, Any]] = [owner._parameters for owner in owners]
-    held = [(table, name, parameter) for table in tables for name, parameter in table.items()]
-    try:
-        for parameters, name, parameter in held:
-            parameters[name] = None if parameter is None else parameter.detach()
-        run(steps, values, batch)
-    finally:
-        for parameters, name, parameter in held:
-            parameters[name] = parameter

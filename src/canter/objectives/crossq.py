@@ -1,6 +1,7 @@
 """CrossQ (Bhatt et al., 2024)."""
 
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 
 from canter.modules.actors import Spec
 from canter.objectives.critics import Networks
@@ -42,3 +43,7 @@ class CrossQLoss(SACLoss):
             delay_qvalue=False,
             joint_batch=True,
         )
+
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """ "loss_alpha", from each sample's `log_prob`."""
+        return self._reduce(super().alpha_loss(log_prob), {})

@@ -5,7 +5,8 @@ from tensordict.nn import TensorDictModuleBase
 
 from canter.data.keys import Leaves
 from canter.modules.program import BatchShape
-from canter.objectives.loss import Terms
+from canter.objectives.critics import Encoded
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import ActorCriticLoss, next_step
 
 
@@ -16,6 +17,7 @@ class DDPGLoss(ActorCriticLoss):
     """
 
     _critics_name = "value_network"
+    loss_value, loss_actor = term("_critic_part", "loss_value"), term("_actor_part", "loss_actor")
 
     def __init__(
         self,
@@ -40,10 +42,13 @@ class DDPGLoss(ActorCriticLoss):
         q_values = self._online.values(state, self._stored_action(values))
         terms = {"loss_value": self._reduce(self._td_losses(q_values, target, values).squeeze(0), values)}
         if with_actor:
-            policy_q = self._online.values(state, self._act(self._online, state), frozen=True)
-            terms["loss_actor"] = -self._reduce(policy_q.squeeze(0), values)
+            terms.update(self._policy_terms(state, values, diagnose))
         if diagnose:
             logged = {"pred_value": q_values.detach()[0], "target_value": target}
             terms.update(logged, td_error=values[self.tensor_keys.priority])
             terms.update({f"{name}_max": value.max() for name, value in logged.items()})
         return terms
+
+    def _policy_terms(self, state: Encoded, values: Leaves, diagnose: bool) -> Terms:
+        policy_q = self._online.values(state, self._act(self._online, state), frozen=True)
+        return {"loss_actor": -self._reduce(policy_q.squeeze(0), values)}

@@ -14,9 +14,9 @@ from canter.modules.q_value import action_space_of, allowed
 from canter.objectives.critics import Critics, Encoded, Networks
 from canter.objectives.dqn import DQNLoss
 from canter.objectives.iql import IQLLoss
-from canter.objectives.loss import Terms
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import action_index, next_step
-from canter.objectives.soft import SoftLoss
+from canter.objectives.soft import TermwiseSoftLoss
 
 
 def _log_chances(distribution: Distribution) -> Tensor:
@@ -45,7 +45,7 @@ def _at(action_values: Tensor, index: Tensor) -> Tensor:
     return action_values.gather(-1, index.expand(len(action_values), *index.shape)).squeeze(-1)
 
 
-class DiscreteSACLoss(SoftLoss):
+class DiscreteSACLoss(TermwiseSoftLoss):
     """With V(s) = sum_a pi(a | s) (min_i Q_i(s, a) - alpha log pi(a | s)), outputs "loss_actor", -V(s), and
     "loss_qvalue", the critics' summed distances to r + gamma V'(s'). Also "loss_alpha", "alpha" and "entropy".
 
@@ -54,7 +54,7 @@ class DiscreteSACLoss(SoftLoss):
     number of actions that each sample's mask allows. Near 1, the weight lets alpha grow without end.
     """
 
-    default_keys = {**SoftLoss.default_keys, "action_value": "action_value"}
+    default_keys = {**TermwiseSoftLoss.default_keys, "action_value": "action_value"}
     squares_td_error = False
     _critics_key, _wide = "action_value", True
 
@@ -103,13 +103,21 @@ class DiscreteSACLoss(SoftLoss):
         index = action_index(stored, self.action_space, q_values.shape[1:], self.tensor_keys.action)
         terms = {"loss_qvalue": self._reduce(self._td_losses(_at(q_values, index), target, values).sum(0), values)}
         if with_actor:
-            distribution = self._distribution(self._online, state)
-            chances, log_chances = _chances(distribution)
-            losses = (chances * (alpha * log_chances - q_values.detach().amin(0))).sum(-1)
-            entropy = -(chances * log_chances).sum(-1).detach()
-            terms["loss_actor"] = self._reduce(losses, values)
-            terms.update(self._entropy_terms(self.log_alpha, entropy, self._goal(distribution, chances), values))
+            terms.update(self._expected_terms(state, q_values, alpha, values))
+            del terms["log_prob"]
         return terms
+
+    def _policy_terms(self, state: Encoded, values: Leaves, diagnose: bool) -> Terms:
+        q_values = self._online.values(state, values.get(self.tensor_keys.action, self.log_alpha))
+        return self._expected_terms(state, q_values, self._alpha(), values)
+
+    def _expected_terms(self, state: Encoded, q_values: Tensor, alpha: Tensor, values: Leaves) -> Terms:
+        distribution = self._distribution(self._online, state)
+        chances, log_chances = _chances(distribution)
+        losses = (chances * (alpha * log_chances - q_values.detach().amin(0))).sum(-1)
+        entropy = -(chances * log_chances).sum(-1).detach()
+        terms = {"loss_actor": self._reduce(losses, values), "log_prob": -entropy}
+        return terms | self._entropy_terms(self.log_alpha, entropy, self._goal(distribution, chances), values)
 
     def _goal(self, distribution: Distribution, chances: Tensor) -> float | Tensor:
         if self._entropy_goal is not None:
@@ -123,6 +131,8 @@ class DiscreteCQLLoss(DQNLoss):
     """Outputs "loss_qvalue", half of DQN's loss, and "loss_cql", log sum_b exp Q(s, b) - Q(s, a) over the allowed
     actions b, times `min_q_weight`. For logging: "td_error", "pred_value" and "target_value".
     """
+
+    value_loss, cql_loss = term("terms", "loss_qvalue"), term("terms", "loss_cql")
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class DQNLoss(OffPolicyLoss):
         self._follow()
 
     def _wire(self) -> None:
-        self._online, self._target = _valuing(self.value_network), _valuing(self._target_of("value_network"))
+        self._online, self._target = valuing_steps(self.value_network), valuing_steps(self._target_of("value_network"))
 
     def _outputs(self, steps: list[Step], values: Leaves, batch: BatchShape) -> Leaves:
         key = self.tensor_keys.action_value
@@ -153,7 +153,7 @@ class QRegressionLoss(DQNLoss):
         return {"loss": self._reduce(errors.square(), values) / 2, "pred_value": self._average(chosen, values)}
 
 
-def _valuing(network: TensorDictModuleBase) -> list[Step]:
+def valuing_steps(network: TensorDictModuleBase) -> list[Step]:
     """The steps before the action is chosen."""
     steps = flatten(network)
     choosing = (i for i, step in enumerate(steps) if isinstance(step, Call) and isinstance(step.function, Greedy))

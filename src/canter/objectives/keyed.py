@@ -24,18 +24,26 @@ class KeyedModule(Guarded, nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensor_keys = SimpleNamespace(**self.default_keys)
+        self.tensor_keys = SimpleNamespace(**self._default_keys())
+
+    def _default_keys(self) -> dict[str, Key | None]:
+        """A subclass may give them as a dataclass, as TorchRL's do."""
+        keys: object = self.default_keys
+        return self.default_keys if isinstance(keys, dict) else vars(keys() if callable(keys) else keys)
 
     def set_keys(self: KeyedT, **keys: NestedKey | list[NestedKey] | None) -> KeyedT:
         """Rename `keys`, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
+        defaults = self._default_keys()
         for name in keys:
-            if name not in self.default_keys:
-                raise KeyError(f"{type(self).__name__} has no key {name!r}. {suggest(name, self.default_keys)}")
+            if name not in defaults:
+                raise KeyError(f"{type(self).__name__} has no key {name!r}. {suggest(name, defaults)}")
         for name, key in keys.items():
-            chosen = self.default_keys[name] if key is None else as_keys(key) if isinstance(key, list) else as_key(key)
+            chosen = defaults[name] if key is None else as_keys(key) if isinstance(key, list) else as_key(key)
             setattr(self.tensor_keys, name, chosen)
         if self._wiring:
             self._follow()
+        if hasattr(self, "_forward_value_estimator_keys"):  # A hook of TorchRL's.
+            self._forward_value_estimator_keys(**keys)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from canter.data.keys import Key, Leaves, inside, under
+from canter.data.specs import Device
 from canter.modules.program import BatchShape, Step, run
 from canter.objectives.critics import Critics, Encoded, Networks, ensemble
 from canter.objectives.keyed import aligned, per_sample
-from canter.objectives.loss import LossModule, ValueEstimators, distance_of
+from canter.objectives.loss import LossModule, Terms, ValueEstimators, distance_of
 from canter.objectives.scoring import choices
-from canter.objectives.targets import copy_of
+from canter.objectives.targets import target_of
 from canter.objectives.value import td_lambda_return_estimate
 
 LossT = TypeVar("LossT", bound="OffPolicyLoss")
@@ -58,35 +59,28 @@ class OffPolicyLoss(LossModule):
         super().__init__(reduction)
         distance_of(loss_function)
         self.loss_function, self.gamma, self.lmbda = loss_function, 0.99, 0.0
-        self._delayed: list[str] = []
 
     def _delay(self, **delayed: bool) -> None:
         """Give each named network a `target_NAME`, which is None if it is not delayed."""
-        self._delayed = [name for name, delay in delayed.items() if delay]
+        self._delayed = tuple(name for name, delay in delayed.items() if delay)
         memo: dict[int, object] = {}
         for name, delay in delayed.items():
-            target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delay else None
+            target = target_of(getattr(self, name), memo) if delay else None
             setattr(self, f"target_{name}", target)
             self._fixed += (name if delay else f"target_{name}",)  # A target would stay a copy of the old network.
 
-    def _target_of(self, name: str) -> TensorDictModuleBase:
-        return getattr(self, f"target_{name}" if name in self._delayed else name)
-
-    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each delayed network with its target."""
-        return [(getattr(self, name), self._target_of(name)) for name in self._delayed]
-
-    def train(self: LossT, mode: bool = True) -> LossT:
-        """Set the training `mode` of all but the targets."""
-        super().train(mode)
-        for _, target in self.target_pairs():  # Or their own forward passes would move BatchNorm's statistics.
-            target.eval()
-        return self
-
     def make_value_estimator(
-        self: LossT, value_type: ValueEstimators = ValueEstimators.TD0, *, gamma: float = 0.99, lmbda: float = 0.95
+        self: LossT,
+        value_type: ValueEstimators = ValueEstimators.TD0,
+        *,
+        gamma: float = 0.99,
+        lmbda: float = 0.95,
+        device: Device = None,
     ) -> LossT:
-        """Set the discount `gamma`. A `value_type` of TD1, or TDLambda with `lmbda`, needs time last in the batch."""
+        """Set the discount `gamma`. A `value_type` of TD1, or TDLambda with `lmbda`, needs time last in the batch.
+
+        Both are kept as numbers, so `device` makes no difference.
+        """
         shares = {ValueEstimators.TD0: 0.0, ValueEstimators.TD1: 1.0, ValueEstimators.TDLambda: lmbda}
         if ValueEstimators(value_type) not in shares:
             raise ValueError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}.")
@@ -180,6 +174,16 @@ class ActorCriticLoss(OffPolicyLoss):
         self._online = Critics(actor, critics, *keys, self.separate_losses, others, self._wide)
         target_actor, target_critics = map(self._target_of, names)
         self._target = Critics(target_actor, target_critics, *keys, wide=self._wide)
+
+    def _policy_terms(self, state: Encoded, values: Leaves, diagnose: bool) -> Terms:
+        raise NotImplementedError
+
+    def _actor_part(self, values: Leaves, batch: BatchShape) -> Terms:
+        return self._policy_terms(self._online.encode(values, batch), values, True)
+
+    def _critic_part(self, values: Leaves, batch: BatchShape) -> Terms:
+        terms = self.terms(values, batch, with_actor=False)  # type: ignore[call-arg]
+        return {"td_error": values[self.tensor_keys.priority], **terms}
 
     def _stored_action(self, values: Leaves) -> Tensor:
         return self._fetch(values, self.tensor_keys.action).detach()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 
@@ -59,6 +60,11 @@ class PolicyGradientLoss(LossModule):
         "sample_log_prob": None,
     }
     _fixed = "gamma", "lmbda", "entropy_coef", "critic_coef"  # The last two are TorchRL's older names.
+    _uncalled: tuple[str, ...] = "_log_weight", "_log_probs", "_get_cur_log_prob", "_get_entropy", "get_entropy_bonus"
+    _uncalled += "_weighted_loss_entropy", "_critic_loss_inputs", "_scale_advantage", "_standardize_advantage"
+    _uncalled += ("_maybe_normalize_advantage",)
+    _critic_output = "loss_critic"
+    critic_coeff: float | Tensor = 1.0
 
     def __init__(
         self,
@@ -127,14 +133,40 @@ class PolicyGradientLoss(LossModule):
         advantage = self._constant(values, keys.advantage)
         if log_prob.shape == advantage.shape and log_prob.ndim > len(batch.size) and log_prob.shape[-1] == 1:
             log_prob = log_prob.squeeze(-1)
-        value = None
-        if self.critic_network is not None:
-            if self.separate_losses:
-                common = detached(common)
-            if self._critic:  # A stored value must not pass for the critic's.
-                common.pop(keys.value, None)
-            value = self._fetch(run(self._critic, common, batch), keys.value)
+        value = None if self.critic_network is None else self._value(common, batch)
         return Scores(found, log_prob, per_sample(advantage, log_prob.shape, keys.advantage), value)
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor | None, ...]:
+        """The critic's weighted loss for each sample of `tensordict`, and the share of values that were clipped."""
+        found = self._run(tensordict, "_critic_part")
+        return found["losses"], found.get("value_clip_fraction")
+
+    vars(loss_critic)["output"] = "loss_critic"
+
+    def _from_method(self, name: str, tensordict: TensorDictBase) -> Terms:
+        return {self._critic_output: super()._from_method(name, tensordict)["loss_critic"]}
+
+    def _critic_part(self, values: Leaves, batch: BatchShape) -> Terms:
+        keys = self.tensor_keys
+        if self.critic_network is None:
+            raise ValueError(f"This {type(self).__name__} has no critic.")
+        if keys.value_target not in values:
+            values.update({**self.value_estimator.estimate(values, batch, len(batch.size) - 1), **values})
+        value = self._value(run(self._trunk, dict(values), batch), batch)
+        losses, terms = self._critic_losses(value, self._target(value, values), values)
+        return {"losses": losses * self.critic_coeff, **terms, **self._fit(value, values)}
+
+    def _fit(self, value: Tensor, values: Leaves) -> Terms:
+        target = values[self.tensor_keys.value_target].detach().reshape(value.shape)
+        centred = (x - self._average(x, values) for x in (target - value.detach(), target))
+        error, spread = (self._average(x.square(), values) for x in centred)
+        return {"explained_variance": (1 - error / (spread + 1e-8)).unsqueeze(0)}
+
+    def _value(self, common: Leaves, batch: BatchShape) -> Tensor:
+        common = detached(common) if self.separate_losses else common
+        if self._critic:  # A stored value must not pass for the critic's.
+            common.pop(self.tensor_keys.value, None)
+        return self._fetch(run(self._critic, common, batch), self.tensor_keys.value)
 
     def _constant(self, values: Leaves, key: Key) -> Tensor:
         value = self._fetch(values, key)
@@ -153,24 +185,29 @@ class PolicyGradientLoss(LossModule):
         loss = self._reduce(entropy, values) * -coeff
         return {"entropy": self._average(entropy, values), "loss_entropy": loss}
 
+    def _target(self, value: Tensor, values: Leaves) -> Tensor:
+        self._check_scalar(value.shape, target := self._constant(values, self.tensor_keys.value_target))
+        return per_sample(target, value.shape, self.tensor_keys.value_target).to(value.dtype)
+
+    def _critic_losses(self, value: Tensor, target: Tensor, values: Leaves) -> tuple[Tensor, Terms]:
+        key, distance = self.tensor_keys.value, distance_of(self.loss_critic_type)
+        if self.clip_value is None:
+            return distance(value, target), {}
+        old = per_sample(self._constant(values, key), value.shape, key)
+        losses = clipped_value_loss(value, old, target, self.clip_value, distance)
+        clipped = (value.detach() - old).abs() > self.clip_value
+        return losses, {"value_clip_fraction": self._average(clipped.to(value.dtype), values)}
+
     def _critic_terms(self, name: str, value: Tensor | None, values: Leaves, coeff: float | Tensor = 1.0) -> Terms:
         if value is None:
             return {}
-        keys, distance, terms = self.tensor_keys, distance_of(self.loss_critic_type), {}
-        target = self._constant(values, keys.value_target)
-        self._check_scalar(value.shape, target)
-        target = per_sample(target, value.shape, keys.value_target).to(value.dtype)
+        keys, target = self.tensor_keys, self._target(value, values)
+        terms: Terms = {}
         weighted = keys.mask in values or keys.priority_weight in values
         if self.clip_value is None and self.reduction == "mean" and not weighted:
-            loss = distance(value, target, reduction="mean")
+            loss = distance_of(self.loss_critic_type)(value, target, reduction="mean")
         else:
-            if self.clip_value is None:
-                losses = distance(value, target)
-            else:
-                old = per_sample(self._constant(values, keys.value), value.shape, keys.value)
-                losses = clipped_value_loss(value, old, target, self.clip_value, distance)
-                clipped = (value.detach() - old).abs() > self.clip_value
-                terms["value_clip_fraction"] = self._average(clipped.to(value.dtype), values)
+            losses, terms = self._critic_losses(value, target, values)
             loss = self._reduce(losses.squeeze(-1) if losses.ndim > 1 else losses, values)
         return {name: loss if isinstance(coeff, float) and coeff == 1 else loss * coeff, **terms}
 

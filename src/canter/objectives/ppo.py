@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
@@ -98,6 +99,11 @@ class ClipPPOLoss(PolicyGradientLoss):
             terms.update(self._statistics(log_ratio.detach(), scores.value, values))
         return terms
 
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor | None, ...]:
+        """The critic's weighted loss for each sample of `tensordict`, the share clipped, and the explained variance."""
+        found = self._run(tensordict, "_critic_part")
+        return found["losses"], found.get("value_clip_fraction"), found["explained_variance"]
+
     def _stored_log_prob(self, scores: Scores, values: Leaves) -> Tensor:
         own = [choice.log_prob for choice in scores.choices]
         keys = self._keys_of_parts(self.tensor_keys.sample_log_prob, own)
@@ -116,9 +122,4 @@ class ClipPPOLoss(PolicyGradientLoss):
             "max_ratio": ratio.max(),
             "mean_ratio": mean_ratio,
         }
-        if value is not None:
-            target = values[self.tensor_keys.value_target].detach().reshape(value.shape)
-            centred = (x - self._average(x, values) for x in (target - value.detach(), target))
-            error, spread = (self._average(x.square(), values) for x in centred)
-            terms["explained_variance"] = (1 - error / (spread + 1e-8)).unsqueeze(0)
-        return terms
+        return terms if value is None else terms | self._fit(value, values)

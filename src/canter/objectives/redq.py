@@ -20,6 +20,7 @@ class REDQLoss(SoftLoss):
     """
 
     _older = False
+    _uncalled = "_loss_alpha", "_actor_loss", "_qvalue_loss"
 
     def __init__(
         self,

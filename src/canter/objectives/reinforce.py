@@ -11,6 +11,8 @@ from canter.objectives.policy_gradient import PolicyGradientLoss, policy_gradien
 class ReinforceLoss(PolicyGradientLoss):
     """Outputs "loss_actor", -A log p(a), and "loss_value" for the baseline."""
 
+    _critic_output = "loss_value"
+
     def __init__(
         self,
         actor_network: TensorDictModuleBase,

@@ -12,23 +12,24 @@ from canter.modules.batch_renorm import BatchRenorm1d, batch_norms_in, in_mode
 from canter.modules.program import BatchShape, flatten
 from canter.objectives.critics import Encoded, Networks
 from canter.objectives.keyed import per_sample
-from canter.objectives.loss import Terms
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import next_step, td_priority
 from canter.objectives.returns import Returns
-from canter.objectives.soft import SoftLoss, soft_value
+from canter.objectives.soft import TermwiseSoftLoss, soft_value
 
 
-class SACLoss(SoftLoss):
+class SACLoss(TermwiseSoftLoss):
     """With V(s) = min_i Q_i(s, a) - alpha log pi(a | s) for a fresh a, outputs "loss_actor", -V(s), and "loss_qvalue",
     the critics' summed distances to r + gamma V'(s'). Also "loss_alpha", "alpha" and "entropy".
 
     With `returns`, `Quantiles` or `Atoms`, the critics give a distribution. With `joint_batch` they take (s, a) and
     (s', a') in one pass, so that batch norm sees both. Then, or with any `BatchRenorm1d`, each network uses a batch's
-    statistics only in its own loss.
+    statistics only in its own loss. a' is always the present policy's, so `delay_actor` makes no difference.
     """
 
     squares_td_error = False
     joint_batch = False
+    qvalue_v2_loss = term("_critic_part", "loss_qvalue")
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class SACLoss(SoftLoss):
         action_spec: Spec | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | str = "auto",
+        delay_actor: bool = False,
         delay_qvalue: bool = True,
         separate_losses: bool = False,
         reduction: str | None = None,
@@ -84,11 +86,17 @@ class SACLoss(SoftLoss):
         losses = self._critic_losses(outputs, next_outputs, next_log_prob, alpha, values, batch)
         terms = {"loss_qvalue": self._reduce(losses, values)}
         if with_actor:
-            with in_mode(self._actor_norms, self.training), in_mode(self._critic_norms, False):
-                if state is None or self._actor_norms:
-                    state = self._online.encode(values, batch)
-                terms.update(self._actor_terms(state, alpha, values))
+            terms.update(self._actor_part(values, batch, state, alpha))
+            del terms["log_prob"]
         return terms
+
+    def _actor_part(
+        self, values: Leaves, batch: BatchShape, state: Encoded | None = None, alpha: Tensor | None = None
+    ) -> Terms:
+        with in_mode(self._actor_norms, self.training), in_mode(self._critic_norms, False):
+            if state is None or self._actor_norms:
+                state = self._online.encode(values, batch)
+            return self._actor_terms(state, self._alpha() if alpha is None else alpha, values)
 
     @torch.no_grad()
     def _next(self, values: Leaves, batch: BatchShape) -> tuple[Tensor, Tensor]:
@@ -137,4 +145,5 @@ class SACLoss(SoftLoss):
         outputs = self._online.values(state, action, frozen=True)
         worth = outputs.min(0).values if self.returns is None else self.returns.worth(outputs)
         loss = -self._reduce(soft_value(worth, log_prob, alpha), values)
-        return {"loss_actor": loss, **self._alpha_terms(self.log_alpha, action, log_prob, values)}
+        alpha_terms = self._alpha_terms(self.log_alpha, action, log_prob, values)
+        return {"loss_actor": loss, "log_prob": log_prob.detach(), **alpha_terms}

@@ -3,15 +3,16 @@
 import math
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from canter.data.keys import Leaves
+from canter.data.keys import Leaves, leaves_of
 from canter.modules.actors import Spec, action_leaf
 from canter.modules.distributions import draw_and_score
 from canter.modules.program import device_of
 from canter.objectives.keyed import per_sample
-from canter.objectives.loss import Terms
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import ActorCriticLoss
 from canter.objectives.scoring import actor_steps
 
@@ -92,3 +93,31 @@ class SoftLoss(ActorCriticLoss):
             "alpha": self.log_alpha.detach().exp(),
             "entropy": self._average(entropy, values),
         }
+
+
+class TermwiseSoftLoss(SoftLoss):
+    """ "loss_alpha" follows from the "log_prob" that `actor_loss` finds."""
+
+    qvalue_loss, actor_loss = term("_critic_part", "loss_qvalue"), term("_actor_part", "loss_actor")
+    _uncalled = "_alpha_loss", "_compute_target", "_compute_target_v2", "compute_target"
+
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """Each sample's "loss_alpha", from its `log_prob`."""
+        if (goal := self.target_entropy) is None:
+            raise ValueError("alpha_loss needs the size of an action. Give the loss its spec, or a target_entropy.")
+        return -self.log_alpha * (log_prob.detach() + goal)
+
+    vars(alpha_loss)["output"] = "loss_alpha"
+
+    def _by_methods(self, tensordict: TensorDictBase) -> Terms:
+        """Each network runs once, which batch norm needs."""
+        critic = next((name for name in self._overridden if name.startswith("qvalue")), "qvalue_loss")
+        terms = self._from_method(critic, tensordict) | self._from_method("actor_loss", tensordict)
+        if (log_prob := terms.pop("log_prob", None)) is None:
+            raise KeyError('actor_loss must return a dict with "log_prob" beside its loss.')
+        if "alpha_loss" in self._overridden or self.target_entropy is not None:
+            loss = self._reduced(self.alpha_loss(log_prob), tensordict)
+        else:
+            loss = self._run(tensordict, "_actor_part")["loss_alpha"]
+        entropy = -self._average(log_prob, leaves_of(tensordict))
+        return terms | {"loss_alpha": loss, "alpha": self.log_alpha.detach().exp(), "entropy": entropy}

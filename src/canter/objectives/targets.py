@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from canter.modules.guarded import Guarded
 
@@ -14,10 +15,28 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 def copy_of(module: ModuleT, memo: dict[int, object]) -> ModuleT:
     """A deep copy. Copies made with one `memo` share what their originals share."""
-    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
-        raise ValueError("Some parameters have no shape yet. Call each lazy module once before building the loss.")
     with torch.no_grad():  # TorchScript copies by cloning, which would tie the copy to the original.
         return copy.deepcopy(module, memo)
+
+
+def target_of(network: ModuleT, memo: dict[int, object]) -> ModuleT:
+    """A copy that gets no gradients, and whose forward passes move no statistics."""
+    target = copy_of(network, memo).eval()
+    for parameter in target.parameters():
+        parameter.requires_grad = False
+    return target
+
+
+def has_lazy(module: nn.Module) -> bool:
+    return any(map(is_lazy, (*module.parameters(), *module.buffers())))
+
+
+def fill_lazy(pairs: list[tuple[nn.Module, nn.Module]]) -> None:
+    """Give each lazy target the weights of its network, if that has some by now."""
+    for network, target in pairs:
+        if has_lazy(target) and not has_lazy(network):
+            target.load_state_dict(network.state_dict())
+            target.requires_grad_(False)
 
 
 class _Updater(Guarded):
@@ -27,7 +46,10 @@ class _Updater(Guarded):
         self._loss, self._pairs = loss_module, getattr(loss_module, "target_pairs", list)
         if not self._pairs():
             raise ValueError(f"This {type(loss_module).__name__} has no target network. See its delay_... arguments.")
-        self._pair_up()
+        self._tables: list[dict[str, object]] = []
+        self._paired: list[object] = [None]  # Not yet, while a network is lazy.
+        if not has_lazy(loss_module):
+            self._pair_up()
 
     def _members(self) -> list[object]:
         return [member for table in self._tables for member in table.values()]
@@ -47,6 +69,9 @@ class _Updater(Guarded):
     def _move(self, share: float) -> None:
         # Moving a module replaces its buffers, and the user may replace any layer or weight.
         if len(members := self._members()) != len(self._paired) or not all(map(is_, members, self._paired)):
+            fill_lazy(self._pairs())
+            if has_lazy(self._loss):
+                return
             self._pair_up()
         targets, sources = self._parameters
         if targets and share == 1:

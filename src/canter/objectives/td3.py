@@ -7,8 +7,8 @@ from torch import Tensor
 from canter.data.keys import Leaves
 from canter.modules.actors import Spec, action_leaf, bounds_of
 from canter.modules.program import BatchShape, device_of
-from canter.objectives.critics import Networks
-from canter.objectives.loss import Terms
+from canter.objectives.critics import Encoded, Networks
+from canter.objectives.loss import Terms, term
 from canter.objectives.off_policy import ActorCriticLoss, next_step
 
 
@@ -26,6 +26,8 @@ class TD3Loss(ActorCriticLoss):
 
     min_action: Tensor
     max_action: Tensor
+    value_loss, qvalue_loss = term("_critic_part", "loss_qvalue"), term("_critic_part", "loss_qvalue")
+    actor_loss = term("_actor_part", "loss_actor")
 
     def __init__(
         self,
@@ -67,15 +69,23 @@ class TD3Loss(ActorCriticLoss):
         q_values = self._online.values(state, self._stored_action(values))
         terms = {"loss_qvalue": self._reduce(self._td_losses(q_values, target, values).sum(0), values)}
         if with_actor:
-            action = self._act(self._online, state)
-            policy_q = self._online.values(state, action, [0], frozen=True)
-            terms.update(self._actor_terms(policy_q.squeeze(0), action, values))
-            if diagnose:
-                with torch.no_grad():
-                    rest = [self._online.values(state, action, [i]) for i in range(1, self.num_qvalue_nets)]
-                    terms["state_action_value_actor"] = torch.cat([policy_q, *rest])
+            terms.update(self._policy_terms(state, values, diagnose))
         if diagnose:
             terms.update(pred_value=q_values.detach(), next_state_value=next_value, target_value=target)
+        return terms
+
+    def _critic_part(self, values: Leaves, batch: BatchShape) -> Terms:
+        terms = super()._critic_part(values, batch)
+        return terms | {"td_error": (terms["pred_value"] - terms["target_value"]).square()}
+
+    def _policy_terms(self, state: Encoded, values: Leaves, diagnose: bool) -> Terms:
+        action = self._act(self._online, state)
+        policy_q = self._online.values(state, action, [0], frozen=True)
+        terms = self._actor_terms(policy_q.squeeze(0), action, values)
+        if diagnose:
+            with torch.no_grad():
+                rest = [self._online.values(state, action, [i]) for i in range(1, self.num_qvalue_nets)]
+                terms["state_action_value_actor"] = torch.cat([policy_q, *rest])
         return terms
 
     def _actor_terms(self, policy_q: Tensor, action: Tensor, values: Leaves) -> Terms:

@@ -11,13 +11,18 @@ import struct
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING
 
 from canter.data.columns import Row
 from canter.processes.mailbox import Mailbox
 from canter.processes.remote import Remote, Reply, describe_error, make_hosted
+
+if TYPE_CHECKING:
+    from multiprocessing.context import ForkContext, ForkServerContext, SpawnContext
 
 CLOSE_SECONDS = 10.0  # For closing what a worker hosts.
 ABORT_SECONDS = 2.0  # The same after a fault, which must be reported soon.
@@ -30,11 +35,26 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _can_only_fork() -> bool:
+    """Whether a script has chosen to fork and has no main guard, so that any other worker would run it again."""
+    main = vars(sys.modules["__main__"])
+    if multiprocessing.get_start_method(allow_none=True) != "fork" or main.get("__spec__") or "__file__" not in main:
+        return False
+    tops = [
+        frame
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_globals is main and frame.f_code.co_name == "<module>"
+    ]
+    return any("__name__" not in frame.f_code.co_names for frame in tops)
+
+
 def context_for(
     method: str | None, preload: str = "canter.collectors"
-) -> "multiprocessing.context.SpawnContext | multiprocessing.context.ForkServerContext":
-    if method not in (None, "spawn", "forkserver"):
-        raise ValueError(f"mp_start_method must be 'forkserver' or 'spawn', not {method!r}: torch is not safe to fork.")
+) -> "SpawnContext | ForkServerContext | ForkContext":
+    if method not in (None, *multiprocessing.get_all_start_methods()):
+        raise ValueError(f"mp_start_method must be one of {multiprocessing.get_all_start_methods()}, not {method!r}.")
+    if method == "fork" or (method is None and _can_only_fork()):
+        return multiprocessing.get_context("fork")
     # macOS has a fork server, but its system libraries crash in a forked process.
     if method == "spawn" or (method is None and sys.platform != "linux"):
         return multiprocessing.get_context("spawn")

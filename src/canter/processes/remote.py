@@ -9,11 +9,12 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch
 
 from canter.data.columns import Row
-from canter.errors import CanterError
+from canter.errors import CanterError, InputError
 
 RemoteT = TypeVar("RemoteT", bound="Remote")
 Reply = tuple[Any, Any]  # Whatever the method returns, and a row or None.
@@ -80,6 +81,15 @@ def answered(remotes: Sequence[RemoteT], wait: bool = True) -> list[RemoteT]:
                     raise remote.error(f"timed out: it did not answer within {remote.allowed:g} seconds.")
         if found or not wait:
             return found
+
+
+def pickled(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"The env or the policy cannot be sent to a worker: {error}. Pass a function that makes the env."
+        ) from error
 
 
 def gather(remotes: Sequence[Remote]) -> list[Reply]:

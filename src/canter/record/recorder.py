@@ -49,11 +49,11 @@ class VideoRecorder(Transform):
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         skip = self.skip or (2 if self.parent is not None and self.parent.batch_size.numel() == 1 else 1)
+        self._seen += 1
         if self._seen % skip == 0 and len(self._frames) != self.max_frames:
             images = value[None] if value.ndim == 2 else value
             images = as_bytes(images.movedim(-1, -3) if images.shape[-1] in (1, 3, 4) else images)
             self._frames.append(tiled(images.reshape(-1, *images.shape[-3:])))
-        self._seen += 1
         return value
 
     def _map_specs(self, spec: Composite) -> Composite:

@@ -260,7 +260,7 @@ def test_misuse_is_explained():
         LazyTensorStorage(0)
     with pytest.raises(InputError, match="already belongs"):
         ReplayBuffer(sampler=filled().sampler)
-    with pytest.raises(TypeError, match="prefetch"):
+    with pytest.raises(InputError, match="prefetch needs the batch_size"):
         TensorDictReplayBuffer(prefetch=2)
 
 

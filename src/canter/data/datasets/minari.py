@@ -10,7 +10,11 @@ from tensordict import TensorDict
 
 from canter.data.columns import Row, root_of, to_tensordict
 from canter.data.keys import Key, key_of, under
+from canter.data.replay.rows import many_rows
+from canter.data.replay.tensor_storage import LazyTensorStorage
+from canter.data.replay.tensordict_buffer import TensorDictReplayBuffer
 from canter.data.room import free_memory, in_units
+from canter.data.trajectories import split_trajectories
 from canter.errors import InputError, MissingExtraError, require, suggest
 
 if TYPE_CHECKING:
@@ -106,3 +110,27 @@ def read_minari(dataset_id: str, *, download: bool = False) -> TensorDict:
     if not columns:
         raise InputError(f"The Minari dataset {dataset_id!r} has no episodes.")
     return to_tensordict(columns, [len(columns["episode"])])
+
+
+class MinariExperienceReplay(TensorDictReplayBuffer):
+    """A buffer that holds `read_minari(dataset_id)`, for samples of `batch_size`. `kwargs` are the buffer's.
+
+    What is missing is fetched if `download`, unless `load_from_local_minari`. With `split_trajs`, a row is an episode,
+    padded as by `split_trajectories`.
+    """
+
+    def __init__(
+        self,
+        dataset_id: str,
+        batch_size: int,
+        *,
+        download: bool = True,
+        split_trajs: bool = False,
+        load_from_local_minari: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        data = read_minari(dataset_id, download=bool(download) and not load_from_local_minari)
+        data = split_trajectories(data, trajectory_key="episode") if split_trajs else data
+        super().__init__(storage=LazyTensorStorage(len(data)), batch_size=batch_size, **kwargs)
+        self.dataset_id = dataset_id
+        self._write([many_rows(data, 1)])  # Past any transform's inverse: this is the form that is stored.

@@ -1,6 +1,6 @@
 """Taking what a user writes apart into flat leaves, and putting samples back together."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from canter.data.keys import Key, Leaves, groups_of, key_of
 from canter.errors import InputError
 
 Array = Tensor | np.ndarray  # NumPy on the host, where it is the quicker to call, and for objects.
-Skeleton = dict[object, "Skeleton"] | tuple["Skeleton", ...] | list[Key]  # A tree, with [key] in place of each leaf.
+# A tree, with [key] in place of each leaf, and [None, tuple] in place of a list.
+Skeleton = dict[object, "Skeleton"] | tuple["Skeleton", ...] | list[Any]
 ONLY = "data"  # The key of a bare tensor or object.
 
 
@@ -55,12 +56,20 @@ def as_tensor(value: Array) -> Tensor:
     return torch.from_numpy(np.require(value, requirements=["C", "W"]))
 
 
+def _is_branch_list(value: object) -> TypeGuard[list[object]]:
+    """A list of numbers is one leaf."""
+    parts = value if type(value) is list else ()
+    return any(isinstance(part, Tensor) or type(part) in (dict, tuple) or _is_branch_list(part) for part in parts)
+
+
 def _tree_leaves(tree: object, path: tuple[str, ...], leaves: Leaves) -> Skeleton:
     """Fill `leaves`, and return the skeleton."""
     if type(tree) is dict:
         return {name: _tree_leaves(item, (*path, str(name)), leaves) for name, item in tree.items()}
     if type(tree) is tuple:
         return tuple(_tree_leaves(item, (*path, str(i)), leaves) for i, item in enumerate(tree))
+    if _is_branch_list(tree):
+        return [None, _tree_leaves(tuple(tree), path, leaves)]
     leaves[key_of(path)] = tree
     return [key_of(path)]
 
@@ -70,6 +79,8 @@ def _grown(skeleton: Skeleton, leaves: Leaves) -> object:
         return {name: _grown(item, leaves) for name, item in skeleton.items()}
     if isinstance(skeleton, tuple):
         return tuple(_grown(item, leaves) for item in skeleton)
+    if skeleton[0] is None:
+        return [_grown(item, leaves) for item in skeleton[1]]
     leaf = leaves[skeleton[0]]
     return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
 
@@ -83,10 +94,10 @@ def _apart(data: Any, batch_dims: int) -> tuple[Leaves, Form]:
                 f"This write needs a TensorDict with {batch_dims} or more batch dimensions, and its batch size is "
                 f"{list(data.batch_size)}. extend takes many rows, and add takes one."
             )
-        data = data if isinstance(data, TensorDictBase) else data.to_tensordict()
+        data = data if isinstance(data, TensorDictBase) else data.to_tensordict(retain_none=False)
         form = Form("TensorDict", tuple(data.batch_size[batch_dims:]), tuple(groups_of(data).items()))
         return indexable_leaves(data), form
-    if type(data) in (dict, tuple):
+    if type(data) in (dict, tuple) or _is_branch_list(data):
         leaves: Leaves = {}
         return leaves, Form("tree", skeleton=_tree_leaves(data, (), leaves))
     return {ONLY: data}, TENSOR
@@ -117,9 +128,10 @@ def many_rows(data: object, batch_dims: int) -> Rows:
     return in_time_order(leaves, form, batch_dims)
 
 
-def one_row(item: object, keep_objects: bool) -> Rows:
+def one_row(item: Any, keep_objects: bool) -> Rows:
     """With `keep_objects`, only what is made of tensors is taken apart. Without, numbers become tensors."""
-    leaves, form = _apart(item, 0)
+    stacks = not keep_objects and type(item) is list and all(isinstance(part, Tensor) for part in item)
+    leaves, form = _apart(torch.stack(item) if stacks and item else item, 0)
     if form.kind == "TensorDict" or (leaves and all(isinstance(value, Tensor) for value in leaves.values())):
         leaves = {key: value[None] for key, value in leaves.items()}
     elif keep_objects:

@@ -26,7 +26,7 @@ class SliceSampler(Sampler):
     Rows with the same `traj_key` are one episode's, however they were interleaved, and `end_key` ends an episode.
     By default those are ("collector", "traj_ids") or "episode", and ("next", "done"), of which one must be there.
     A slice's last step is marked as done and truncated, unless `truncated_key` is None, and its first as "is_init"
-    if the rows have that key.
+    if the rows have that key. Its index is kept up to date as rows come, so `cache_values` makes no difference.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class SliceSampler(Sampler):
         traj_key: Key | None = None,
         truncated_key: Key | None = ("next", "truncated"),
         strict_length: bool = True,
+        cache_values: bool = False,
     ) -> None:
         if (num_slices is None) == (slice_len is None):
             raise InputError("SliceSampler needs either num_slices or slice_len, and not both.")

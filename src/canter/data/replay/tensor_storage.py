@@ -1,21 +1,24 @@
 """Storages with one preallocated column for each leaf, laid out by the first write."""
 
+import contextlib
 import math
 import mmap
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from canter.data.encoding import DTYPES, Stream, dtype_name, numpy_view
 from canter.data.files import State, byte_chunks, read_into
-from canter.data.keys import Key, Leaves
+from canter.data.keys import Key, Leaves, nest
 from canter.data.replay.rows import PLAIN, Array, Form, Rows, as_tensor, holds_objects
 from canter.data.replay.storage import CPU, Storage, capacity_for
 from canter.data.room import check_memory, check_room
@@ -119,6 +122,14 @@ class LazyTensorStorage(Storage):
         self._fields, self._form, self.capacity, self.envs = fields, form, rows, envs
         # A graph can work only on tensors that are stored as they came.
         self.traceable, self.row_dims = stored is fields and len(numeric) == len(stored), len(form.shape)
+
+    def lacks(self, key: Key) -> bool:
+        return bool(self._fields) and key not in self._fields
+
+    @property
+    def _storage(self) -> TensorDict:
+        """The columns themselves, which TorchRL's programs reach for."""
+        return nest(self._tensors, (self.capacity, *self._form.shape), None, dict(self._form.groups))
 
     def _refuse(self, rows: Rows) -> None:
         for key in rows.leaves:
@@ -261,15 +272,26 @@ class LazyMemmapStorage(LazyTensorStorage):
             Path(folder).mkdir(parents=True, exist_ok=True)
             advice = "give a scratch_dir on a larger disk, or use a CompressedListStorage"
             check_room(sum(sizes), rows, shutil.disk_usage(folder).free, f"in {folder}", advice)
-            return [_mapped(size, folder) for size in sizes]
+            self._files = [_scratch_file(size, folder) for size in sizes]
+            blocks = [np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8) for file in self._files]
+            for block, file in zip(blocks, self._files, strict=True):
+                weakref.finalize(block, file.close)
+            return list(map(torch.from_numpy, blocks))
         except OSError as error:
             raise InputError(f"The buffer's scratch file cannot be made in {folder}: {error}.") from error
 
+    def _lay_out(self, fields: dict[Key, Field], form: Form, envs: int) -> None:
+        super()._lay_out(fields, form, envs)
+        for column, file in zip(self._tensors.values(), self._files, strict=True):
+            vars(column)["filename"] = file.name if isinstance(file.name, str) else f"/dev/fd/{file.fileno()}"
 
-def _mapped(size: int, folder: str | os.PathLike[str]) -> Tensor:
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+
+def _scratch_file(size: int, folder: str | os.PathLike[str]) -> IO[bytes]:
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
         if hasattr(os, "posix_fallocate"):  # Writing to a mapped hole on a full disk would kill the process.
             os.posix_fallocate(file.fileno(), 0, size)
         else:
             file.truncate(size)
-        return torch.from_numpy(np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
+        on_failure.pop_all()
+    return file

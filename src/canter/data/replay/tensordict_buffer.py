@@ -45,6 +45,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
         if form.kind != "TensorDict":  # Rows of a list storage that are not alike.
             data = build(leaves, form, batch, self.storage.device)
             return data.update(info) if isinstance(data, TensorDictBase) else data
+        if self._tensorclass is not None:  # It has no place for the info.
+            return super()._present(leaves, form, batch, info)
         if form.shape:
             ones = (1,) * len(form.shape)
             info = {key: value.view(batch + ones).expand(batch + form.shape) for key, value in info.items()}
@@ -65,8 +67,11 @@ class TensorDictReplayBuffer(ReplayBuffer):
         return {**super()._settings(), "priority_key": self.priority_key}
 
 
-class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """A `TensorDictReplayBuffer` with a `PrioritizedSampler`, which takes `alpha`, `beta`, `eps` and `reduction`."""
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A `ReplayBuffer` with a `PrioritizedSampler`, which takes `alpha`, `beta`, `eps` and `reduction`.
+
+    The other arguments, `kwargs`, are the buffer's.
+    """
 
     def __init__(
         self,
@@ -81,6 +86,10 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         storage = ListStorage(1000) if storage is None else storage() if callable(storage) else storage
         sampler = PrioritizedSampler(storage.max_size, alpha, beta, eps, reduction)
         super().__init__(storage=storage, sampler=sampler, **kwargs)
+
+
+class TensorDictPrioritizedReplayBuffer(PrioritizedReplayBuffer, TensorDictReplayBuffer):
+    """A `PrioritizedReplayBuffer` that is a `TensorDictReplayBuffer`."""
 
 
 def load_buffer(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> ReplayBuffer:

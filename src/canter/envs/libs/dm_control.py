@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,8 +15,11 @@ from canter.data.columns import Row
 from canter.data.composite import Composite
 from canter.data.specs import Bounded, Device, Unbounded
 from canter.envs.base import ArrayEnv, Keywords
+from canter.envs.libs.listing import Listing
+from canter.envs.libs.readers import READERS
 from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, require, suggest
+from canter.modules.guarded import refuse_overrides
 
 if TYPE_CHECKING:
     from dm_control.mujoco import Physics
@@ -31,7 +35,10 @@ class DMControlEnv(ArrayEnv):
     `from_pixels` adds "pixels", uint8 [height, width, 3], and `pixels_only` then leaves out the rest.
     `camera_id` and `render_kwargs` go to `physics.render`. `time_limit`, in seconds, replaces the task's own.
     Each step repeats the action `frame_skip` times and adds up the rewards. lqr's springs are the same every time.
+    `available_envs` lists each domain with its tasks.
     """
+
+    available_envs = Listing(lambda: [(domain, list(tasks)) for domain, tasks in _suite().TASKS_BY_DOMAIN.items()])
 
     def __init__(
         self,
@@ -48,12 +55,13 @@ class DMControlEnv(ArrayEnv):
     ) -> None:
         if frame_skip < 1:
             raise ValueError(f"frame_skip must be at least 1, not {frame_skip}.")
+        refuse_overrides(type(self), READERS, "Put that in a Transform.")
         super().__init__(device=device)
         self.env_name, self.task_name, self.frame_skip = env_name, task_name, frame_skip
         self._env = _load(env_name, task_name, {} if time_limit is None else {"time_limit": time_limit})
         self._age: int | None = None  # The steps of the episode under way.
         self._camera = {"camera_id": camera_id, **(render_kwargs or {})}
-        self._from_pixels = from_pixels
+        self.from_pixels = from_pixels
         state = {} if from_pixels and pixels_only else self._env.observation_spec()
         self._state_keys = list(state)
         self.observation_spec = Composite(
@@ -89,7 +97,7 @@ class DMControlEnv(ArrayEnv):
         for key in self._state_keys:
             value = np.array(observation[key], np.float64)  # A copy: some tasks return views of the simulator's memory.
             row[key] = value if value.ndim else value[None]
-        if self._from_pixels:
+        if self.from_pixels:
             row["pixels"] = self.render()
         return row
 
@@ -135,7 +143,7 @@ class DMControlEnv(ArrayEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._env.task.random.seed(seed and seed % 2**32)
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._env.close()
 
 
@@ -164,11 +172,14 @@ def _stepper(physics: "Physics", substeps: int) -> Callable[[], None]:
     return advance
 
 
-def _load(domain: str, task: str, options: Keywords) -> "Environment":
+def _suite() -> ModuleType:
     with warnings.catch_warnings():  # It looks for a display, which only rendering needs.
         warnings.filterwarnings("ignore", module="glfw")
-        suite = require("dm_control.suite", "dmc")
-    tasks = suite.TASKS_BY_DOMAIN
+        return require("dm_control.suite", "dmc")
+
+
+def _load(domain: str, task: str, options: Keywords) -> "Environment":
+    tasks = (suite := _suite()).TASKS_BY_DOMAIN
     if domain not in tasks:
         raise InputError(f"dm_control has no domain {domain!r}. {suggest(domain, tasks)}".rstrip())
     if task not in tasks[domain]:

@@ -5,6 +5,7 @@ import importlib.util
 import io
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -20,19 +21,22 @@ from canter.envs.base import ArrayEnv, forwarded
 from canter.envs.libs import interface
 from canter.envs.libs.atari import is_atari
 from canter.envs.libs.infos import INFO, numbers_in, row_of
+from canter.envs.libs.listing import Listing
 from canter.envs.libs.masks import MASK, MaskReader, mask_in, mask_method
 from canter.envs.libs.normalizers import Normalizers, Tally, keep_scores, warn_of_unreachable
+from canter.envs.libs.readers import READERS, Readers
 from canter.envs.libs.spaces import Codec, Index
 from canter.envs.libs.vector import VectorStepper
 from canter.envs.spec_set import blank_row, flags_spec
 from canter.errors import InputError, MissingExtraError, suggest
+from canter.modules.guarded import overrides, refuse_overrides
 from canter.modules.masks import is_mask
 
 _REGISTERING = ("minigrid", "popgym", "gymnasium_robotics", "highway_env")  # Their ids exist once they are imported.
 _NUMBERS, _BOOLS = (float, int, np.floating, np.integer), (bool, np.bool_)
 
 
-class GymWrapper(ArrayEnv):
+class GymWrapper(Readers):
     """`env` is a Gymnasium env, or a vector env in any autoreset mode.
 
     Discrete spaces are one-hot, or indices with `categorical_action_encoding`. An observation that is an RGB image
@@ -63,9 +67,13 @@ class GymWrapper(ArrayEnv):
         else:
             raise TypeError(f"GymWrapper needs a gymnasium.Env or VectorEnv, not {type(env).__name__}.")
         super().__init__(device=device, batch_size=size)
+        unread = "_output_transform", "_reset_output_transform", *(READERS if size else ())
+        refuse_overrides(type(self), unread, "Put that in a Gymnasium wrapper, or in a Transform.")
+        self._reads = any(overrides(type(self), name) for name in READERS)
         self._seed: int | None = None
         self._reset_takes = () if size else ("seed", "options")
         name = "pixels" if _is_rgb(seen) else "observation"
+        self.from_pixels = from_pixels or name == "pixels"
         self.observation_codec = Codec.of_space(seen, name, categorical_action_encoding)
         taken = [path_of(part.key)[0] for part in self.observation_codec.parts]
         self.action_codec = Codec.of_space(acted, "action", categorical_action_encoding, taken)
@@ -159,7 +167,7 @@ class GymWrapper(ArrayEnv):
         elif mask:
             observation, info = interface.reset(self._env, {"seed": self._seed, **self._reset_keywords})
             self._seed = None
-            self.observation_codec.write(observation, out, ...)
+            (self._write_read if self._reads else self.observation_codec.write)(observation, out, ...)
             if self._watching and mask_in(observation) is not None:
                 warnings.warn("The observation's action mask is not used: add it to the space.", stacklevel=2)
             if self.records_mask or self._watching:
@@ -187,7 +195,7 @@ class GymWrapper(ArrayEnv):
             super().step_row_into(row, out, index)
 
     def _simulate(self, row: Row, out: Row, index: Index) -> None:
-        action = self.action_codec.read(row, index)
+        action = self._action_read(row, index) if self._reads else self.action_codec.read(row, index)
         try:
             observation, reward, terminated, truncated, info = self._env.step(action)
         except interface.FAULTS as error:
@@ -195,7 +203,13 @@ class GymWrapper(ArrayEnv):
             raise
         if not (isinstance(reward, _NUMBERS) and type(terminated) in _BOOLS and type(truncated) in _BOOLS):
             interface.check_outcome(reward, terminated, truncated, info)
-        self.observation_codec.write(observation, out, index, terminated)
+        if self._reads:
+            self._write_read(observation, out, index)
+            reward = float(self.read_reward(reward))
+            terminated, truncated, done, _ = self.read_done(terminated, truncated, terminated or truncated)
+            terminated = bool(terminated or (done and not truncated))
+        else:
+            self.observation_codec.write(observation, out, index, terminated)
         out["reward"][index] = reward
         if terminated or truncated:  # The flags start out False.
             out["done"][index], out["terminated"][index], out["truncated"][index] = True, terminated, truncated
@@ -219,15 +233,17 @@ class GymWrapper(ArrayEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._env.close()
 
 
 class GymEnv(GymWrapper):
     """The Gymnasium env with the id `env_name`, or `num_envs` of them. `kwargs` go to `gymnasium.make`.
 
-    For an Atari game, `frame_skip` takes the place of the one that its id implies.
+    For an Atari game, `frame_skip` takes the place of the one that its id implies. `available_envs` lists the ids.
     """
+
+    available_envs = Listing(lambda: sorted(gymnasium.registry))
 
     def __init__(
         self,
@@ -255,7 +271,23 @@ class GymEnv(GymWrapper):
 
         env = make() if num_envs is None else SyncVectorEnv([make] * num_envs, copy=False)
         super().__init__(env, categorical_action_encoding, action_mask=action_mask, device=device)
-        self.env_name = env_name
+        self.env_name, self.from_pixels = env_name, self.from_pixels or from_pixels
+
+
+class set_gym_backend(contextlib.ContextDecorator):
+    """A context, a decorator, or by `set` a lasting choice of `backend`. Canter has only "gymnasium"."""
+
+    def __init__(self, backend: str | ModuleType) -> None:
+        if getattr(backend, "__name__", backend) != "gymnasium":
+            raise InputError(f"Canter runs Gymnasium's envs, so the backend must be 'gymnasium', not {backend!r}.")
+
+    def set(self) -> None:
+        """Keep the choice, which is the only one."""
+
+    __enter__ = set
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 class _Repeated(gymnasium.Wrapper):

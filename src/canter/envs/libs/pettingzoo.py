@@ -1,10 +1,13 @@
 """PettingZoo's envs."""
 
 import dataclasses
+import importlib.util
+import inspect
 import re
 import sys
 import warnings
 from collections.abc import Container, Hashable, Mapping, Sequence
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -28,6 +31,7 @@ from canter.modules.masks import is_mask
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
+_FAMILIES = "mpe2", *(f"pettingzoo.{name}" for name in ("mpe", "sisl", "butterfly", "classic", "atari"))
 _LATE = "Give it from reset on, in the info or the observation, for a discrete action."
 
 
@@ -228,8 +232,27 @@ class PettingZooWrapper(GroupEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._env.close()
+
+
+class PettingZooEnv(PettingZooWrapper):
+    """The env `task`, such as "simple_tag_v3" or "sisl/pursuit_v5": its `parallel` form, or the one with turns.
+
+    `kwargs` go to the env, but for a `PettingZooWrapper`'s own.
+    """
+
+    def __init__(self, task: str, parallel: bool, **kwargs: Any) -> None:
+        require("pettingzoo", "pettingzoo")
+        own = {name: kwargs.pop(name) for name in inspect.signature(PettingZooWrapper).parameters if name in kwargs}
+        name = task.replace(".", "/").rpartition("/")[2]
+        for family in _FAMILIES:
+            package = importlib.util.find_spec(family)
+            if package and PathFinder.find_spec(name, package.submodule_search_locations):
+                module = importlib.import_module(f"{family}.{name}")
+                super().__init__((module.parallel_env if parallel else module.env)(**kwargs), **own)
+                return
+        raise InputError(f"PettingZoo has no task {task!r}. Those of its MPE family are in the package mpe2.")
 
 
 def _spaces(env: "ParallelEnv | AECEnv", agent: Hashable) -> tuple[spaces.Space, spaces.Space]:

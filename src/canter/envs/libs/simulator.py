@@ -182,7 +182,7 @@ class IsaacLabWrapper(TensorEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
 
-    def close(self) -> None:
+    def _release(self) -> None:
         if self._closes and hasattr(self._env, "close"):
             self._closes = False
             self._env.close()

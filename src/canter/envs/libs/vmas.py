@@ -14,6 +14,7 @@ from canter.envs.base import forwarded
 from canter.envs.libs.groups import Group, GroupEnv
 from canter.envs.libs.spaces import Codec
 from canter.envs.seeding import keeping_generators
+from canter.envs.spec_set import flags_spec
 from canter.envs.tensor_env import TensorEnv
 from canter.errors import InputError, require, suggest
 
@@ -21,22 +22,24 @@ from canter.errors import InputError, require, suggest
 class VmasEnv(GroupEnv, TensorEnv):
     """`num_envs` copies of a `scenario`, by its name or as an object, on `device`. `options` go to the scenario.
 
-    Agents whose names differ only in their number form a group, and one of "agent_N" is called "agents", unless
-    `group_map` lists each group's names. Actions are continuous unless `continuous_actions` is False, and then indices:
-    `categorical_actions` must stay True. Episodes are truncated after `max_steps`, and start from `seed`.
+    Agents whose names differ only in their number form a group, unless `group_map` lists each group's names. If all are
+    "agent_N", theirs is "agents". Actions are continuous unless `continuous_actions` is False, and then indices, or
+    one-hot without `categorical_actions`. Episodes are truncated after `max_steps`, and start from `seed`. Flags are at
+    the root. With `agent_flags`, each group has them too, and a "mask", as the trainers' groups do.
     """
 
     def __init__(
         self,
         scenario: object,
-        *,
         num_envs: int = 1,
+        *,
         continuous_actions: bool = True,
         max_steps: int | None = None,
         categorical_actions: bool = True,
         seed: int | None = None,
         group_map: Mapping[str, Sequence[str]] | None = None,
         device: Device = None,
+        agent_flags: bool = False,
         **options: object,
     ) -> None:
         vmas = require("vmas", "vmas")
@@ -44,22 +47,24 @@ class VmasEnv(GroupEnv, TensorEnv):
             known := (*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios)
         ):
             raise InputError(f"VMAS has no scenario {scenario!r}. {suggest(scenario, known)}".rstrip())
-        if not categorical_actions:
-            raise ValueError("VmasEnv's discrete actions are indices. Leave categorical_actions out.")
         super().__init__(device=torch.empty(0, device=device).device, batch_size=(num_envs,))
         self._shared = vmas.simulator.environment.Environment.vmas_random_state
         self._generators = list(self._shared)
-        made = {"continuous_actions": continuous_actions, "max_steps": max_steps, "seed": seed or 0, **options}
+        made = {"continuous_actions": continuous_actions, "max_steps": max_steps, "seed": seed or 0}
+        made |= {"clamp_actions": True, **options}
+        self._categorical, self._agent_flags = categorical_actions, agent_flags
         with self._own_generators(), keeping_generators():
-            self._env = vmas.make_env(
-                scenario, num_envs, self.device, clamp_actions=True, terminated_truncated=True, **made
-            )
+            self._env = vmas.make_env(scenario, num_envs, self.device, terminated_truncated=True, **made)
         names = [agent.name for agent in self._env.agents]
         self.group_map = {name: list(members) for name, members in (group_map or _by_name(names)).items()}
         if sorted(name for members in self.group_map.values() for name in members) != sorted(names):
             raise InputError(f"group_map must list each of the agents {names} once.")
         self._places = {name: [names.index(each) for each in members] for name, members in self.group_map.items()}
         self._set_groups({name: self._group(name, places) for name, places in self._places.items()})
+        if not agent_flags:
+            self.done_spec = flags_spec(self.batch_size)
+            for name in self.group_map:
+                del self.observation_spec[name, "mask"]
         self._set_seed(seed)
 
     def __getattr__(self, name: str) -> object:
@@ -80,9 +85,10 @@ class VmasEnv(GroupEnv, TensorEnv):
         )
         if any(space != each[0] for each in (seen, acted) for space in each):
             raise InputError(f"The agents of {name!r} have different spaces. Set them apart with group_map.")
-        return Group(
-            len(places), Codec.of_space(seen[0], "observation", True), Codec.of_space(acted[0], "action", True)
-        )
+        if isinstance(acted[0], spaces.MultiDiscrete) and not self._categorical:
+            raise InputError("Several choices in one action are indices. Leave categorical_actions out.")
+        actions = Codec.of_space(acted[0], "action", self._categorical)
+        return Group(len(places), Codec.of_space(seen[0], "observation", True), actions)
 
     def _row(self, observations: Sequence[object], terminated: Tensor, truncated: Tensor) -> Leaves:
         flags = {
@@ -95,8 +101,9 @@ class VmasEnv(GroupEnv, TensorEnv):
             codec = self.group_layouts[name].observations
             for part, *own in zip(codec.parts, *(codec.leaves(observations[at]) for at in places), strict=True):
                 row[under(name, part.key)] = torch.stack(own, 1)
-            row |= {(name, key): flag[:, None].expand(-1, len(places), 1) for key, flag in flags.items()}
-            row[name, "mask"] = terminated.new_ones((len(terminated), len(places)))
+            if self._agent_flags:
+                row |= {(name, key): flag[:, None].expand(-1, len(places), 1) for key, flag in flags.items()}
+                row[name, "mask"] = terminated.new_ones((len(terminated), len(places)))
         return row
 
     def _reset_tensors(self, row: Leaves, mask: Tensor) -> Leaves:
@@ -115,6 +122,8 @@ class VmasEnv(GroupEnv, TensorEnv):
         actions = {
             at: row[name, "action"][:, seat] for name, places in self._places.items() for seat, at in enumerate(places)
         }
+        if not (self._categorical or self._env.continuous_actions):
+            actions = {at: action.long().argmax(-1) for at, action in actions.items()}
         with self._own_generators():
             observations, rewards, terminated, truncated, _ = self._env.step([actions[at] for at in sorted(actions)])
         earned = {
@@ -132,8 +141,8 @@ def _by_name(names: list[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         kind = name.rstrip("0123456789").rstrip("_ ") or name
-        groups.setdefault("agents" if kind == "agent" else kind, []).append(name)
-    return groups
+        groups.setdefault(kind, []).append(name)
+    return {"agents": names} if list(groups) == ["agent"] else groups
 
 
 def _gymnasium(space: object) -> spaces.Space:

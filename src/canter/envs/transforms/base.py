@@ -1,7 +1,7 @@
-"""What a transform is, and an env seen through transforms."""
+"""What a transform is."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,18 +9,17 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from canter.data.columns import Row, copied, in_form_of, row_like, to_array, to_leaf
+from canter.data.columns import Row, copied, in_form_of, indexable_leaves, row_like, to_array, to_leaf
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_keys, missing_key
 from canter.data.specs import TensorSpec, Unbounded
-from canter.envs.base import ArrayEnv, EnvBase, Keywords, Wraps, forwarded, resetting_with
-from canter.envs.spec_set import from_row
-from canter.modules.guarded import Guarded
+from canter.envs.base import EnvBase
+from canter.envs.spec_set import ANEW, UNSEEN, from_row
+from canter.modules.guarded import Guarded, overrides, refuse_overrides
 
 TransformT = TypeVar("TransformT", bound="Transform")
 Keys = Sequence[NestedKey] | None
-_SIDES = {"output": ("observation", "reward", "done"), "input": ("action", "state")}
-_TENSORDICT_HOOKS = ("_call", "_inv_call", "_step", "_reset")
+HOOKS = ("_call", "_inv_call", "inv", "_step", "_reset", "_reset_env_preprocess")  # These take TensorDicts.
 
 
 class Transform(Guarded, nn.Module):
@@ -29,11 +28,18 @@ class Transform(Guarded, nn.Module):
     To map entries one by one, write `_apply_transform`, which takes each of `in_keys` to its
     `out_keys`. Their specs are worked out for you. `_inv_apply_transform` goes the other way, from the
     policy's `out_keys_inv` to the env's `in_keys_inv`. For more, override `_call`, `_step` or `_reset`,
-    which take TensorDicts, and the `transform_*_spec` methods.
+    which take TensorDicts, and the `transform_*_spec` methods. Joining an env puts a transform in eval mode.
     """
 
     _needs_env = False  # Whether it means nothing on stored data.
     _in_graphs = False  # Whether its work is all in tensors' operations, so that a graph can hold it.
+    _learns_in_env = False  # Whether it keeps its training mode on joining one.
+    _unrecorded: tuple[Key, ...] = ()  # As an env's.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if overrides(cls, "_apply_transform") and not overrides(cls, "_apply_array"):
+            cls._apply_array = Transform._apply_array  # type: ignore[method-assign]
 
     def __init__(
         self, in_keys: Keys = None, out_keys: Keys = None, in_keys_inv: Keys = None, out_keys_inv: Keys = None
@@ -42,7 +48,14 @@ class Transform(Guarded, nn.Module):
         self.in_keys, self.out_keys = _paired(in_keys, out_keys)
         self.in_keys_inv, self.out_keys_inv = _paired(in_keys_inv, out_keys_inv)
         self.parent: Any = None  # The env as this transform finds it.
-        self._by_tensordict = any(getattr(type(self), f) is not getattr(Transform, f) for f in _TENSORDICT_HOOKS)
+        self._by_tensordict = any(getattr(type(self), f) is not getattr(Transform, f) for f in HOOKS)
+
+    def _has_own(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(Transform, name) for name in methods)
+
+    @property
+    def _inverts(self) -> bool:
+        return bool(self.in_keys_inv) or self._has_own("_inv_call", "inv")
 
     @property
     def _ends_episodes(self) -> bool:
@@ -67,11 +80,31 @@ class Transform(Guarded, nn.Module):
         return _map_entries(tensordict, self.out_keys_inv, self.in_keys_inv, self._inv_apply_transform)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._call(next_tensordict)
+        if not self._has_own("_after_step", "_map_row"):
+            return self._call(next_tensordict)
+        # A built-in transform does its work on rows, also for a subclass that calls this.
+        row = self._after_step(indexable_leaves(tensordict), indexable_leaves(next_tensordict))
+        return next_tensordict.update(from_row(self.parent, row, next_tensordict.batch_size))
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Change what a reset is given."""
+        return tensordict
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         """Transform what a reset returned. `tensordict["_reset"]` marks the rows that count."""
-        return self._call(tensordict_reset)
+        if not self._has_own("_after_reset", "_map_row"):
+            return self._call(tensordict_reset)
+        size = tensordict_reset.batch_size
+        mask = tensordict.get("_reset", torch.ones(size, dtype=torch.bool, device=tensordict_reset.device))
+        row = self._after_reset(indexable_leaves(tensordict_reset), mask.reshape(size))
+        return tensordict_reset.update(from_row(self.parent, row, size))
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A copy of `tensordict` as the env, or a buffer, is to be given it."""
+        return self._inv_call(tensordict.copy())
+
+    def dump(self) -> None:
+        """Hand over what has been recorded. Most transforms record nothing."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Apply the transform to `tensordict`, which is stored data, outside an env."""
@@ -85,13 +118,18 @@ class Transform(Guarded, nn.Module):
             if tensordict.get(key, None) is None:
                 raise missing_key(key, tensordict.keys(True, True), type(self).__name__)
 
-    def wrap_env(self, env: EnvBase) -> "TransformedEnv":
+    def wrap_env(self, env: EnvBase) -> EnvBase:
         """`env` seen through this transform."""
-        return TransformedEnv(env, self)
+        return EnvBase._transformed(env, self)
 
     def clone(self: TransformT) -> TransformT:
         """A copy, with any statistics, that is part of no env."""
-        return copy.deepcopy(self, {id(part.parent): None for part in self.modules() if isinstance(part, Transform)})
+        links = [vars(part).get(name) for part in self.modules() for name in ("parent", "_restage")]
+        return copy.deepcopy(self, {id(link): None for link in links if link is not None})
+
+    def transform_env_batch_size(self, batch_size: torch.Size) -> torch.Size:
+        """The env's after the transform, from `batch_size`, that before it."""
+        return batch_size
 
     def transform_output_spec(self, spec: Composite) -> Composite:
         """`spec` holds "full_observation_spec", "full_reward_spec" and "full_done_spec"."""
@@ -149,7 +187,10 @@ class Transform(Guarded, nn.Module):
         return spec
 
     def attach_env(self, parent: EnvBase) -> None:
-        """Called once, before the specs are asked for. Settles defaults that depend on `parent`, the env below."""
+        """Called before the specs are asked for. Settles defaults that depend on `parent`, the env below."""
+        if self._has_own("_after_step", "_map_row", "step_row"):
+            lost = HOOKS if self._has_own("step_row", "reset_row") else ["_call"]
+            refuse_overrides(type(self), lost, "Write a Transform of your own.")
         self.parent = parent
         known = parent.row_layout.leaves("observation", "reward", "done", "state", "action")
         for key in (*self.in_keys, *self.in_keys_inv):
@@ -165,8 +206,7 @@ class Transform(Guarded, nn.Module):
         if self._by_tensordict:
             size = row["done"].shape[:-1]
             data = from_row(parent, row, size)
-            inverts = self.in_keys_inv or type(self)._inv_call is not Transform._inv_call
-            following = parent.step_row(row_like(row["done"], self._inv_call(data.clone())) if inverts else row)
+            following = parent.step_row(row_like(row["done"], self.inv(data.clone())) if self._inverts else row)
             following = row_like(row["done"], self._step(data, from_row(parent, following, size).clone()))
             parent.row_layout.settle_done(following)
             return following
@@ -180,6 +220,9 @@ class Transform(Guarded, nn.Module):
     def reset_row(self, row: Row, mask: np.ndarray) -> Row:
         """Reset the parent from `row` where `mask` is True, and transform what it returns."""
         parent = self.parent
+        if self._by_tensordict and self._has_own("_reset_env_preprocess"):
+            given = {key: value for key, value in row.items() if key not in (ANEW, UNSEEN)}
+            row = {**row, **row_like(mask, self._reset_env_preprocess(from_row(parent, given, mask.shape).clone()))}
         fresh = parent.reset_row(row, mask)
         if self._by_tensordict:
             data = from_row(parent, {**row, "_reset": mask[..., None]}, mask.shape)
@@ -234,155 +277,3 @@ def _map_entries(
         if (value := data.get(source, None)) is not None:
             data.set(target, function(value))
     return data
-
-
-class Compose(Transform):
-    """Applies `transforms` in order: the first is nearest to the simulator."""
-
-    def __init__(self, *transforms: Transform) -> None:
-        super().__init__()
-        for transform in transforms:
-            if not isinstance(transform, Transform):
-                raise TypeError(f"Compose takes Transforms, not {type(transform).__name__}.")
-        self.transforms = nn.ModuleList(transforms)
-        self._fixed = "transforms", "in_keys", "out_keys"
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.transforms)
-
-    def __len__(self) -> int:
-        return len(self.transforms)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return Compose(*list(self)[index]) if isinstance(index, slice) else self.transforms[index]
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for transform in self:
-            tensordict = transform(tensordict)
-        return tensordict
-
-
-class _Around(ArrayEnv):
-    """An env that takes its rows in the form that the one beneath it does."""
-
-    _beneath: EnvBase
-
-    @property
-    def takes_tensors(self) -> bool:
-        return self._beneath.takes_tensors and self.row_layout.is_numeric
-
-    @property
-    def on_tensors(self) -> bool:
-        return self._beneath.on_tensors and self.row_layout.is_numeric
-
-
-class _Stage(_Around):
-    """An env with one more transform."""
-
-    def __init__(self, parent: EnvBase, transform: Transform) -> None:
-        if transform.parent is not None:
-            raise ValueError(f"This {type(transform).__name__} is already part of an env. Make a new one, or clone it.")
-        super().__init__(device=parent.device, batch_size=parent.batch_size)
-        self.batch_locked, self._transform = parent.batch_locked, transform
-        self._beneath, self.resets_itself = parent, parent.resets_itself
-        transform.attach_env(parent)
-        if parent.on_tensors and parent.device is not None:
-            transform.to(parent.device)
-        # An env that resets itself must be told of an end that it has not made.
-        unknown_ends = parent.resets_itself and transform._ends_episodes
-        self.resets_by_mask = parent.resets_by_mask and transform._resets_by_mask and not unknown_ends
-        self.capturable = parent.capturable and vars(type(transform)).get("_in_graphs", False)
-        for side, kinds in _SIDES.items():
-            given = Composite(
-                {f"full_{kind}_spec": parent.row_layout.specs[kind].clone() for kind in kinds}, shape=self.batch_size
-            )
-            specs = getattr(transform, f"transform_{side}_spec")(given)
-            self._set_specs({kind: specs[f"full_{kind}_spec"] for kind in kinds})
-
-    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        return self._transform.reset_row(row, mask)
-
-    def _step_arrays(self, row: Row) -> Row:
-        return self._transform.step_row(row)
-
-    step_row = _step_arrays  # Saves a call on every step.
-
-
-def _staged(env: EnvBase, transform: Transform) -> EnvBase:
-    if not isinstance(transform, Compose):
-        return _Stage(env, transform)
-    for inner in transform:
-        env = _staged(env, inner)
-    return env
-
-
-class TransformedEnv(Guarded, _Around):
-    """`base_env` with `transform` applied to every step and reset, and to the specs."""
-
-    def __init__(self, base_env: EnvBase, transform: Transform | None = None) -> None:
-        if not isinstance(base_env, EnvBase):
-            raise TypeError(f"TransformedEnv needs a Canter env, not {type(base_env).__name__}.")
-        super().__init__(device=base_env.device, batch_size=base_env.batch_size)
-        self.base_env, self.batch_locked = base_env, base_env.batch_locked
-        self._fixed = ("base_env",)
-        self._transform: Transform = Compose()
-        self._last = base_env
-        self.append_transform(Compose() if transform is None else transform)
-        if transform is not None:
-            self._transform = transform
-
-    @property
-    def transform(self) -> Any:
-        """What the env was made with, or after `append_transform` a `Compose` of all."""
-        return self._transform
-
-    def append_transform(self, transform: Wraps) -> "TransformedEnv":
-        """Add `transform` to this env, furthest from the simulator."""
-        if not isinstance(transform, Transform):
-            raise TypeError(f"Expected a Transform, not {type(transform).__name__}.")
-        free = [part for part in transform.modules() if isinstance(part, Transform) and part.parent is None]
-        try:
-            self._last = _staged(self._last, transform)
-        except BaseException:
-            for part in free:
-                part.parent = None
-            raise
-        self._set_specs(self._last.row_layout.specs)
-        self._beneath, self.resets_itself = self._last, self._last.resets_itself
-        self.resets_by_mask, self.capturable = self._last.resets_by_mask, self._last.capturable
-        members = [t for part in (self.transform, transform) for t in (part if isinstance(part, Compose) else [part])]
-        self._transform = Compose(*members)
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        return forwarded(self, name, "base_env")
-
-    def _check_keywords(self, keywords: Keywords) -> None:
-        """That is for the simulator to do."""
-
-    def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
-        if not self._reset_keywords:
-            return self._last.reset_row(row, mask)
-        with resetting_with(self.base_env, self._reset_keywords):
-            return self._last.reset_row(row, mask)
-
-    def _step_arrays(self, row: Row) -> Row:
-        return self._last.step_row(row)
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.base_env._set_seed(seed)
-
-    def close(self) -> None:
-        self.base_env.close()
-
-    def train(self, mode: bool = True) -> "TransformedEnv":
-        self.transform.train(mode)
-        self.base_env.train(mode)
-        return self
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"transform": self.transform.state_dict(), "base_env": self.base_env.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.transform.load_state_dict(state_dict["transform"])
-        self.base_env.load_state_dict(state_dict["base_env"])

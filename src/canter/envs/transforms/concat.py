@@ -10,13 +10,15 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from canter.data.columns import TRAJ_IDS, ArrayT, Row, copied, in_form_of, joined, torch_dtype, where
+from canter.data.columns import TRAJ_IDS, ArrayT, Row, copied, in_form_of, joined, torch_dtype
 from canter.data.composite import Composite
 from canter.data.keys import Key, as_key, missing_key, path_of, under
+from canter.data.non_tensor import NonTensor
 from canter.data.specs import Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
 from canter.envs.spec_set import is_everywhere
 from canter.envs.transforms.base import Keys, Transform
+from canter.envs.transforms.hiding import Hiding, after_partial_reset
 
 
 def _check_dim(name: str, dim: int) -> int:
@@ -25,21 +27,13 @@ def _check_dim(name: str, dim: int) -> int:
     return dim
 
 
-def _observation(parent: EnvBase, key: Key, transform: Transform) -> TensorSpec:
-    known = parent.row_layout.leaves("observation")
+def _observation(specs: Composite, key: Key, transform: Transform) -> TensorSpec:
+    known = dict(specs.items(True, True))
     if key not in known:
         raise missing_key(key, known, f"{type(transform).__name__}, which reads observations,")
-    if parent.row_layout.after_reset[key][1].hasobject:
+    if isinstance(known[key], NonTensor):
         raise TypeError(f"{type(transform).__name__} joins tensors, and {key!r} is not one.")
     return known[key]
-
-
-def _after_partial_reset(kept: Row, fresh: Row, mask: np.ndarray) -> Row:
-    """Always copies, since the caller may be handed the fresh arrays."""
-    fits = kept and all(kept[key].shape == new.shape for key, new in fresh.items())
-    if not fits or (not isinstance(mask, Tensor) and mask.all()):
-        return {key: copied(new) for key, new in fresh.items()}
-    return {key: where(mask, new, in_form_of(new, kept[key])) for key, new in fresh.items()}
 
 
 def _full_like(value: ArrayT, fill: float) -> ArrayT:
@@ -73,7 +67,7 @@ class CatFrames(Transform):
     def transform_observation_spec(self, spec: Composite) -> Composite:
         self._fixed = "N", "dim"
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
-            leaf = _observation(self.parent, source, self)
+            leaf = _observation(spec, source, self)
             if -self.dim > leaf.ndim - spec.ndim:
                 raise ValueError(f"{source!r} has shape {list(leaf.shape[spec.ndim :])}, and so no dim {self.dim}.")
             shape = torch.cat([leaf.zero()] * self.N, self.dim).shape
@@ -96,7 +90,7 @@ class CatFrames(Transform):
             first = fresh[source]
             pad = first if self.padding == "same" else _full_like(first, self.padding_value)
             stacks[target] = joined([pad] * (self.N - 1) + [first], self.dim)
-        self._stacks = _after_partial_reset(self._stacks, stacks, mask)
+        self._stacks = after_partial_reset(self._stacks, stacks, mask)
         return {**fresh, **stacks}
 
     def _after_step(self, row: Row, following: Row) -> Row:
@@ -138,7 +132,7 @@ class CatFrames(Transform):
         return history
 
 
-class CatTensors(Transform):
+class CatTensors(Hiding):
     """Joins the observations `in_keys`, or all, along `dim` into `out_key`: with `sort`, in the order of their names.
 
     `del_keys` takes them out of the data, and `unsqueeze_if_oor` adds a dimension to those that lack `dim`.
@@ -159,7 +153,6 @@ class CatTensors(Transform):
         super().__init__(in_keys)
         self.out_keys, self.dim = [as_key(out_key)], _check_dim("CatTensors", dim)
         self.del_keys, self.unsqueeze_if_oor, self.sort = del_keys, unsqueeze_if_oor, sort
-        self._hidden: Row = {}  # What was taken out, for an env or transform that reads it back at the next step.
 
     def attach_env(self, parent: EnvBase) -> None:
         self.in_keys = self.in_keys or parent.observation_keys
@@ -188,21 +181,15 @@ class CatTensors(Transform):
             raise ValueError(f"CatTensors cannot join {shapes} along dim {self.dim}.") from error
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
-        leaves = {key: _observation(self.parent, key, self) for key in self.in_keys}
+        leaves = {key: _observation(spec, key, self) for key in self.in_keys or spec.keys(True, True)}
         whole = self._joined({key: leaf.zero() for key, leaf in leaves.items()}, spec.ndim)
         self._dtype = whole.numpy(force=True).dtype
         result: TensorSpec = Unbounded(whole.shape, dtype=whole.dtype)
         if all(isinstance(leaf, Bounded) for leaf in leaves.values()):
             ends = [{key: getattr(leaf, end) for key, leaf in leaves.items()} for end in ("low", "high")]
             result = Bounded(self._joined(ends[0], spec.ndim), self._joined(ends[1], spec.ndim), dtype=whole.dtype)
-        spec = self.transform_state_spec(spec)
+        spec = self._map_specs(spec)
         spec[self.out_keys[0]] = result
-        return spec
-
-    def transform_state_spec(self, spec: Composite) -> Composite:
-        for key in self.in_keys if self.del_keys else ():
-            if key in spec:
-                del spec[key]
         return spec
 
     def _map_row(self, row: Row) -> Row:
@@ -213,22 +200,11 @@ class CatTensors(Transform):
             whole = np.concatenate(parts, self.dim, dtype=self._dtype, casting="unsafe")
         return {**{k: v for k, v in row.items() if not (self.del_keys and k in self.in_keys)}, self.out_keys[0]: whole}
 
-    def _with_hidden(self, row: Row, like: np.ndarray) -> Row:
-        return {**row, **{key: in_form_of(like, value) for key, value in self._hidden.items()}}
+    def _hides(self, key: Key) -> bool:
+        return self.del_keys and key in self.in_keys
 
-    def _taken_from(self, row: Row) -> Row:
-        return {key: row[key] for key in self.in_keys} if self.del_keys else {}
-
-    def reset_row(self, row: Row, mask: np.ndarray) -> Row:
-        anew = is_everywhere(row, mask)
-        fresh = self.parent.reset_row(row if anew else self._with_hidden(row, mask), mask)
-        self._hidden = _after_partial_reset({} if anew else self._hidden, self._taken_from(fresh), mask)
-        return self._map_row(fresh)
-
-    def step_row(self, row: Row) -> Row:
-        following = self.parent.step_row(self._with_hidden(row, row["done"]))
-        self._hidden = self._taken_from(following)
-        return self._map_row(following)
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self.forward(next_tensordict)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self.in_keys:

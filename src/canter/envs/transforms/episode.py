@@ -6,7 +6,7 @@ from tensordict import NestedKey
 
 from canter.data.columns import Row, filled
 from canter.data.composite import Composite
-from canter.data.keys import as_key, beside, path_of
+from canter.data.keys import as_key, as_keys, beside, path_of
 from canter.data.specs import Bounded, Unbounded
 from canter.envs.base import EnvBase
 from canter.envs.spec_set import flag_spec, leading_dims
@@ -71,12 +71,17 @@ class StepCounter(Transform):
 
 
 class RewardSum(Transform):
-    """Sums `in_keys` over the episode so far into `out_keys`: by default, "reward" into "episode_reward"."""
+    """Sums `in_keys` over the episode so far into `out_keys`: by default, "reward" into "episode_reward".
+
+    `reset_keys` may name the "_reset" of any group. Every group is reset with its env, so they change nothing.
+    """
 
     _needs_env = _in_graphs = True
 
-    def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
+    def __init__(self, in_keys: Keys = None, out_keys: Keys = None, reset_keys: Keys = None) -> None:
         super().__init__(in_keys, out_keys)
+        if odd := [key for key in as_keys(reset_keys) if path_of(key)[-1] != "_reset"]:
+            raise ValueError(f'A sum starts again at a reset, so reset_keys must end in "_reset", unlike {odd[0]!r}.')
 
     def attach_env(self, parent: EnvBase) -> None:
         named = self.out_keys != self.in_keys

@@ -106,7 +106,7 @@ class Resize(_ImageTransform):
         self.interpolation = interpolation
 
     def _leaf_spec(self, spec: TensorSpec) -> TensorSpec:
-        if spec.ndim > len(self.parent.batch_size) + 2 and spec.shape[-1] <= 4 < min(spec.shape[-3:-1]):
+        if spec.ndim > len(getattr(self.parent, "batch_size", ())) + 2 and spec.shape[-1] <= 4 < min(spec.shape[-3:-1]):
             raise self._refuse(spec, "[..., channels, height, width], which ToTensorImage gives")
         return super()._leaf_spec(spec)
 

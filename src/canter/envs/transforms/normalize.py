@@ -1,5 +1,6 @@
 """Normalising observations, with fixed or running statistics."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from types import EllipsisType
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from canter.data.columns import Row, in_form_of, to_leaf
 from canter.data.composite import Composite
-from canter.data.keys import Key, as_key, under
+from canter.data.keys import Key, as_key, path_of, under
 from canter.data.specs import TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import Compose, Keys, Transform, floating
+from canter.envs.transforms.base import Keys, Transform, floating
+from canter.envs.transforms.compose import Compose
+from canter.envs.transforms.shared_sums import SharedSums, SumsFolder
 from canter.modules.moments import RunningMoments
 
 
@@ -109,18 +112,36 @@ class VecNorm(Transform):
     or after `env.eval()`. Its statistics fade by `decay` and are in `state_dict()`. The deviation is at least `eps`.
     """
 
+    _learns_in_env = True
+
     def __init__(
         self, in_keys: Keys = None, out_keys: Keys = None, *, decay: float = 0.9999, eps: float = 1e-4
     ) -> None:
         super().__init__(in_keys or ["observation", "reward"], out_keys)
         self.decay, self.eps, self.frozen = decay, eps, False
         self.moments: Any = nn.ModuleList()
+        self._shared: dict[Key, SharedSums | None] = {}
+        self._warned = False
 
     def attach_env(self, parent: EnvBase) -> None:
         super().attach_env(parent)
         if not self.moments:
             specs, dims = parent.row_layout.leaves("observation", "reward"), len(parent.batch_size)
             self.moments.extend(RunningMoments(specs[key].shape[dims:]) for key in self.in_keys)
+
+    def _share(self, folder: SumsFolder, number: int) -> None:
+        self._shared = {key: SharedSums(folder, number, "_".join(path_of(key)), own) for key, _, own in self._entries()}
+        self.register_load_state_dict_post_hook(_store_shared)
+
+    @property
+    def loc(self) -> TensorDict:
+        """The mean of each of `in_keys`."""
+        return TensorDict({key: own.mean.float() for key, _, own in self._entries()})
+
+    @property
+    def scale(self) -> TensorDict:
+        """What each of `in_keys` is divided by."""
+        return TensorDict({key: own.var.sqrt().clamp_min(self.eps).float() for key, _, own in self._entries()})
 
     def freeze(self) -> "VecNorm":
         self.frozen = True
@@ -147,7 +168,11 @@ class VecNorm(Transform):
         return norms[0] if len(norms) == 1 else Compose(*norms)
 
     def _entries(self) -> list[tuple[Key, Key, RunningMoments]]:
-        return list(zip(self.in_keys, self.out_keys, self.moments, strict=True))
+        entries = list(zip(self.in_keys, self.out_keys, self.moments, strict=True))
+        for key, _, moments in entries if self._shared else ():
+            if (shared := self._shared[key]) is not None:
+                shared.read(moments)
+        return entries
 
     def _standardised(self, value: Tensor, moments: RunningMoments) -> Tensor:
         result = (value - moments.mean.to(value.device)) / moments.var.sqrt().clamp_min(self.eps).to(value.device)
@@ -169,15 +194,34 @@ class VecNorm(Transform):
     def _normalise(self, row: Row, counted: np.ndarray | EllipsisType) -> Row:
         for source, target, moments in self._entries():
             if source in row:
-                if self.training and not self.frozen and isinstance(counted, Tensor):
+                if not self.training or self.frozen:
+                    self._check_learnt(moments)
+                elif (shared := self._shared.get(source)) is not None:
+                    shared.update(moments, to_leaf(row[source][counted]), self.decay)
+                elif isinstance(counted, Tensor):
                     moments.update(row[source], self.decay, counted)
-                elif self.training and not self.frozen:
+                else:
                     moments.update(to_leaf(row[source][counted]), self.decay)
                 row[target] = in_form_of(row[source], self._standardised(to_leaf(row[source]), moments))
         return row
+
+    def _check_learnt(self, moments: RunningMoments) -> None:
+        if not (self.frozen or self._warned) and moments.count.is_cpu and not moments.count:
+            self._warned = True
+            warnings.warn(
+                "eval() has frozen a VecNorm that has seen no data, so it leaves observations as they are. Give this "
+                "env the training env's frozen_copy(), or load that env's state_dict().",
+                stacklevel=2,
+            )
 
     def _after_step(self, row: Row, following: Row) -> Row:
         return self._normalise(following, ...)
 
     def _after_reset(self, fresh: Row, mask: np.ndarray) -> Row:
         return self._normalise(fresh, mask)
+
+
+def _store_shared(norm: VecNorm, _: object) -> None:
+    for key, moments in zip(norm.in_keys, norm.moments, strict=True):
+        if (shared := norm._shared[key]) is not None:
+            shared.store(moments)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from canter import graphs
 from canter.data.columns import Row, to_array, to_leaf
 from canter.data.keys import Key, Leaves, path_of
 from canter.graphs.arrays import on_arrays
+from canter.graphs.compiling import compile_with_warmup
 from canter.graphs.cpu import Replayed, is_sealed
 from canter.graphs.effects import is_understood
 from canter.modules.program.flattening import flatten
@@ -60,11 +62,13 @@ def row_policy(
     *,
     rows_on: torch.device | None = None,
     eager: bool = False,
+    compiling: Mapping[str, Any] | None = None,
 ) -> RowPolicy:
     """Runs the policy's `steps`. Only the leaves that they read are turned into tensors.
 
     Steps that are all understood are replayed as a graph: on the CPU after `warmup` calls, and on a GPU if asked.
-    They never are if `eager`. With `rows_on`, rows hold tensors on that device.
+    They never are if `eager`. With `rows_on`, rows hold tensors on that device. `compiling` are options for
+    `compile_with_warmup`, which then takes what no graph would.
     """
     inputs, device = inputs_of(steps), device_of(policy)
     roots = None if inputs is None else {path_of(key)[0] for key in inputs}
@@ -75,6 +79,9 @@ def row_policy(
 
     replay: Callable[..., Leaves] | None = None
     replays = inputs is not None and not eager
+    if compiling is not None:
+        replays_on_cpu = replays and device.type == "cpu" and isinstance(policy, nn.Module) and is_understood(policy)
+        choose_actions = choose_actions if replays_on_cpu else compile_with_warmup(choose_actions, **compiling)
     if replays and cuda_graph and device.type in graphs.RECORDERS:
         replay = graphs.capture(choose_actions, device)
     elif replays and device.type == "cpu" and isinstance(policy, nn.Module):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import nn
 
 from canter.collectors import Collector, MultiSyncCollector, RayCollector
-from canter.collectors.collector import BaseCollector
+from canter.collectors.base import BaseCollector
 from canter.collectors.multi import MultiCollector
 from canter.data.files import State
 from canter.envs import EnvBase, SerialEnv

@@ -55,7 +55,7 @@ def _games(source: object, count: int, seed: int, recipe: Recipe, watch: Watch) 
 
 
 def _scenario(name: str, count: int, seed: int, device: torch.device | None, options: dict[str, object]) -> EnvBase:
-    make: Callable[..., EnvBase] = partial(VmasEnv, name, num_envs=count, seed=seed, device=device)
+    make: Callable[..., EnvBase] = partial(VmasEnv, name, count, seed=seed, device=device, agent_flags=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*passed but not used")
         try:

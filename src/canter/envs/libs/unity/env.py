@@ -218,7 +218,7 @@ class UnityMLAgentsEnv(GroupEnv):
         _close(self._links, os.getpid())
         self._launch(seed)
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._finalizer()
 
 

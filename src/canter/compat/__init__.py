@@ -1,0 +1,1 @@
+"""TorchRL's import paths and helpers, and the tools for its programs."""
