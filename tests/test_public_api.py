@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import canter
@@ -82,7 +83,10 @@ def public_api(seen):
 def test_nothing_public_has_changed():
     recorded, present = set(RECORD.read_text().splitlines()), set(public_api(set()))
     # What a class inherits is described where it is first met, and that may have been another class.
-    assert sorted(recorded - set(public_api(Forgetful()))) == [], "These were promised, and are gone or changed."
+    kept = set(public_api(Forgetful()))
+    kept |= {re.sub(r"=.*", ")", line) for line in kept}  # An argument may gain a default,
+    kept |= {re.sub(r"\(\d+: ", "(", line) for line in kept}  # or a position.
+    assert sorted(recorded - kept) == [], "These were promised, and are gone or changed."
     assert sorted(present - recorded) == [], "These are new. Record them with: python -m tests.test_public_api"
 
 

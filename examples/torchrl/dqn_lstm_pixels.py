@@ -25,7 +25,7 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 
 
 class Catch(gymnasium.Env):
-    """Move a paddle under a ball, which is seen for only the first two of its seven steps. A catch pays 1, a miss -1."""
+    """Move a paddle under a ball, which is seen for only two of its seven steps. A catch pays 1, a miss -1."""
 
     observation_space = gymnasium.spaces.Box(0, 255, (16, 10, 3), np.uint8)
     action_space = gymnasium.spaces.Discrete(3)

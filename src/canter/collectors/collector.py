@@ -67,7 +67,8 @@ class Collector(BaseCollector):
             return super().__new__(cls)
         if cls is not Collector:
             raise TypeError(f"Workers would not call what {cls.__name__} overrides. Subclass MultiSyncCollector.")
-        kind = partial(RayCollector, sync=bool(sync)) if backend == "ray" else _IN_PROCESSES[bool(sync)]
+        kind: Callable[..., BaseCollector] = _IN_PROCESSES[bool(sync)]
+        kind = partial(RayCollector, sync=bool(sync)) if backend == "ray" else kind
         return kind(*args, num_workers=num_collectors, **options, **backend_options or {})
 
     def __init__(
@@ -115,7 +116,7 @@ class Collector(BaseCollector):
         self._split_over(self.env.batch_size.numel(), self.env.row_layout)
         self.reset_at_each_iter, self.exploration_type = reset_at_each_iter, exploration_type
         self._loop = setup.make_loop(self.env, self.env.on_tensors)
-        self._arrived: deque[Mapping[str, object]] = deque(maxlen=1)  # Weights for the background's thread.
+        self._arrived: deque[Mapping[str, Tensor]] = deque(maxlen=1)  # Weights for the background's thread.
         self._graphed, self._device = bool(cudagraph_policy), policy_device or device
         self._numbers: Tensor | None = None  # Each env's episode, for an env on tensors.
         self._started = torch.zeros((), dtype=torch.int64)  # Episodes of an env on tensors that `_episodes` lacks.

@@ -24,7 +24,8 @@ class Episodes:
     def take(self, count: int) -> TensorDictBase:
         """That many, end to end."""
         taken, self.whole = self.whole[:count], self.whole[count:]
-        return torch.cat(taken).refine_names("time")
+        joined: TensorDictBase = torch.cat(taken)
+        return joined.refine_names("time")
 
     def drop_unfinished(self) -> None:
         self._pieces.clear()

@@ -60,7 +60,9 @@ class _Player:
         with set_exploration_type(mode, thread_local=True):
             while left.any():
                 self._loop.run(64, stop=tally)
-        self.env.apply(lambda part: isinstance(part, TransformedEnv) and Compose(part.transform).dump(step=step))
+        self.env.apply(
+            lambda part: Compose(part.transform).dump(step=step) if isinstance(part, TransformedEnv) else None
+        )
         return episodes, None
 
 

@@ -3,9 +3,11 @@
 import ast
 import inspect
 import json
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from inspect import Parameter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,33 +44,25 @@ class _Instance(NamedTuple):
     kind: type
 
 
-def _parameters(callee: object) -> tuple[set[str] | None, float]:
+def _constructors(kind: type) -> list[type]:
+    """The classes whose `__init__` keywords pass through, first to last."""
+    owners = [base for base in kind.__mro__[:-1] if "__init__" in vars(base)]
+    return [owners[0], *_constructors(_PASSED_ON[owners[0]])] if owners and owners[0] in _PASSED_ON else owners
+
+
+def _parameters(callee: Callable[..., object]) -> tuple[set[str] | None, float]:
     """The keywords that it takes, or None for any, and how many arguments it takes by position."""
-    chain = (
-        [vars(x)["__init__"] for x in callee.__mro__[:-1] if "__init__" in vars(x)]
-        if isinstance(callee, type)
-        else [callee]
-    )
-    if not chain or not all(map(inspect.isfunction, chain[:1])):
-        return None, float("inf")
-    found = list(inspect.signature(chain[0]).parameters.values())[isinstance(callee, type) :]
-    kinds = [parameter.kind for parameter in found]
-    most = (
-        float("inf")
-        if inspect.Parameter.VAR_POSITIONAL in kinds
-        else sum(x < inspect.Parameter.VAR_POSITIONAL for x in kinds)
-    )
-    names = {x.name for x in found if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        return names, most
-    if not isinstance(callee, type) or issubclass(callee, _TAKE_ANY):
-        return None, most
-    owner = next(x for x in callee.__mro__ if "__init__" in vars(x))
-    onward = _PASSED_ON.get(owner) or next(
-        (x for x in callee.__mro__[callee.__mro__.index(owner) + 1 : -1] if "__init__" in vars(x)), None
-    )
-    more = _parameters(onward)[0] if onward else None
-    return None if more is None else names | more, most
+    is_class = isinstance(callee, type)
+    chain = [vars(owner)["__init__"] for owner in _constructors(callee)] if isinstance(callee, type) else [callee]
+    signatures = [list(inspect.signature(each).parameters.values())[is_class:] for each in chain]
+    kinds = [parameter.kind for parameter in signatures[0]] if signatures else [Parameter.VAR_POSITIONAL]
+    most = math.inf if Parameter.VAR_POSITIONAL in kinds else sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)
+    names: set[str] = set()
+    for parameters in () if isinstance(callee, type) and issubclass(callee, _TAKE_ANY) else signatures:
+        names.update(parameter.name for parameter in parameters)
+        if all(parameter.kind is not Parameter.VAR_KEYWORD for parameter in parameters):
+            return names, most
+    return None, most
 
 
 class _Reader(ast.NodeVisitor):
@@ -166,7 +160,8 @@ class _Reader(ast.NodeVisitor):
                 self._note(target, f"Canter's {owner.kind.__name__} has no method {target.attr}.")
             return
         is_method, (names, most) = isinstance(owner, _Instance), _parameters(callee)
-        name = f"{owner.kind.__name__}.{callee.__name__}" if isinstance(owner, _Instance) else callee.__name__
+        name = f"{owner.kind.__name__}." if isinstance(owner, _Instance) else ""
+        name += getattr(callee, "__name__", "")
         if callee is collectors.Collector and {"backend", "num_collectors"} & {each.arg for each in node.keywords}:
             names = (names or set()) | (_parameters(collectors.RayCollector)[0] or set())
         for keyword in node.keywords:

@@ -49,9 +49,9 @@ class Composite:
             index = tuple(each for part in index for each in (parts if part is ... else [part]))
             return rebatched(self, lambda tensor: tensor[index])
         spec: TensorSpec | Composite = self
-        for name in path_of(as_key(key)):
+        for name in path_of(named := as_key(key)):
             if not isinstance(spec, Composite) or name not in spec._specs:
-                raise missing_key(key, self.keys(True), "The spec lookup")
+                raise missing_key(named, self.keys(True), "The spec lookup")
             spec = spec._specs[name]
         return spec
 

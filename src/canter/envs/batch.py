@@ -170,7 +170,8 @@ class Batch(ArrayEnv):
                 if break_when_any_done:
                     break
                 data = self.reset(data.set("_reset", ended))
-        by_member = [torch.stack(own, -1) for own in zip(*(step.unbind(0) for step in steps), strict=True)]
+        members = zip(*(step.unbind(0) for step in steps), strict=True)
+        by_member: list[TensorDictBase] = [torch.stack(own, -1) for own in members]
         return LazyStackedTensorDict(*(own.refine_names(..., "time") for own in by_member))
 
 

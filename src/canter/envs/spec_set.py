@@ -180,7 +180,7 @@ def _unbatched(name: str) -> property:
 class derived(Generic[T]):
     """A property that gives way to an attribute of the same name, which a user's subclass may well have."""
 
-    def __init__(self, read: Callable[["RowEnv"], T]) -> None:
+    def __init__(self, read: Callable[..., T]) -> None:
         self._read, self.__doc__ = read, read.__doc__
 
     def __get__(self, env: "RowEnv | None", kind: type) -> T:

@@ -65,13 +65,13 @@ class _Squash(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, low: ArrayLike, high: ArrayLike, inside: bool) -> None:
+    def __init__(self, bounds: tuple[ArrayLike, ArrayLike], inside: bool) -> None:
         super().__init__()
-        self.inside = inside
+        self.inside, (low, high) = inside, bounds
         for name, bound in (("low", low), ("high", high)):
             self.register_buffer(name, torch.as_tensor(bound).to(torch.get_default_dtype()), persistent=False)
         if not ((self.low < self.high).all() and (self.high - self.low).isfinite().all()):
-            raise ValueError(f"TanhModule needs finite bounds with low < high, not {low} and {high}.")
+            raise ValueError(f"TanhModule needs finite bounds with low < high, not {low!s} and {high!s}.")
 
     def forward(self, x: Tensor) -> Tensor:
         return squashed(x, self.low, self.high, self.inside)
@@ -95,7 +95,7 @@ class TanhModule(TensorDictSequential):
         if spec is not None and not (low is None and high is None):
             raise ValueError("Give TanhModule a spec, or low and high, but not both.")
         targets, given = as_keys(out_keys or in_keys), (-1 if low is None else low, 1 if high is None else high)
-        squashes = [_Squash(*(given if spec is None else bounds_of(action_leaf(spec, x))), clamp) for x in targets]
+        squashes = [_Squash(given if spec is None else bounds_of(action_leaf(spec, x)), clamp) for x in targets]
         parts = zip(squashes, as_keys(in_keys), targets, strict=True)
         super().__init__(*(TensorDictModule(squash, [source], [target]) for squash, source, target in parts))
         self.spec = Composite(dict.fromkeys(targets, spec)) if isinstance(spec, TensorSpec) else spec

@@ -42,9 +42,11 @@ class KeyedModule(Guarded, nn.Module):
             setattr(self.tensor_keys, name, chosen)
         if self._wiring:
             self._follow()
-        if hasattr(self, "_forward_value_estimator_keys"):  # A hook of TorchRL's.
-            self._forward_value_estimator_keys(**keys)
+        self._forward_value_estimator_keys(**keys)
         return self
+
+    def _forward_value_estimator_keys(self, **keys: object) -> None:
+        """TorchRL's hook, for a loss of the user's own."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_buffers", ()) and isinstance(value, int | float):

@@ -5,7 +5,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial, wraps
+from functools import cached_property, partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -85,7 +85,6 @@ def term(part: str, output: str) -> Term:
     return method
 
 
-@cache
 def _term_methods(kind: type) -> dict[str, str]:
     """The output of each, by its name."""
     members = [item for base in kind.__mro__ for item in vars(base).items() if isinstance(item[1], FunctionType)]
@@ -127,10 +126,12 @@ class LossModule(NetworkHolder):
     _written: tuple[str, ...] = ()  # Which of the keys a call writes into the batch.
     _uncalled: tuple[str, ...] = ()  # TorchRL's methods that have no counterpart.
     _ready = False  # Whether a first call has checked the class, and run any lazy network.
+    _overridable: dict[str, str] = {}
     _overridden: tuple[str, ...] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._overridable = _term_methods(cls)
         if "forward" in vars(cls) and overrides(cls, "forward"):
             cls.forward = _in_loss(cls.forward)  # type: ignore[method-assign]
 
@@ -142,7 +143,7 @@ class LossModule(NetworkHolder):
         if name == "reduction" and value not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {value!r}.")
         super().__setattr__(name, value)
-        if name in _term_methods(type(self)):
+        if name in self._overridable:
             self._ready = False
 
     def __getattr__(self, name: str) -> Any:
@@ -168,7 +169,7 @@ class LossModule(NetworkHolder):
         try:
             if not overrides(kind, "terms"):
                 refuse_overrides(kind, self._uncalled, "Override terms, or forward.")
-                self._overridden = tuple(x for x in _term_methods(kind) if overrides(kind, x) or x in vars(self))
+                self._overridden = tuple(x for x in self._overridable if overrides(kind, x) or x in vars(self))
             if not torch.compiler.is_compiling() and has_lazy(self):
                 self._run_lazy(tensordict.copy())
         except BaseException:
@@ -200,7 +201,7 @@ class LossModule(NetworkHolder):
                 errors = errors.amax(0)  # Each critic has its own.
             if errors.shape[: len(size)] == size:
                 tensordict.set(key, errors.detach())
-        return {**extra, _term_methods(type(self))[name]: self._reduced(loss, tensordict)}
+        return {**extra, self._overridable[name]: self._reduced(loss, tensordict)}
 
     def _reduced(self, loss: Tensor, tensordict: TensorDictBase) -> Tensor:
         """Some methods give a loss for each sample."""

@@ -34,11 +34,16 @@ class NetworkHolder(KeyedModule):
 
         Its parameters that are also in `compare_against` are detached in `NAME_params`.
         """
+        self._delayed = tuple(name for name in self._delayed if name != module_name)
         setattr(self, module_name, module)
         self._converted = {**self._converted, module_name: set(map(id, compare_against or ()))}
         if create_target_params:
-            setattr(self, f"target_{module_name}", target_of(module, {}))
-            self._delayed = tuple(dict.fromkeys([*self._delayed, module_name]))
+            pairs = [[[*each.modules(), *each.parameters()] for each in pair] for pair in self.target_pairs()]
+            shared: dict[int, object] = {
+                id(part): twin for own, twins in pairs for part, twin in zip(own, twins, strict=True)
+            }
+            setattr(self, f"target_{module_name}", target_of(module, shared))
+            self._delayed = (*self._delayed, module_name)
         self._hold()
 
     def _hold(self) -> None:

@@ -1,6 +1,7 @@
 """Target networks, and the two ways in which they follow the networks being trained."""
 
 import copy
+from collections.abc import Mapping
 from operator import is_
 from typing import TypeVar
 
@@ -46,7 +47,7 @@ class _Updater(Guarded):
         self._loss, self._pairs = loss_module, getattr(loss_module, "target_pairs", list)
         if not self._pairs():
             raise ValueError(f"This {type(loss_module).__name__} has no target network. See its delay_... arguments.")
-        self._tables: list[dict[str, object]] = []
+        self._tables: list[Mapping[str, object]] = []
         self._paired: list[object] = [None]  # Not yet, while a network is lazy.
         if not has_lazy(loss_module):
             self._pair_up()

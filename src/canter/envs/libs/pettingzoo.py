@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Container, Hashable, Mapping, Sequence
-from importlib.machinery import PathFinder
+from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -25,7 +25,7 @@ from canter.envs.libs.masks import MaskReader, mask_in
 from canter.envs.libs.spaces import Codec, Part
 from canter.envs.libs.turns import Infos, Outcome, Turns
 from canter.envs.spec_set import FLAGS, blank_row
-from canter.errors import InputError, require
+from canter.errors import InputError, require, suggest
 from canter.modules.masks import is_mask
 
 if TYPE_CHECKING:
@@ -237,7 +237,7 @@ class PettingZooWrapper(GroupEnv):
 
 
 class PettingZooEnv(PettingZooWrapper):
-    """The env `task`, such as "simple_tag_v3" or "sisl/pursuit_v5": its `parallel` form, or the one with turns.
+    """The env `task`, such as "simple_tag_v4" or "sisl/pursuit_v6": its `parallel` form, or the one with turns.
 
     `kwargs` go to the env, but for a `PettingZooWrapper`'s own.
     """
@@ -246,13 +246,13 @@ class PettingZooEnv(PettingZooWrapper):
         require("pettingzoo", "pettingzoo")
         own = {name: kwargs.pop(name) for name in inspect.signature(PettingZooWrapper).parameters if name in kwargs}
         name = task.replace(".", "/").rpartition("/")[2]
-        for family in _FAMILIES:
-            package = importlib.util.find_spec(family)
-            if package and PathFinder.find_spec(name, package.submodule_search_locations):
-                module = importlib.import_module(f"{family}.{name}")
-                super().__init__((module.parallel_env if parallel else module.env)(**kwargs), **own)
-                return
-        raise InputError(f"PettingZoo has no task {task!r}. Those of its MPE family are in the package mpe2.")
+        packages = filter(None, map(importlib.util.find_spec, _FAMILIES))
+        found = {x.name: package.name for package in packages for x in iter_modules(package.submodule_search_locations)}
+        if name not in (tasks := [each for each in found if re.search(r"_v\d+$", each)]):
+            hint = suggest(name, tasks) or "Those of its MPE family are in the package mpe2."
+            raise InputError(f"PettingZoo has no task {task!r}. {hint}")
+        module = importlib.import_module(f"{found[name]}.{name}")
+        super().__init__((module.parallel_env if parallel else module.env)(**kwargs), **own)
 
 
 def _spaces(env: "ParallelEnv | AECEnv", agent: Hashable) -> tuple[spaces.Space, spaces.Space]:

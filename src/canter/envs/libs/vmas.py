@@ -50,8 +50,8 @@ class VmasEnv(GroupEnv, TensorEnv):
         super().__init__(device=torch.empty(0, device=device).device, batch_size=(num_envs,))
         self._shared = vmas.simulator.environment.Environment.vmas_random_state
         self._generators = list(self._shared)
-        made = {"continuous_actions": continuous_actions, "max_steps": max_steps, "seed": seed or 0}
-        made |= {"clamp_actions": True, **options}
+        made = {"continuous_actions": continuous_actions, "max_steps": max_steps, "seed": seed or 0, **options}
+        made.setdefault("clamp_actions", True)
         self._categorical, self._agent_flags = categorical_actions, agent_flags
         with self._own_generators(), keeping_generators():
             self._env = vmas.make_env(scenario, num_envs, self.device, terminated_truncated=True, **made)

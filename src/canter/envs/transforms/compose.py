@@ -53,7 +53,7 @@ def as_transform(given: Function) -> Transform:
     return _Function(given)
 
 
-def _through_members(method: str) -> Callable[["Compose", Composite], Composite]:
+def _through_members(method: str) -> Callable[..., Composite]:
     def transform_spec(self: "Compose", spec: Composite) -> Composite:
         for transform in self:
             spec = getattr(transform, method)(spec)
@@ -125,7 +125,7 @@ class Compose(Transform):
         return next_tensordict
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for transform in reversed(self.transforms):
+        for transform in reversed(list(self)):
             tensordict = transform.inv(tensordict)
         return tensordict
 

@@ -21,10 +21,13 @@ def _doubles(leaves: Mapping[Key, object]) -> list[Key]:
 class DoubleToFloat(Transform):
     """Shows float64 entries as float32, and casts actions back. Without keys, it takes all of them."""
 
+    _found: tuple[list[Key], list[Key]] = [], []  # The keys that it has chosen itself, for the env that it was last in.
+
     def attach_env(self, parent: EnvBase) -> None:
-        if not self.in_keys and not self.in_keys_inv:
+        if (self.in_keys, self.in_keys_inv) == self._found:
             self.in_keys = self.out_keys = _doubles(parent.row_layout.leaves("observation", "reward"))
             self.in_keys_inv = self.out_keys_inv = _doubles(parent.row_layout.leaves("action", "state"))
+            self._found = list(self.in_keys), list(self.in_keys_inv)
         super().attach_env(parent)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

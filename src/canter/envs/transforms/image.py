@@ -1,5 +1,6 @@
 """Transforms of images. All but `ToTensorImage` expect [..., channels, height, width], and keep uint8 as it is."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -113,6 +114,12 @@ class Resize(_ImageTransform):
     def _apply_transform(self, value: Tensor) -> Tensor:
         if value.ndim < 2:
             raise self._refuse(value, "[..., height, width]")
+        if self.interpolation.startswith("nearest"):  # As `interpolate` picks them, which ONNX's export gets wrong.
+            for dim, size in ((-2, self.w), (-1, self.h)):
+                centres = np.arange(size, dtype=np.float32) + 0.5 * (self.interpolation == "nearest-exact")
+                picks = np.minimum(centres * (np.float32(value.shape[dim]) / size), value.shape[dim] - 1)
+                value = value.index_select(dim, torch.tensor(picks.astype(int).tolist(), device=value.device))
+            return value
         planes = value.reshape(-1, 1, *value.shape[-2:])
         planes = planes if value.dtype is torch.float64 else planes.float()
         smooth = self.interpolation.startswith("bi")

@@ -55,6 +55,10 @@ class Settings:
     init_best: bool = setting(False, "take that run's best checkpoint, not its latest")
     hook: Code = setting(Code(), "module:function, called with the training after each round")
 
+    def for_its_steps(self) -> dict[str, object]:
+        """Defaults that follow from the length of a run without a preset."""
+        return {}
+
     def check(self) -> None:
         """Raise an InputError if settings contradict each other."""
         if self.eval_every and not self.eval_episodes:

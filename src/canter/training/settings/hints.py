@@ -131,7 +131,7 @@ class AnySettings(TypedDict, total=False):
     minibatches: float
     """gradient steps in each epoch, in place of batch_size; 0 goes by that"""
     gae_lambda: float
-    """lambda of the advantage estimate"""
+    """lambda of the advantage estimate; 0.98 by default from 500,000 steps"""
     entropy_coeff: float | str | Callable[[float], float]
     """weight of the entropy bonus, or its schedule"""
     critic_coeff: float

@@ -52,9 +52,13 @@ class PPOSettings(OnPolicySettings):
     target_kl: float = setting(0.0, "a round's epochs end once the policy has moved by 1.5 times this KL; 0 for never")
     desired_kl: float = setting(0.0, "adapt the learning rate so that the policy moves by about this KL; 0 for never")
     minibatches: int = setting(0, "gradient steps in each epoch, in place of batch_size; 0 goes by that")
-    gae_lambda: float = setting(0.95, "lambda of the advantage estimate", high=1)
+    gae_lambda: float = setting(0.95, "lambda of the advantage estimate; 0.98 by default from 500,000 steps", high=1)
     entropy_coeff: Scheduled = setting(0.003, "weight of the entropy bonus, or its schedule")
     critic_coeff: float = setting(0.5, "weight of the critic's loss")
+
+    def for_its_steps(self) -> dict[str, object]:
+        """A long run averages out a longer trace's noise, and its lower bias then leads past poor optima."""
+        return {"gae_lambda": 0.98} if type(self) is PPOSettings and self.steps >= 500_000 else {}
 
     def check(self) -> None:
         super().check()
