@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -48,28 +48,6 @@ class Collector(BaseCollector):
     Given `num_collectors`, or a `backend` of "process" or "ray", this returns a collector with that many workers,
     `sync` or not, whose further keywords may be in `backend_options`.
     """
-
-    def __new__(
-        cls,
-        *args: Any,
-        backend: str | None = None,
-        backend_options: Keywords | None = None,
-        num_collectors: int | None = None,
-        sync: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        backend = backend or ("direct" if num_collectors is None else "process")
-        if backend not in _BACKENDS:
-            raise ValueError(f"Unknown backend {backend!r}. {suggest(backend, _BACKENDS)}")
-        if backend == "direct":
-            if backend_options or sync is not None or num_collectors not in (None, 1):
-                raise ValueError("sync, num_collectors and backend_options need a backend of 'process' or 'ray'.")
-            return super().__new__(cls)
-        if cls is not Collector:
-            raise TypeError(f"Workers would not call what {cls.__name__} overrides. Subclass MultiSyncCollector.")
-        kind: Callable[..., BaseCollector] = _IN_PROCESSES[bool(sync)]
-        kind = partial(RayCollector, sync=bool(sync)) if backend == "ray" else kind
-        return kind(*args, num_workers=num_collectors, **options, **backend_options or {})
 
     def __init__(
         self,
@@ -122,6 +100,29 @@ class Collector(BaseCollector):
         self._started = torch.zeros((), dtype=torch.int64)  # Episodes of an env on tensors that `_episodes` lacks.
         self.policy = policy
         self.reset()
+
+    @wraps(__init__, assigned=())
+    def __new__(
+        cls,
+        *args: Any,
+        backend: str | None = None,
+        backend_options: Keywords | None = None,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        backend = backend or ("direct" if num_collectors is None else "process")
+        if backend not in _BACKENDS:
+            raise ValueError(f"Unknown backend {backend!r}. {suggest(backend, _BACKENDS)}")
+        if backend == "direct":
+            if backend_options or sync is not None or num_collectors not in (None, 1):
+                raise ValueError("sync, num_collectors and backend_options need a backend of 'process' or 'ray'.")
+            return super().__new__(cls)
+        if cls is not Collector:
+            raise TypeError(f"Workers would not call what {cls.__name__} overrides. Subclass MultiSyncCollector.")
+        kind: Callable[..., BaseCollector] = _IN_PROCESSES[bool(sync)]
+        kind = partial(RayCollector, sync=bool(sync)) if backend == "ray" else kind
+        return kind(*args, num_workers=num_collectors, **options, **backend_options or {})
 
     @property
     def policy(self) -> Policy | None:

@@ -129,7 +129,7 @@ class Evaluator:
         return result
 
     def evaluate(self, weights: Weights | None = None, step: int | None = None) -> Result:
-        """Evaluate, after whatever is under way, and wait for the result."""
+        """Evaluate `weights` at `step`, after whatever is under way, and wait for the result."""
         return self._submit(weights, step).result()
 
     @property
@@ -138,7 +138,7 @@ class Evaluator:
         return self._latest is not None and not self._latest.done()
 
     def trigger_eval(self, weights: Weights | None = None, step: int | None = None) -> bool:
-        """Start an evaluation, unless one is pending. Returns whether it did."""
+        """Start an evaluation of `weights` at `step`, unless one is pending. Returns whether it did."""
         if self.pending:
             return False
         self.poll()  # An error is raised, even where nobody asks for results.

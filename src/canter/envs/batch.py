@@ -1,7 +1,7 @@
 """What batches of envs share, whether their members are in this process or in workers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,7 @@ class Batch(ArrayEnv):
             "next", LazyStackedTensorDict(*self._apart(super().step(self._padded(tensordict))["next"]))
         )
 
+    @wraps(EnvBase.rollout)
     def rollout(
         self,
         max_steps: int,

@@ -67,12 +67,6 @@ class ParallelEnv(Batch):
     With `serial_for_single`, a batch of one is a `SerialEnv`. `pin_memory` changes no result, and has no effect.
     """
 
-    def __new__(cls, num_workers: int = 0, *args: Any, serial_for_single: bool = False, **kwargs: Any) -> Any:
-        if serial_for_single and num_workers == 1 and cls is ParallelEnv:
-            for_processes = "num_processes", "timeout", "mp_start_method", "pin_memory"
-            return SerialEnv(1, *args, **{name: x for name, x in kwargs.items() if name not in for_processes})
-        return super().__new__(cls)
-
     def __init__(
         self,
         num_workers: int,
@@ -102,6 +96,13 @@ class ParallelEnv(Batch):
         self._options = timeout, mp_start_method, use_buffers is not False
         self._workers: list[Process] = []
         self._open(lambda layouts, theirs: self._stack(layouts, device or theirs))
+
+    @functools.wraps(__init__, assigned=())
+    def __new__(cls, num_workers: int = 0, *args: Any, serial_for_single: bool = False, **kwargs: Any) -> Any:
+        if serial_for_single and num_workers == 1 and cls is ParallelEnv:
+            for_processes = "num_processes", "timeout", "mp_start_method", "pin_memory"
+            return SerialEnv(1, *args, **{name: x for name, x in kwargs.items() if name not in for_processes})
+        return super().__new__(cls)
 
     def _open(self, then: Callable[[list[Layout], torch.device | None], None]) -> None:
         try:

@@ -16,7 +16,7 @@ Folder = str | os.PathLike[str]
 class Logger:
     """Writes the experiment `exp_name` under `log_dir`. Subclasses write the methods that they have a use for.
 
-    Each entry has a `name`. Without a `step`, it is numbered by how many of that name came before.
+    An entry without a step is numbered by how many of its name came before.
     """
 
     def __init__(self, exp_name: str, log_dir: Folder | None = None) -> None:
@@ -24,13 +24,13 @@ class Logger:
         self._counts: Counter[str] = Counter()
 
     def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
-        """Log one number, `value`."""
+        """Log one number, `value`, as `name` at `step`."""
         raise NotImplementedError(f"{type(self).__name__} must define log_scalar.")
 
     def log_metrics(
         self, metrics: Mapping[str, object] | TensorDictBase, step: int | None = None, *, keys_sep: str = "/"
     ) -> dict[str, float]:
-        """Log every number in `metrics`, and return them. Nested names are joined by `keys_sep`."""
+        """Log every number in `metrics` at `step`, and return them. Nested names are joined by `keys_sep`."""
         numbers = {name: as_number(name, value) for name, value in flattened(metrics, keys_sep)}
         self._log_numbers(numbers, step)
         return numbers
@@ -40,11 +40,14 @@ class Logger:
             self.log_scalar(name, value, step)
 
     def log_text(self, name: str, text: str, step: int | None = None) -> None:
-        """Log `text`, which a viewer shows as it is and never as markup."""
+        """Log `text` as `name` at `step`. A viewer shows it as it is, and never as markup."""
         raise NotImplementedError(f"{type(self).__name__} must define log_text.")
 
     def log_video(self, name: str, video: Tensor, step: int | None = None, *, fps: float | None = None) -> None:
-        """Log a `video` of [*videos, time, channels, height, width], as bytes or from 0 to 1, at `fps`."""
+        """Log a `video` of [*videos, time, channels, height, width], in bytes or from 0 to 1, as `name` at `step`.
+
+        `fps` takes the place of the logger's own rate.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define log_video.")
 
     def log_hparams(self, cfg: Mapping[str, object]) -> None:
