@@ -92,6 +92,10 @@ def continuous_parts():
     return Noise(seen, spaces.Dict(move=STICK, grip=spaces.Box(-1, 1, (1,))))
 
 
+def privileged():
+    return Noise(spaces.Dict(policy=VECTOR, critic=spaces.Box(-1, 1, (7,))), STICK)
+
+
 def encoder(space):
     """Before a batch norm, a bias would have only rounding errors for its gradient, which Adam scales up."""
     return nn.Sequential(nn.Flatten(), nn.Linear(spaces.flatdim(space), 6, bias=False), nn.BatchNorm1d(6))

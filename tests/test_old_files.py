@@ -19,7 +19,7 @@ from canter.training.tools.export import export
 from tests.make_fixtures import EPISODES, FIXTURES, buffer_rows, furnish, scores_of
 
 RUNS = sorted(path.name for path in FIXTURES.glob("run-*"))
-NEEDS = {"pettingzoo:": ["pettingzoo"], "unity:": ["grpc"], "inputs/model": ["transformers", "peft"]}
+NEEDS = {"pettingzoo:": ["pettingzoo"], "unity:": ["grpc"], "vmas:": ["vmas"], "inputs/model": ["transformers", "peft"]}
 
 
 def copy_of_run(name, folder, monkeypatch):

@@ -141,7 +141,7 @@ class BaseCollector(Guarded):
         if (buffer := self.replay_buffer) is None:
             return True, batch
         # The buffer may have been laid out by a rollout, which has neither.
-        unheld = [key for key in (TRAJ_IDS, POLICY_VERSION) if buffer.storage.lacks(key)]
+        unheld = [key for key in (TRAJ_IDS, POLICY_VERSION) if buffer.storage._lacks(key)]
         buffer.extend(batch.exclude(*unheld) if unheld else batch)
         return True, None
 

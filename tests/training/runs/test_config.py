@@ -145,10 +145,15 @@ def test_none_switches_a_setting_off_but_is_no_seed():
 
 def test_a_long_run_of_ppo_takes_a_longer_trace_unless_something_says_otherwise(tmp_path):
     def trace(env="Mine-v0", file=None, **settings):
-        return make_config("ppo", env, None, file, settings).settings.gae_lambda
+        return make_config("ppo", env, "default", file, settings).settings.gae_lambda
 
     assert (trace(steps=499_999), trace(steps=500_000)) == (0.95, 0.98)
     assert trace(steps=500_000, gae_lambda=0.95) == 0.95
     assert trace("HalfCheetah-v5", steps=500_000) == trace("HalfCheetah-v5", steps=1000)
     (tmp_path / "mine.toml").write_text("gae_lambda = 0.95\n")
     assert trace(file=tmp_path / "mine.toml", steps=500_000) == 0.95
+
+
+def test_a_batch_size_that_is_given_replaces_a_presets_minibatches():
+    assert make_config("ppo", "Mine-v0", "rsl_rl").settings.minibatches
+    assert not make_config("ppo", "Mine-v0", "rsl_rl", None, {"batch_size": 8}).settings.minibatches

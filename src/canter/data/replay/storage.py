@@ -99,7 +99,7 @@ class Storage:
         if self._count is not None:
             self._count[0] = 0
 
-    def lacks(self, key: Key) -> bool:
+    def _lacks(self, key: Key) -> bool:
         """Whether a write with `key` would be refused for it."""
         return False
 

@@ -123,7 +123,7 @@ class LazyTensorStorage(Storage):
         # A graph can work only on tensors that are stored as they came.
         self.traceable, self.row_dims = stored is fields and len(numeric) == len(stored), len(form.shape)
 
-    def lacks(self, key: Key) -> bool:
+    def _lacks(self, key: Key) -> bool:
         return bool(self._fields) and key not in self._fields
 
     @property

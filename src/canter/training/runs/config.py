@@ -159,8 +159,10 @@ def make_config(
     if not (is_a_runs and settings.init and settings.init == filed.init):
         settled = {"normalize_observations"} if is_a_runs and vars(filed).get("encoder") else set()
         settings = _implied(settings, given | settled)
+    named = set(map(canonical, [*values, *overrides]))
+    if "batch_size" in named and "minibatches" not in named and vars(settings).get("minibatches"):
+        settings = changed(settings, {"minibatches": 0})  # The preset's would win.
     if not preset_values(algorithm, env, preset):
-        named = set(map(canonical, [*values, *overrides]))
         settings = changed(settings, {name: x for name, x in settings.for_its_steps().items() if name not in named})
     settings.check()
     return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None, frozenset(given))
