@@ -19,7 +19,17 @@ from canter.collectors import (
     split_trajectories,
 )
 from canter.data import LazyTensorStorage, ReplayBuffer
-from canter.envs import ExplorationType, GymEnv, SerialEnv, exploration_type, set_exploration_type
+from canter.envs import (
+    Compose,
+    ExplorationType,
+    GymEnv,
+    RewardScaling,
+    RewardSum,
+    SerialEnv,
+    TransformedEnv,
+    exploration_type,
+    set_exploration_type,
+)
 from canter.modules import AdditiveGaussianModule, LSTMModule
 
 
@@ -164,7 +174,33 @@ def test_an_evaluator_plays_each_envs_share_with_the_weights_of_the_call(backend
     assert (second["eval/reward"], second["eval/step"], evaluator.pending, evaluator.poll()) == (5, 70, False, None)
     assert evaluator.evaluate(weights=TensorDict.from_module(constant(-2.0)).data)["eval/reward"] == -10
     evaluator.shutdown()
-    assert (results[:2], policy.module.bias) == ([first, second], 0)
+    assert ([x["eval/step"].item() for x in results[:2]], results[0]["eval/reward"], policy.module.bias) == (
+        [0, 70],
+        5,
+        0,
+    )
+
+
+def test_an_evaluator_reports_the_envs_own_sum_of_rewards():
+    env = TransformedEnv(Paid("Pendulum-v1", max_episode_steps=5), Compose(RewardSum(), RewardScaling(0, 0.1)))
+    assert Evaluator(env, constant(1.0), num_trajectories=2).evaluate()["eval/reward"] == 5
+
+
+def test_a_buffer_that_a_rollout_laid_out_is_filled_without_the_policys_other_outputs():
+    policy = TensorDictSequential(constant(1.0), TensorDictModule(torch.neg, ["action"], ["loc"]))
+    buffer = buffer_of(20)
+    buffer.extend(pendulum().rollout(1))
+    with pytest.warns(UserWarning, match="had no .'loc'"):
+        Collector(pendulum(), policy, frames_per_batch=4, replay_buffer=buffer).next()
+    assert buffer[1:]["action"].tolist() == [[1]] * 4
+
+
+def test_a_collector_that_has_finished_in_the_background_acts_with_the_policy_itself():
+    policy = constant(1.0)
+    collector = Collector(pendulum(), policy, frames_per_batch=4, total_frames=8, replay_buffer=buffer_of(20))
+    collector.start()
+    wait_for(lambda: not collector._background.is_running_elsewhere)
+    assert collector.policy is policy
 
 
 def test_a_busy_evaluator_skips_and_its_errors_are_raised():

@@ -251,3 +251,31 @@ def test_vtrace_scores_the_stored_action_and_stops_at_a_time_out():
     # The ratios are 1/2, 2 and 1/2, and every step's error is 1.
     assert_close(batch["value_target"], column(1 + 0.5 + 0.5 * 0.5 * 1.5, 3.5, 3.5))
     assert_close(batch["advantage"], column(0.5 * (1 + 0.5 * 1.5), 1.5, 0.5))
+
+
+def test_ddpg_finds_an_action_of_any_name():
+    batch, found = transitions("DDPGLoss"), []
+    size = batch["action"].shape[-1]
+    actor, critic = MLP(3, size), MLP(3 + size, 1)
+    for key in ("action", ("agents", "action"), "push"):
+        acting = TensorDictModule(actor, ["observation"], [key])
+        loss = DDPGLoss(acting, ValueOperator(critic, ["observation", key], ["state_action_value"]))
+        found.append(loss(batch.exclude("action").set(key, batch["action"])))
+    assert_close(found[1:], found[:1] * 2)
+
+
+def test_the_keys_of_torchrls_intermediate_results_change_nothing():
+    loss, batch = build("DQNLoss"), transitions("DQNLoss")
+    before = loss(batch)
+    assert_close(loss.set_keys(value=("agents", "chosen_action_value"))(batch), before)
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_step_without_its_next_observation_bootstraps_from_its_own(shifted):
+    seen = torch.arange(1.0, 7)[:, None]
+    following = {"reward": 0 * seen, "done": seen == 3, "terminated": seen < 0}
+    if not shifted:
+        following["observation"] = (seen + 1).masked_fill(seen % 3 == 0, torch.nan)
+    gae = objectives.GAE(gamma=1, lmbda=0.5, value_network=ValueOperator(nn.Identity()), shifted=shifted)
+    found = gae(TensorDict(observation=seen, next=following, batch_size=[6]))
+    assert found["value_target"].flatten().tolist() == [2.5, 3, 3, 5.5, 6, 6]

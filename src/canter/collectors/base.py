@@ -13,6 +13,7 @@ from canter.collectors.background import Background
 from canter.collectors.episodes import Episodes
 from canter.collectors.weights import Weights
 from canter.data.columns import TRAJ_IDS, Row, to_row
+from canter.data.keys import leaves_of
 from canter.data.replay.buffer import ReplayBuffer
 from canter.data.room import check_fits
 from canter.data.specs import Device
@@ -140,8 +141,12 @@ class BaseCollector(Guarded):
         batch = batch if self.postproc is None else self.postproc(batch)
         if (buffer := self.replay_buffer) is None:
             return True, batch
-        # The buffer may have been laid out by a rollout, which has neither.
-        unheld = [key for key in (TRAJ_IDS, POLICY_VERSION) if buffer.storage._lacks(key)]
+        # The buffer may have been laid out by a rollout, without the collector's keys or the policy's.
+        # Its transform may rename the latter on their way in.
+        plain = buffer.transform is None and isinstance(batch, TensorDictBase)
+        unheld = list(filter(buffer.storage._lacks, leaves_of(batch) if plain else (TRAJ_IDS, POLICY_VERSION)))
+        if lost := [key for key in unheld if key not in (TRAJ_IDS, POLICY_VERSION)]:
+            warnings.warn(f"The buffer's first write had no {lost}, so the collector leaves them out.", stacklevel=3)
         buffer.extend(batch.exclude(*unheld) if unheld else batch)
         return True, None
 

@@ -149,7 +149,9 @@ class Collector(BaseCollector):
                 load_weights(self.policy, self._arrived.pop())
             elif follows and not self._given_weights:
                 load_weights(self.policy, live)
-            return deliver()
+            if not (more := deliver()) and follows:
+                self.policy = source
+            return more
 
         self._given_weights = False
         return work

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
+from tensordict import TensorDict
 from torch import nn
 
 from canter.collectors.setup import EnvSource, Setup
@@ -49,6 +50,8 @@ class _Player:
         def tally(row: Row, following: Row) -> bool:
             rewards = np.concatenate([following[key].reshape(envs, -1) for key in self.env.reward_keys], -1)
             returns[:], lengths[:] = returns + rewards.mean(-1), lengths + 1
+            if "episode_reward" in following:
+                returns[:] = following["episode_reward"].reshape(envs, -1).mean(-1)
             ended = following["done"].reshape(envs, -1).any(-1)
             counted = ended & (left > 0)
             episodes.extend(zip(returns[counted].tolist(), lengths[counted].tolist(), strict=True))
@@ -71,9 +74,10 @@ class Evaluator:
     `policy` or with `policy_factory(env)`, under `exploration_type`. The `backend` is a "thread" or a "process".
 
     A result has "reward", "reward_std", "episode_length", "num_episodes", "fps" and "step", after `log_prefix` and a
-    slash. A team's reward is its agents' mean. `on_result` is given each one, in the evaluator's thread, and any
-    `VideoRecorder` is dumped. `weights` are a module's, a TensorDict or a state dict, and by default those that
-    `policy` has at the call. `step` counts the evaluations unless it is given.
+    slash. The reward is the env's "episode_reward" if it has one, and a team's is its agents' mean. `on_result` is
+    given each result as a TensorDict, in the evaluator's thread, and any `VideoRecorder` is dumped.
+    `weights` are a module's, a TensorDict or a state dict, and by default those that `policy` has at the call.
+    `step` counts the evaluations unless it is given.
     """
 
     def __init__(
@@ -86,7 +90,7 @@ class Evaluator:
         max_steps: int | None = None,
         log_prefix: str = "eval",
         exploration_type: ExplorationType = ExplorationType.DETERMINISTIC,
-        on_result: Callable[[Result], object] | None = None,
+        on_result: Callable[[TensorDict], object] | None = None,
         backend: str = "thread",
     ) -> None:
         if (policy is None) == (policy_factory is None) or num_trajectories < 1:
@@ -125,7 +129,7 @@ class Evaluator:
         }
         result = {f"{self._prefix}/{name}": value for name, value in found.items()}
         if self._on_result is not None:
-            self._on_result(result)
+            self._on_result(TensorDict(result))
         return result
 
     def evaluate(self, weights: Weights | None = None, step: int | None = None) -> Result:

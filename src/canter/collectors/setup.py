@@ -43,9 +43,9 @@ class Setup:
         modules = policy.modules() if self.auto_register_policy_transforms and isinstance(policy, nn.Module) else ()
         for make_primer in filter(None, (getattr(module, "make_tensordict_primer", None) for module in modules)):
             if "is_init" not in env.observation_keys:
-                env = TransformedEnv(env, InitTracker())
+                env = env.append_transform(InitTracker())
             if not set((primer := make_primer()).primers.keys(True, True)) <= set(env.observation_keys):
-                env = TransformedEnv(env, primer)
+                env = env.append_transform(primer)
         limited = self.max_frames_per_traj is not None and self.max_frames_per_traj > 0
         return TransformedEnv(env, StepCounter(self.max_frames_per_traj)) if limited else env
 

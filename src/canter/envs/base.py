@@ -200,6 +200,9 @@ class EnvBase(RowEnv):
                 break
         return loop.as_tensordict(join_columns(parts, len(size)))
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
+
     def fake_tensordict(self) -> TensorDict:
         """A transition of zeros, as the specs describe it."""
 

@@ -66,7 +66,7 @@ class SerialEnv(Batch):
     """`num_workers` envs, stepped one after the other and stacked along a new first dimension.
 
     `create_env_fn` makes each from `create_env_kwargs`. Either may be a list with an entry for each env.
-    `use_buffers` is `ParallelEnv`'s, and makes no difference within one process.
+    `use_buffers`, `mp_start_method` and `serial_for_single` are `ParallelEnv`'s, and make no difference here.
     """
 
     def __init__(
@@ -77,6 +77,8 @@ class SerialEnv(Batch):
         create_env_kwargs: Keywords | Sequence[Keywords] | None = None,
         device: Device = None,
         use_buffers: bool | None = None,
+        mp_start_method: str | None = None,
+        serial_for_single: bool = False,
     ) -> None:
         self.envs: list[EnvBase] = []
         try:

@@ -3,7 +3,7 @@
 import torch
 from tensordict.nn import TensorDictModuleBase
 
-from canter.data.keys import Leaves
+from canter.data.keys import Leaves, as_key, path_of
 from canter.modules.program import BatchShape
 from canter.objectives.critics import Encoded
 from canter.objectives.loss import Terms, term
@@ -13,6 +13,7 @@ from canter.objectives.off_policy import ActorCriticLoss, next_step
 class DDPGLoss(ActorCriticLoss):
     """Outputs "loss_actor", -Q(s, pi(s)), and "loss_value", the distance from Q(s, a) to r + gamma Q'(s', pi'(s')).
     Q is `value_network`, and `delay_value` gives it a target.
+    The action is the actor's output that Q reads, under whichever key.
     For logging: "td_error", "pred_value", "target_value", "pred_value_max" and "target_value_max".
     """
 
@@ -32,6 +33,9 @@ class DDPGLoss(ActorCriticLoss):
     ) -> None:
         delays = delay_actor, delay_value
         super().__init__(actor_network, value_network, 1, delays, loss_function, separate_losses, reduction)
+        read = [as_key(key) for key in actor_network.out_keys if key in self.value_network[0].in_keys]
+        if read and self.tensor_keys.action not in read:
+            self.set_keys(action=([key for key in read if path_of(key)[-1] == "action"] or read)[-1])
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True, with_actor: bool = True) -> Terms:
         with torch.no_grad():

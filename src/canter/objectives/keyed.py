@@ -20,6 +20,7 @@ class KeyedModule(Guarded, nn.Module):
     """`tensor_keys` holds the keys in use. Rewards and flags are named as they are under "next"."""
 
     default_keys: ClassVar[dict[str, Key | None]] = {}
+    _scratch_keys: tuple[str, ...] = ()  # Where TorchRL keeps results on the way, which Canter never writes.
     _wiring: tuple[object, ...] = ()  # What `_wire` last went by.
 
     def __init__(self) -> None:
@@ -32,8 +33,11 @@ class KeyedModule(Guarded, nn.Module):
         return self.default_keys if isinstance(keys, dict) else vars(keys() if callable(keys) else keys)
 
     def set_keys(self: KeyedT, **keys: NestedKey | list[NestedKey] | None) -> KeyedT:
-        """Rename `keys`, as in `set_keys(reward=("agents", "reward"))`. None restores the default."""
-        defaults = self._default_keys()
+        """Rename `keys`, as in `set_keys(reward=("agents", "reward"))`. None restores the default.
+
+        The keys under which TorchRL keeps intermediate results are taken too, and make no difference.
+        """
+        defaults = dict.fromkeys(self._scratch_keys) | self._default_keys()
         for name in keys:
             if name not in defaults:
                 raise KeyError(f"{type(self).__name__} has no key {name!r}. {suggest(name, defaults)}")

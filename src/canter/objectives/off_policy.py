@@ -53,6 +53,7 @@ class OffPolicyLoss(LossModule):
     default_keys = {**LossModule.default_keys, "action": "action", "priority": "td_error"}
     squares_td_error = True
     _written = ("priority",)
+    _scratch_keys = "value", "advantage", "value_target", "log_prob", "pred_val"
     _fixed: tuple[str, ...] = "delay_actor", "delay_qvalue", "delay_value"
 
     def __init__(self, loss_function: str, reduction: str | None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 
@@ -27,10 +28,11 @@ class _Function(Transform):
         return result
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
-        """What it writes is found by a trial on zeros."""
+        """What it writes is found by a trial on random values, since zeros are often no valid input."""
         layout = self.parent.row_layout
-        trial = spec.zero().update(layout.specs["reward"].zero()).update(layout.specs["done"].zero())
-        written = leaves_of(self._call(trial))
+        with torch.random.fork_rng(devices=[]):
+            trial = spec.rand().update(layout.specs["reward"].zero()).update(layout.specs["done"].zero())
+            written = leaves_of(self._call(trial))
         for key in [key for key in spec.keys(True, True) if key not in written]:
             del spec[key]
         for key, value in written.items():

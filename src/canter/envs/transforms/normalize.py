@@ -192,9 +192,12 @@ class VecNorm(Transform):
         )
 
     def _normalise(self, row: Row, counted: np.ndarray | EllipsisType) -> Row:
-        for source, target, moments in self._entries():
+        learns = self.training and not self.frozen  # Learning reads the shared sums anyway.
+        for source, target, moments in (
+            zip(self.in_keys, self.out_keys, self.moments, strict=True) if learns else self._entries()
+        ):
             if source in row:
-                if not self.training or self.frozen:
+                if not learns:
                     self._check_learnt(moments)
                 elif (shared := self._shared.get(source)) is not None:
                     shared.update(moments, to_leaf(row[source][counted]), self.decay)

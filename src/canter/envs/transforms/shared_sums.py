@@ -23,6 +23,13 @@ def _remove(path: Path, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _set(moments: RunningMoments, count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> None:
+    moments.count.fill_(count.item())
+    if count.item():
+        moments.mean.copy_(torch.as_tensor(mean := total / count.item()))
+        moments.var.copy_(torch.as_tensor(np.maximum(squares / count.item() - mean**2, 0)))
+
+
 class SumsFolder:
     """It is made on first use, and removed with the object that first named it."""
 
@@ -63,18 +70,16 @@ class SharedSums:
 
     def read(self, moments: RunningMoments) -> None:
         with self._lock:
-            count, total, squares = (np.array(x) for x in self._sums)
-        moments.count.fill_(count.item())
-        if count.item():
-            moments.mean.copy_(torch.as_tensor(mean := total / count.item()))
-            moments.var.copy_(torch.as_tensor(np.maximum(squares / count.item() - mean**2, 0)))
+            sums = [np.array(x) for x in self._sums]
+        _set(moments, *sums)
 
     def update(self, moments: RunningMoments, samples: torch.Tensor, decay: float) -> None:
         values = samples.numpy(force=True).astype(np.float64).reshape(-1, *moments.mean.shape)
         with self._lock:
             for total, more in zip(self._sums, (len(values), values.sum(0), np.square(values).sum(0)), strict=True):
                 total[...] = total * (decay if len(values) else 1) + more
-            self.read(moments)
+            sums = [np.array(x) for x in self._sums]
+        _set(moments, *sums)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of a normaliser keeps statistics of its own."""

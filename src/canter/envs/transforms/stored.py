@@ -28,6 +28,8 @@ class RandomCropTensorDict(_OnSamples):
     def __init__(self, sub_seq_len: int, sample_dim: int = -1, mask_key: NestedKey | None = None) -> None:
         super().__init__()
         self.sub_seq_len, self.sample_dim, self.mask_key = sub_seq_len, sample_dim, mask_key
+        # A buffer that prefetches calls this in a thread, where torch's own generator would not repeat.
+        self._random = np.random.default_rng(int(torch.randint(2**62, ())))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not -tensordict.ndim <= self.sample_dim < tensordict.ndim:
@@ -37,7 +39,8 @@ class RandomCropTensorDict(_OnSamples):
         lengths = valid.reshape(tensordict.shape).sum(dim, keepdim=True)
         if not 0 < steps <= lengths.min():
             raise ValueError(f"{steps} steps cannot be cropped from a trajectory of {int(lengths.min())}.")
-        starts = (torch.rand(lengths.shape, device=lengths.device) * (lengths - steps + 1)).long()
+        drawn = torch.as_tensor(self._random.random(lengths.shape, np.float32), device=lengths.device)
+        starts = (drawn * (lengths - steps + 1)).long()
         offsets = torch.arange(steps, device=starts.device).view(-1, *[1] * (tensordict.ndim - dim - 1))
         return tensordict.gather(dim, (starts + offsets).to(tensordict.device or starts.device))
 

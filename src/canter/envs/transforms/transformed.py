@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from canter.data.columns import Row
 from canter.data.composite import Composite
+from canter.data.specs import Device
 from canter.envs.base import ArrayEnv, EnvBase, Keywords, forwarded, resetting_with
 from canter.envs.overrides import has_public_overrides
 from canter.envs.spec_set import derived
@@ -75,6 +76,9 @@ class _Stage(_Around):
     def __getattr__(self, name: str) -> Any:
         return forwarded(self, name, "_beneath")
 
+    def __repr__(self) -> str:
+        return f"TransformedEnv({self._beneath!r}, {self._transform!r})"
+
     def _reset_arrays(self, row: Row, mask: np.ndarray) -> Row:
         return self._transform.reset_row(row, mask)
 
@@ -92,17 +96,24 @@ def _members(transform: Transform) -> list[Transform]:
 
 
 class TransformedEnv(Guarded, _Around):
-    """`base_env` with `transform`, or a function of TensorDicts, applied to every step and reset, and to the specs."""
+    """`base_env` with `transform`, or a function of TensorDicts, applied to every step and reset, and to the specs.
 
-    def __init__(self, base_env: EnvBase, transform: Function | None = None) -> None:
+    `base_env` is first moved to any `device`.
+    """
+
+    def __init__(self, base_env: EnvBase, transform: Function | None = None, *, device: Device = None) -> None:
         if not isinstance(base_env, EnvBase):
             raise TypeError(f"TransformedEnv needs a Canter env, not {type(base_env).__name__}.")
+        base_env = base_env if device is None else base_env.to(device)
         super().__init__(device=base_env.device, batch_size=base_env.batch_size)
         self.base_env = base_env
         self._fixed = ("base_env",)
         self._stages: list[_Stage] = []
         self._transform = Compose() if transform is None else as_transform(transform)
         self._restage()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_env!r}, {self._transform!r})"
 
     @property
     def transform(self) -> Any:

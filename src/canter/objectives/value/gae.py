@@ -79,10 +79,13 @@ class GAE(KeyedModule):
         params: TensorDictBase | None = None,
         target_params: TensorDictBase | None = None,
     ) -> TensorDictBase:
-        """With `params` in place of the network's own, and for the next values `target_params`."""
+        """With `params` in place of the network's own, and for the next values `target_params`.
+
+        A step whose next observation was not kept, so that it is NaN or, if `shifted`, absent, bootstraps from its own.
+        """
         values, (batch, dim) = leaves_of(tensordict), self._shape_of(tensordict)
         with in_place_of_own(self.value_network, params):
-            for key, value in self._estimate(values, batch, dim, target_params).items():
+            for key, value in self._estimate(values, batch, dim, target_params, gaps=bool(self._steps)).items():
                 tensordict.set(key, value)
         return tensordict
 
@@ -120,7 +123,9 @@ class GAE(KeyedModule):
             gamma = gamma ** aligned(steps, reward)
         return gamma, reward, done, terminated
 
-    def _estimate(self, values: Leaves, batch: BatchShape, dim: int, target_params: TensorDictBase | None) -> Leaves:
+    def _estimate(
+        self, values: Leaves, batch: BatchShape, dim: int, target_params: TensorDictBase | None, gaps: bool = False
+    ) -> Leaves:
         self._follow()
         keys = self.tensor_keys
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
@@ -131,6 +136,8 @@ class GAE(KeyedModule):
                 value = self._value(values, batch)
                 with in_place_of_own(self.value_network, target_params):
                     next_value = self._value(inside(values, "next"), batch)
+            if gaps:
+                next_value = torch.where(next_value.isnan(), value, next_value)
             value_now, value_next = (per_sample(v, reward.shape, keys.value) for v in (value, next_value))
             estimator = self._estimator(values, batch)
             advantage, target = estimator(gamma, value_now, value_next, reward, done, terminated, time_dim=dim)
@@ -166,9 +173,9 @@ class GAE(KeyedModule):
         next_leaves, reads = inside(values, "next"), inputs_of(self._steps)
         roots = None if reads is None else {path_of(key)[0] for key in reads}
         both = {
-            key: torch.cat([value.flatten(0, ends.ndim - 1), next_leaves[key][ends]])
+            key: torch.cat([value.flatten(0, ends.ndim - 1), next_leaves.get(key, value)[ends]])
             for key, value in values.items()
-            if key in next_leaves and isinstance(value, Tensor) and (roots is None or path_of(key)[0] in roots)
+            if isinstance(value, Tensor) and (key in next_leaves if roots is None else path_of(key)[0] in roots)
         }
         joined = self._value(both, BatchShape((ends.numel() + int(ends.sum()),), batch.groups))
         value = joined[: ends.numel()].unflatten(0, ends.shape)
