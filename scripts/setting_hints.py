@@ -5,6 +5,7 @@ from pathlib import Path
 
 from canter.training.algorithms.registry import algorithms
 from canter.training.settings.code import Code, Source
+from canter.training.settings.given import Functions, Table
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.parsing import Widths
 from canter.training.settings.schedules import Scheduled
@@ -27,10 +28,13 @@ TYPES = {
     str: "str | PathLike[str]",
     Scheduled: "float | str | Callable[[float], float]",
     Code: "str | Callable[..., object] | None",
+    Functions: "str | Callable[..., object] | Sequence[str | Callable[..., object]]",
+    Table: "object",
     Source: "object",
     Keywords: "Mapping[str, object]",
     Widths: "Sequence[int] | None",
     tuple[int, ...]: "Sequence[int]",
+    tuple[float, ...]: "Sequence[float]",
     tuple[str, ...]: "Sequence[str]",
     tuple[Code, ...]: "Sequence[str | Callable[..., object]]",
 }

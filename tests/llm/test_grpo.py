@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from canter.collectors import Collector
 from canter.llm import GRPOLoss, LLMEnv, TransformersWrapper
-from canter.llm.grpo import group_advantages
+from canter.llm.advantages import group_advantages
 from tests.toy_models import alone, as_leaf, small_model
 
 

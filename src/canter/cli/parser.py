@@ -22,6 +22,7 @@ from canter.training.algorithms.registry import (
 from canter.training.runs.config import PRESETS
 from canter.training.settings.base import Algorithm, canonical
 from canter.training.settings.code import Code, Source, flag_of
+from canter.training.settings.given import Functions, Table
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.multi_agent import ZOO
@@ -39,9 +40,9 @@ _SETTINGS_OF = {
     "check": _ENVS,
     "resume": (
         *("steps", "device", "learners", "workers", "ray", "graphs", "lr", "clip_epsilon", "entropy_coeff"),
-        *("hook", "encoder", "env_kwargs", "wrappers", "eval_env", "reward"),
+        *("hook", "encoder", "env_kwargs", "wrappers", "eval_env", "reward", "tools"),
     ),
-    "eval": ("encoder", *_ENVS, "eval_env", "reward"),
+    "eval": ("encoder", *_ENVS, "eval_env", "reward", "tools"),
     "collect": ("encoder", *_ENVS),
     "export": ("encoder",),
 }
@@ -50,6 +51,8 @@ _METAVARS = {
     float: "X",
     Scheduled: "X",
     Code: "MODULE:NAME",
+    Functions: "MODULE:NAME",
+    Table: "FILE",
     Source: "ENV",
     Keywords: "NAME=VALUE",
     Widths: "N",
@@ -67,8 +70,6 @@ def _note_repeat(action: argparse.Action, namespace: argparse.Namespace, words: 
     getattr(namespace, _GIVEN)[action.dest] = words
     if earlier == words:
         return
-    if action.dest == f"{SETTING}reward":  # Other trainers add theirs up, so a second is no override.
-        raise InputError("--reward is given twice, and a run has one reward. Write a function that adds them up.")
     warnings.warn(f"{action.option_strings[0]} is given twice: {words} is used, and {earlier} is not.", stacklevel=2)
 
 
@@ -118,6 +119,8 @@ def _add_setting(parser: argparse._ArgumentGroup, field: dataclasses.Field[Any],
     options: dict[str, Any] = {"metavar": _METAVARS.get(field.type, "TEXT"), "help": text.replace("%", "%%")}
     if field.type is bool:
         options = {"action": _Switch, "help": options["help"]}
+    elif field.type is Functions:  # One at a time, so that the flag may still come before the model or the run.
+        options |= {"action": "append"}
     elif field.type in _ADDING_UP:
         options |= {"nargs": "*", "action": "extend"}
     elif field.type == Widths or isinstance(default, tuple):

@@ -1,8 +1,6 @@
 """Conversations as an env."""
 
-import inspect
 import math
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,60 +9,24 @@ import torch
 
 from canter.data.columns import Row, objects
 from canter.data.composite import Composite
-from canter.data.keys import Key, missing_key
+from canter.data.keys import missing_key
 from canter.data.non_tensor import NonTensor
 from canter.data.specs import Shape, Unbounded
 from canter.envs.base import ArrayEnv
 from canter.envs.spec_set import flag_spec
 from canter.envs.transforms.base import TransformedEnv
-from canter.errors import CanterError, DivergedError, InputError, suggest
+from canter.errors import InputError
+from canter.llm.calls import Failure, outcomes
 from canter.llm.primer import DataLoadingPrimer
 from canter.llm.prompts import Message, as_chat, brief, check_mode, with_reply
+from canter.llm.rewards import failed, plain, rewards_for
 from canter.llm.scoring import as_tokens
+from canter.llm.signatures import Shown, UserFunction
 from canter.modules.guarded import Guarded
 
 _FLAGS = ("done", "terminated", "truncated")
+_TOKENS = ("tokens", "response")
 Prompt = str | torch.Tensor | list[Message]  # As text, tokens or history.
-
-
-class RowFunction:
-    """A function of the prompt and the response, which also gets the fields that it names."""
-
-    def __init__(self, function: Callable[..., object], role: str) -> None:
-        self.function, self.role = function, role
-        try:
-            signature = inspect.signature(function)
-            given = signature.bind_partial(None, None).arguments
-        except (TypeError, ValueError):
-            raise InputError(f"The {role} function must take the prompt and the response first.") from None
-        rest = [p for p in signature.parameters.values() if p.name not in given and p.kind is not p.VAR_POSITIONAL]
-        self.given, self.takes_all = set(given), any(p.kind is p.VAR_KEYWORD for p in rest)
-        self.required = {p.name: p.default is p.empty for p in rest if p.kind is not p.VAR_KEYWORD}
-
-    def check(self, fields: Iterable[Key]) -> None:
-        names = [name for name in fields if isinstance(name, str)]
-        if absent := [name for name, required in self.required.items() if required and name not in names]:
-            raise InputError(
-                f"The {self.role} function takes {absent[0]!r}, which the prompts lack. {suggest(absent[0], names)}"
-            )
-
-    def call(self, prompt: object, response: object, fields: dict[str, object]) -> object:
-        wanted = fields.keys() - self.given if self.takes_all else fields.keys() & self.required.keys()
-        return self.function(prompt, response, **{name: fields[name] for name in wanted})
-
-    def __call__(self, prompt: object, response: object, fields: dict[str, object]) -> object:
-        """`call`, with errors that name the prompt."""
-        self.check(fields)
-        try:
-            return self.call(prompt, response, fields)
-        except Exception as error:
-            raise CanterError(
-                f"The {self.role} function raised {type(error).__name__} ({error}) for {_named(prompt, response)}."
-            ) from error
-
-
-def _named(prompt: object, response: object) -> str:
-    return f"the prompt {brief(prompt)} and the response {brief(response)}"
 
 
 class LLMEnv(Guarded, ArrayEnv):
@@ -72,9 +34,10 @@ class LLMEnv(Guarded, ArrayEnv):
 
     `reward_fn(prompt, response, ...)` returns a number, and `feedback_fn(prompt, response, ...)` what to append
     after the response, or None to end the episode. Each also gets, by name, the item's fields that it asks for,
-    and "turn", from 0. A chat's response comes as text, and tokens as lists. An episode lasts at most
-    `max_turns`, by default one turn without `feedback_fn`. Prompts come from a `DataLoadingPrimer`, or are
-    given to `reset`, one for each element of `batch_size`. `from_text=False` means `input_mode="tokens"`.
+    and "turn", from 0. A chat's response comes as text, and tokens as lists. As in TRL, `reward_fn` may instead
+    take `completions` and other lists, and return a list. An episode lasts at most `max_turns`, by default one
+    turn without `feedback_fn`. Prompts come from a `DataLoadingPrimer`, or are given to `reset`, one for each
+    element of `batch_size`. `from_text=False` means `input_mode="tokens"`.
     """
 
     def __init__(
@@ -94,8 +57,8 @@ class LLMEnv(Guarded, ArrayEnv):
         if max_turns is not None and max_turns < 1:
             raise InputError(f"max_turns must be at least 1, not {max_turns}.")
         self.max_turns = max_turns or (math.inf if feedback_fn else 1)
-        self._reward = reward_fn and RowFunction(reward_fn, "reward")
-        self._feedback = feedback_fn and RowFunction(feedback_fn, "feedback")
+        self._reward = reward_fn and UserFunction(reward_fn, "reward")
+        self._feedback = feedback_fn and UserFunction(feedback_fn, "feedback")
         self._prompt, self._response, size = (mode, "prompt"), (mode, "response"), self.batch_size
         example = self._converted([0] if mode == "tokens" else "...", "assistant")
         self.observation_spec = Composite(
@@ -135,7 +98,7 @@ class LLMEnv(Guarded, ArrayEnv):
         base = cls(batch_size=primer.batch_size, **options)
         env = TransformedEnv(base, primer)
         for function in filter(None, (base._reward, base._feedback)):
-            function.check(env.observation_keys)
+            function.check([key for key in env.observation_keys if isinstance(key, str)])
         return env
 
     def _set_seed(self, seed: int | None) -> None:
@@ -191,12 +154,19 @@ class LLMEnv(Guarded, ArrayEnv):
             for key, array in row.items()
             if isinstance(key, str) and key not in (*_FLAGS, "reward")
         }
-        pairs = zip(self._entries(row, self._prompt), self._entries(row, self._response), strict=True)
-        outcomes = [
-            self._turn(prompt, response, {name: _python(column[index]) for name, column in columns.items()})
-            for index, (prompt, response) in enumerate(pairs)
+        prompts = [self._converted(prompt, "user") for prompt in self._entries(row, self._prompt)]
+        responses = [self._converted(response, "assistant") for response in self._entries(row, self._response)]
+        tokens = map(plain, self._entries(row, _TOKENS)) if _TOKENS in row else [None] * count
+        shown = [
+            _shown(prompt, response, ids, {name: plain(column[index]) for name, column in columns.items()})
+            for index, (prompt, response, ids) in enumerate(zip(prompts, responses, tokens, strict=True))
         ]
-        prompts, rewards, ended = zip(*outcomes, strict=True)
+        rewards, feedback = self._rewards(shown), self._feedback_on(shown)
+        prompts = [self._joined(*pair) for pair in zip(prompts, responses, strict=True)]
+        for index, more in enumerate(feedback):
+            if more is not None:
+                prompts[index] = self._joined(prompts[index], self._converted(more, "user"))
+        ended = [more is None for more in feedback]
         self._latest, turn = list(prompts), np.asarray(row["turn"] + 1)
         terminated, last = np.reshape(ended, (*size, 1)), turn[..., None] >= self.max_turns
         if not self._feedback:
@@ -210,23 +180,28 @@ class LLMEnv(Guarded, ArrayEnv):
             "truncated": last & ~terminated,
         }
 
-    def _turn(self, prompt: object, response: object, fields: dict[str, object]) -> tuple[Prompt, float, bool]:
-        """One row's next prompt, its reward, and whether the feedback ends it."""
-        prompt, response = self._converted(prompt, "user"), self._converted(response, "assistant")
-        following = self._joined(prompt, response)
-        shown = _python(prompt), _python(response)
-        if isinstance(response, list):
-            shown = as_chat(prompt), "".join(message.get("content") or "" for message in response)
-        reward = _python(self._reward(*shown, fields)) if self._reward else 0.0
-        if not isinstance(reward, numbers.Real):
-            raise InputError(f"The reward must be a number, but is {brief(reward)} for {_named(*shown)}.")
-        if not abs(float(reward)) <= float(np.finfo(np.float32).max):
-            raise DivergedError(f"The reward is {str(reward).replace('nan', 'NaN')} for {_named(*shown)}.")
-        feedback = self._feedback(*shown, fields) if self._feedback else None
-        if feedback is not None:
-            following = self._joined(following, self._converted(feedback, "user"))
-        return following, float(reward), feedback is None
+    def _rewards(self, replies: list[Shown]) -> np.ndarray:
+        if not self._reward:
+            return np.zeros(len(replies))
+        self._reward.check(replies[0].fields)
+        rewards = rewards_for([self._reward], replies)[:, 0]
+        if (absent := np.isnan(rewards)).any():
+            raise InputError(f"The reward must be a number, but is None for {replies[int(absent.argmax())]}.")
+        return rewards
+
+    def _feedback_on(self, replies: list[Shown]) -> list[object]:
+        feedback: list[object] = [None] * len(replies)
+        if self._feedback:
+            self._feedback.check(replies[0].fields)
+            for index, result in outcomes([self._feedback.for_one(reply) for reply in replies]):
+                if isinstance(result, Failure):
+                    raise failed("feedback", result, str(replies[index])) from result.error
+                feedback[index] = result
+        return feedback
 
 
-def _python(value: object) -> object:
-    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+def _shown(prompt: Prompt, response: Prompt, tokens: object, fields: dict[str, object]) -> Shown:
+    if isinstance(response, list):
+        words = "".join(message.get("content") or "" for message in response)
+        return Shown(as_chat(prompt), words, as_chat(response), tokens, fields)
+    return Shown(plain(prompt), plain(response), plain(response), tokens, fields)

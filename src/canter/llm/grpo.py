@@ -9,8 +9,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter.data.keys import Key, Leaves, beside, leaves_of, under
-from canter.errors import DivergedError, InputError
+from canter.errors import DivergedError, InputError, suggest
 from canter.llm import architecture, ragged
+from canter.llm.advantages import SCALES, combined_advantages
 from canter.llm.architecture import CausalLM
 from canter.llm.primer import GROUP, MEMBER
 from canter.llm.scoring import as_tokens, score
@@ -20,19 +21,20 @@ from canter.objectives.keyed import per_sample
 from canter.objectives.loss import LossModule, Terms
 from canter.objectives.ppo import clipped_surrogate
 
+LOSS_TYPES = ("dapo", "grpo", "dr_grpo", "cispo", "gspo")
+CISPO_CAP = 5.0
+_EPSILON = 0.2
 
-def group_advantages(returns: Tensor, groups: Tensor) -> Tensor:
-    """(R - mean) / std within each group, and 0 for a group whose returns are all equal. Inputs are [episodes]."""
-    _, index, counts = groups.unique(return_inverse=True, return_counts=True)
 
-    def over_group(values: Tensor, how: str) -> Tensor:
-        return values.new_zeros(len(counts)).scatter_reduce(0, index, values, how, include_self=False)[index]
+def capped_surrogate(log_prob: Tensor, log_ratio: Tensor, advantage: Tensor, cap: float) -> Tensor:
+    """CISPO's loss per token: -min(r, cap) A log p, with no gradient through r. So no token's gradient is lost."""
+    return -log_ratio.detach().exp().clamp_max(cap) * advantage * log_prob
 
-    # Measured from one of the group's own, equal returns are exactly 0, which their mean would not leave them.
-    shifted = returns - over_group(returns, "amin")
-    centred = shifted - over_group(shifted, "mean")
-    variance = over_group(centred.square(), "sum") / (counts[index] - 1).clamp_min(1)
-    return centred / variance.sqrt().clamp_min(1e-6)
+
+def sequence_means(values: Tensor, lengths: Tensor) -> Tensor:
+    """Each token's value replaced by the mean of its sequence's. The sequences lie end to end."""
+    rows = torch.arange(len(lengths)).repeat_interleave(lengths).to(values.device)
+    return (values.new_zeros(len(lengths)).index_add(0, rows, values) / lengths.clamp_min(1).to(values))[rows]
 
 
 def kl_estimate(log_prob: Tensor, reference: Tensor) -> Tensor:
@@ -48,18 +50,26 @@ def _clip_limits(epsilon: float | tuple[float, float]) -> tuple[float, float]:
 
 
 class GRPOLoss(LossModule):
-    """Outputs "loss_objective", "loss_entropy" and "loss_kl_to_ref" as means over the assistant's tokens.
+    """Outputs "loss_objective", "loss_entropy" and "loss_kl_to_ref", over the assistant's tokens.
 
     `actor_network` is the policy. To accumulate gradients, call `prepare` on the whole batch and then the loss on its
     parts: their outputs add up to the whole's. `clip_epsilon` may be a pair, below and above 1. With `entropy_bonus`,
     the entropy has the weight `entropy_coeff`. The KL term, there only with a weight `kl_to_ref_coeff`, has as its
     reference `ref_model`, or else the batch's "ref_log_probs", or else a peft model without its adapter.
+    `kl_correction` multiplies it by the probability ratio, which makes its gradient that of the KL divergence.
+
+    `loss_type` is "dapo", a mean over tokens; "grpo", a mean of each reply's mean; "dr_grpo", a sum over replies x
+    `max_new_tokens`; "gspo", "grpo" with one ratio a reply; or "cispo", "dapo" with the ratio as a weight, capped at 5
+    or at the second of a pair of `clip_epsilon`. `scale_rewards` says whose deviation divides the advantages: the
+    "group"'s, the "batch"'s, "none", or "each" in turn. `mask_truncated` leaves out replies that did not end.
     """
 
     default_keys = {
         **LossModule.default_keys,
         "advantage": "advantage",
         "token_count": "token_count",
+        "reply_count": "reply_count",
+        "finished": ("masks", "finished"),
         "group": GROUP,
         "member": MEMBER,
         "action": ("tokens", "full"),
@@ -72,28 +82,44 @@ class GRPOLoss(LossModule):
         self,
         actor_network: TransformersWrapper,
         *,
-        clip_epsilon: float | tuple[float, float] = 0.2,
+        clip_epsilon: float | tuple[float, float] = _EPSILON,
         entropy_bonus: bool = True,
         entropy_coeff: float = 0.01,
         kl_to_ref_coeff: float | None = None,
         ref_model: CausalLM | TransformersWrapper | None = None,
+        kl_correction: bool = False,
+        loss_type: str = "dapo",
+        scale_rewards: str = "group",
+        mask_truncated: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(actor_network, TransformersWrapper):
             raise TypeError(f"GRPOLoss needs a TransformersWrapper, not a {type(actor_network).__name__}.")
-        if ref_model is not None and kl_to_ref_coeff is None:
-            raise InputError("ref_model has no effect without kl_to_ref_coeff.")
+        if (ref_model is not None or kl_correction) and kl_to_ref_coeff is None:
+            raise InputError(
+                f"{'kl_correction' if kl_correction else 'ref_model'} has no effect without kl_to_ref_coeff."
+            )
+        for name, value, known in (("loss_type", loss_type, LOSS_TYPES), ("scale_rewards", scale_rewards, SCALES)):
+            if value not in known:
+                raise InputError(f"Unknown {name} {value!r}. {suggest(value, known)}")
+        if loss_type == "cispo":
+            clip_epsilon = (_EPSILON, CISPO_CAP) if clip_epsilon == _EPSILON else clip_epsilon
+            if not isinstance(clip_epsilon, Sequence) or clip_epsilon[1] < 1:
+                raise InputError(f"cispo caps the ratio, at 1 or more: give clip_epsilon=(0, cap), not {clip_epsilon}.")
+        self._loss_type, self._scale = loss_type, scale_rewards
+        self.kl_correction, self.mask_truncated = kl_correction, mask_truncated
         self.actor_network, self.clip_epsilon = actor_network, _clip_limits(clip_epsilon)
         self.entropy_bonus, self.entropy_coeff, self.kl_to_ref_coeff = entropy_bonus, entropy_coeff, kl_to_ref_coeff
         # In a tuple, so that it is not among the parameters to train.
         self._reference = (ref_model.model if isinstance(ref_model, TransformersWrapper) else ref_model,)
-        self._fixed = "ref_model", "reduction"
+        self._fixed = "ref_model", "reduction", "loss_type", "scale_rewards"
 
     def prepare(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Write what depends on the whole of `tensordict`: "token_count", and "advantage" unless it is there."""
+        """Write what depends on the whole of `tensordict`: two counts, and "advantage" unless it is there."""
         keys, values, size = self.tensor_keys, leaves_of(tensordict), tensordict.batch_size
         count = sum(int(mask.sum()) for mask in self._token_masks(values, size))
         tensordict.set(keys.advantage, self._advantage(values, size).reshape(*size, 1))
+        tensordict.set(keys.reply_count, torch.full(size, int(self._valid(values, size).sum())))
         return tensordict.set(keys.token_count, torch.full(size, count))
 
     def terms(self, values: Leaves, batch: BatchShape, diagnose: bool = True) -> Terms:
@@ -124,22 +150,39 @@ class GRPOLoss(LossModule):
         total = per_token(values[keys.token_count]) if keys.token_count in values else len(counted)
         share = torch.ones_like(log_prob) / total
         weight = share
+        if self._loss_type not in ("dapo", "cispo"):
+            replies = values.get(keys.reply_count, self._valid(values, size).sum().expand(len(lengths)))
+            length = actor.sampling.max_new_tokens if self._loss_type == "dr_grpo" else per_token(lengths)
+            weight = 1 / (per_token(replies) * length)
+        priority: Tensor | float = 1.0
         if keys.priority_weight in values:
-            weight = share * per_token(per_sample(values[keys.priority_weight], size, keys.priority_weight))
-        advantage = per_token(self._advantage(values, size))
+            priority = per_token(per_sample(values[keys.priority_weight], size, keys.priority_weight))
         log_ratio = log_prob - self._stored(values, keys.sample_log_prob, size, masks).to(log_prob)
-        low, high = _clip_limits(self.clip_epsilon)
-        surrogate = clipped_surrogate(log_ratio, advantage, torch.where(advantage > 0, high, low))
-        terms = {"loss_objective": surrogate @ weight}
+        surrogate, clipped = self._surrogate(log_prob, log_ratio, per_token(self._advantage(values, size)), lengths)
+        terms = {"loss_objective": surrogate @ (weight * priority), "clip_fraction": clipped.to(share) @ share}
         if self.entropy_bonus:
-            terms.update(entropy=scores[1].detach() @ share, loss_entropy=-self.entropy_coeff * (scores[1] @ weight))
+            terms["entropy"] = scores[1].detach() @ share
+            terms["loss_entropy"] = -self.entropy_coeff * (scores[1] @ (share * priority))
         if self.kl_to_ref_coeff is not None:
             kl = kl_estimate(log_prob, self._reference_log_probs(values, size, masks, score_with).to(log_prob))
-            terms.update(kl_to_ref=kl.detach() @ share, loss_kl_to_ref=self.kl_to_ref_coeff * (kl @ weight))
-        ratio = log_ratio.detach().exp()
-        terms["clip_fraction"] = ((ratio < 1 - low) | (ratio > 1 + high)).to(share) @ share
+            kl = kl * log_ratio.exp() if self.kl_correction else kl
+            terms["kl_to_ref"] = kl.detach() @ share
+            terms["loss_kl_to_ref"] = self.kl_to_ref_coeff * (kl @ (weight * priority))
         terms["kl_approx"] = -log_ratio.detach() @ share
         return terms
+
+    def _surrogate(
+        self, log_prob: Tensor, log_ratio: Tensor, advantage: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and whether its ratio is beyond a limit."""
+        low, high = _clip_limits(self.clip_epsilon)
+        if self._loss_type == "cispo":
+            return capped_surrogate(log_prob, log_ratio, advantage, high), log_ratio.detach().exp() > high
+        if self._loss_type == "gspo":
+            log_ratio = sequence_means(log_ratio, lengths)
+        ratio = log_ratio.detach().exp()
+        surrogate = clipped_surrogate(log_ratio, advantage, torch.where(advantage > 0, high, low))
+        return surrogate, (ratio < 1 - low) | (ratio > 1 + high)
 
     def _rows(self, values: Leaves, key: Key, size: Sequence[int]) -> list[Tensor]:
         padding = ("masks", "response") if key[-1] == "response" else ragged.ATTENTION
@@ -151,7 +194,10 @@ class GRPOLoss(LossModule):
         return valid.flatten().bool().cpu()
 
     def _token_masks(self, values: Leaves, size: Sequence[int]) -> list[Tensor]:
-        rows = zip(self._rows(values, self.tensor_keys.assistant_mask, size), self._valid(values, size), strict=True)
+        keys, counts = self.tensor_keys, self._valid(values, size)
+        if self.mask_truncated:
+            counts = counts & per_sample(self._fetch(values, keys.finished), size, keys.finished).flatten().bool().cpu()
+        rows = zip(self._rows(values, keys.assistant_mask, size), counts, strict=True)
         return [torch.as_tensor(mask).bool().cpu() & valid for mask, valid in rows]
 
     def _advantage(self, values: Leaves, size: Sequence[int]) -> Tensor:
@@ -170,9 +216,8 @@ class GRPOLoss(LossModule):
         members = flat(keys.member).cpu()[valid] if keys.member in values else torch.arange(len(groups))
         episodes, index = torch.stack([groups, members], 1).unique(dim=0, return_inverse=True)
         returns = rewards.new_zeros(len(episodes)).index_add(0, index, rewards)
-        return torch.zeros(math.prod(size)).masked_scatter(
-            valid, group_advantages(returns, episodes[:, 0])[index].float()
-        )
+        advantages = combined_advantages(returns[:, None], returns.new_ones(1), episodes[:, 0], self._scale)
+        return torch.zeros(math.prod(size)).masked_scatter(valid, advantages[index].float())
 
     def _stored(self, values: Leaves, key: Key, size: Sequence[int], masks: list[Tensor]) -> Tensor:
         """Stored log-probabilities of the tokens that count, from those of whole sequences or of responses."""

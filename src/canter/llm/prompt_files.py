@@ -1,19 +1,21 @@
-"""Reading prompts from JSON Lines, JSON, CSV and plain text."""
+"""Reading prompts from JSON Lines, JSON, CSV, Parquet and plain text, or taking them from a list or a dataset."""
 
 import csv
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 from canter.data.room import check_fits
-from canter.errors import InputError
+from canter.errors import InputError, one_line, require
 from canter.llm.prompts import PROMPT_FIELDS, as_chat, is_empty
 
 Rows = Iterator[tuple[int, object]]  # Each with the line that it starts on.
+Numbered = list[tuple[int, dict[str, object]]]
+_PARQUET = ".parquet"
 _NAMES = f"{', '.join(map(repr, PROMPT_FIELDS[:-1]))} or {PROMPT_FIELDS[-1]!r}"
 _FILLED = re.compile(r"[^\s\ufeff]")
 _NO_DELIMITER = "\x1f"
@@ -42,35 +44,76 @@ class _SparseRow(dict[str, object]):
 def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of the file at `path`, each with its text or chat as "prompt", and its other fields in lower case.
 
-    The name's ending gives the format: .jsonl, .json, .csv, .tsv, or .txt for a prompt a line.
+    The name's ending gives the format: .jsonl, .json, .csv, .tsv, .parquet, or .txt for a prompt a line.
     """
     return [item for _, item in numbered_prompts(Path(path))]
 
 
-def numbered_prompts(path: Path) -> list[tuple[int, dict[str, Any]]]:
+def numbered_prompts(path: Path) -> Numbered:
     readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table, ".txt": _lines}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(readers)}.")
+    if path.suffix.lower() not in (endings := [*readers, _PARQUET]):
+        raise InputError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(endings)}.")
     try:
         check_fits(_COPIES * path.stat().st_size, f"Reading {path}", _ADVICE)
-        text, rows = _decoded(path.read_bytes()), []
-        lines = text.count("\n")
-        for line, row in readers[path.suffix.lower()](text):
+        if path.suffix.lower() == _PARQUET:
+            found, lines = _parquet(path), 0
+        else:
+            text = _decoded(path.read_bytes())
+            found, lines = readers[path.suffix.lower()](text), text.count("\n")
+        rows = []
+        for line, row in found:
             rows.append((line, _item(line, row)))
             if not len(rows) % _ROWS_BETWEEN_CHECKS:  # Short rows take far more memory than their text.
                 check_fits(_ROW_BYTES * len(rows) * (lines / line - 1), f"Reading {path}", _ADVICE)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except _BadLine as bad:
-        raise InputError(f"Line {bad.args[0]} of {path} {bad.args[1]}") from None
+        raise InputError(f"{unit_of(path).capitalize()} {bad.args[0]} of {path} {bad.args[1]}") from None
+    return _evened(rows, str(path))
+
+
+def unit_of(path: Path) -> str:
+    """What the numbers of a file's prompts count."""
+    return "row" if path.suffix.lower() == _PARQUET else "line"
+
+
+def given_prompts(given: object, name: str) -> Numbered:
+    """The rows of a list or a dataset, from 0. Code wrote the names of their fields, so those stay as they are."""
+    kind = type(given).__name__
+    if isinstance(given, Mapping) or hasattr(given, "keys"):
+        advice = "Choose a split, as in dataset['train']" if kind.endswith("DatasetDict") else "Give a list of its rows"
+        raise InputError(f"{name} must be a file, a list or a Dataset, not a {kind}. {advice}.")
+    if not (isinstance(given, Sized) and hasattr(given, "__getitem__")):
+        raise InputError(f"{name} must have a length and an order, which this {kind} lacks. Give a list of its rows.")
+    rows = given if isinstance(given, Iterable) else (given[index] for index in range(len(given)))
+    try:
+        return _evened([(number, _item(number, row, str)) for number, row in enumerate(rows)], name)
+    except _BadLine as bad:
+        raise InputError(f"Item {bad.args[0]} of {name} {bad.args[1]}") from None
+
+
+def _evened(rows: Numbered, source: str) -> Numbered:
+    """Every row with every field."""
     if not rows:
-        raise InputError(f"{path} holds no prompts.")
+        raise InputError(f"{source} holds no prompts.")
     absent = {name: None for _, item in rows for name in item}
     if len(rows) * len(absent) > 16 * sum(len(item) for _, item in rows) + 100_000:
         return [(line, _SparseRow(item, absent)) for line, item in rows]
     for index, (line, item) in enumerate(rows):
         rows[index] = line, {**absent, **item}
     return rows
+
+
+def _parquet(path: Path) -> Rows:
+    arrow, parquet = require("pyarrow", "llm"), require("pyarrow.parquet", "llm")
+    try:
+        with path.open("rb") as stream:
+            file = parquet.ParquetFile(stream)
+            unpacked = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
+            check_fits(_COPIES * unpacked + _ROW_BYTES * file.metadata.num_rows, f"Reading {path}", _ADVICE)
+            yield from enumerate((row for batch in file.iter_batches() for row in batch.to_pylist()), 1)
+    except arrow.ArrowException as error:
+        raise InputError(f"Cannot read {path} as Parquet: {one_line(error)}") from error
 
 
 def _decoded(raw: bytes) -> str:
@@ -93,15 +136,16 @@ def _name(written: str) -> str:
 
 def _message(written: dict[str, object]) -> dict[str, object]:
     """Chat templates compare roles exactly, and many skip a message whose role they do not know."""
-    message = {_name(key): value for key, value in written.items()}
+    # In a table, every message has the keys of all, and a template takes "tool_calls": None for a call.
+    message = {_name(key): value for key, value in written.items() if value is not None or key == "content"}
     if isinstance(role := message.get("role"), str) and _name(role) in _ROLES:
         message["role"] = _name(role)
     return message
 
 
-def _item(line: int, row: object) -> dict[str, object]:
-    row = row if isinstance(row, dict) else {"prompt": row}
-    fields = {_name(name): value for name, value in row.items()}
+def _item(line: int, row: object, rename: Callable[[str], str] = _name) -> dict[str, object]:
+    row = row if isinstance(row, Mapping) else {"prompt": row}
+    fields = {rename(name): value for name, value in row.items()}
     if len(fields) < len(row):
         raise _BadLine(line, f"has two fields of one name among {list(row)}.")
     source = next((name for name in PROMPT_FIELDS if name in fields), None)
@@ -114,7 +158,7 @@ def _item(line: int, row: object) -> dict[str, object]:
         raise _BadLine(line, "has an empty prompt.")
     try:
         prompt = prompt if isinstance(prompt, str) else as_chat(prompt)
-        json.dumps(prompt, ensure_ascii=False).encode()
+        json.dumps(prompt, ensure_ascii=False, default=str).encode()
     except InputError as error:
         raise _BadLine(line, f"has a bad prompt. {error}") from None
     except UnicodeEncodeError:

@@ -1,7 +1,7 @@
 """A transformers model as a policy."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +37,8 @@ class TransformersWrapper(Guarded, TensorDictModuleBase):
     tensors, one a row, or with `pad_output` padded tensors: "prompt" and "full" on the left, and "response" on the
     right. Scoring is at the temperature in `generate_kwargs`, or else at the one that the data was sampled at.
     `pad_model_input=False` packs the sequences, and None does where the model allows it. `forward` writes into its
-    `tensordict`, and leaves out "log_probs" if `return_log_probs` is False.
+    `tensordict`, and leaves out "log_probs" if `return_log_probs` is False. `chat_template_kwargs` go to the
+    chat template.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TransformersWrapper(Guarded, TensorDictModuleBase):
         pad_output: bool = False,
         pad_model_input: bool | None = None,
         return_log_probs: bool | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__()
         require("transformers", "llm")
@@ -70,6 +72,11 @@ class TransformersWrapper(Guarded, TensorDictModuleBase):
         if tokenizer is None and input_mode != "tokens":
             raise InputError(f"input_mode={input_mode!r} needs a tokenizer.")
         self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self.chat_template_kwargs = dict(chat_template_kwargs or {})
+        if self.chat_template_kwargs:
+            if input_mode != "history":
+                raise InputError("chat_template_kwargs has no effect on plain text or tokens, which use no template.")
+            chat.check_template_arguments(self.tokenizer, self.chat_template_kwargs)
         self.model = load_model(model) if isinstance(model, str) else model
         self.in_keys = [as_key(input_key or (input_mode, "prompt" if generate else "full"))]
         groups = ["tokens", "masks", "log_probs"] if self.return_log_probs else ["tokens", "masks"]
@@ -93,7 +100,7 @@ class TransformersWrapper(Guarded, TensorDictModuleBase):
         if is_empty(prompt):
             tokens: Tokens = ()
         elif self.input_mode == "history":
-            tokens = chat.encode_prompt(self.tokenizer, as_chat(prompt))
+            tokens = chat.encode_prompt(self.tokenizer, as_chat(prompt), self.chat_template_kwargs)
         else:
             tokens = as_tokens(prompt) if self.input_mode == "tokens" else chat.encode_text(self.tokenizer, prompt)
         check_sequence(self.model, tokens, self.sampling.max_new_tokens, f"{name}, {brief(prompt)},")
@@ -141,7 +148,7 @@ class TransformersWrapper(Guarded, TensorDictModuleBase):
     def _score(self, inputs: list[object], values: Leaves) -> Leaves:
         written: Leaves = {}
         if self.input_mode == "history":
-            encoded = [chat.encode_chat(self.tokenizer, as_chat(messages)) for messages in inputs]
+            encoded = [chat.encode_chat(self.tokenizer, as_chat(each), self.chat_template_kwargs) for each in inputs]
             sequences, written[ASSISTANT] = [tokens for tokens, _ in encoded], [torch.tensor(m) for _, m in encoded]
         elif self.input_mode == "text":
             sequences = [chat.encode_text(self.tokenizer, text) for text in inputs]

@@ -35,6 +35,7 @@ from canter.training.runs.folder import RunFolder, check_unused
 from canter.training.runs.unused import warn_of_unused
 from canter.training.settings.base import AgentSettings, Algorithm, Settings, changed, code_in
 from canter.training.settings.code import name_of
+from canter.training.settings.given import Functions
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.settings.schedules import check_schedule
@@ -213,8 +214,8 @@ def evaluate(
     if episodes < 1:
         raise InputError(f"Evaluation needs at least one episode, not {episodes}.")
     saved = Saved.open(run, best, **changes)
-    if isinstance(settings := saved.config.settings, GRPOSettings) and "reward" not in changes:
-        trust.check_reward(settings.reward, saved.folder.path)
+    if "prompts" in changes and vars(saved.config.settings).get("eval_prompts"):
+        raise InputError(f"{saved.folder.path} is evaluated on its eval_prompts, not its prompts. Give eval_prompts.")
     source, settings = saved.stage(env)
     with as_set(settings):
         played = evaluate_saved(
@@ -229,8 +230,6 @@ def evaluate(
 def reopened(folder: RunFolder, changes: State, env: EnvSource | None) -> Config:
     """A run's configuration with the user's changes, and the name of any other env."""
     config = _changed(folder.config(), folder, changes)
-    if isinstance(config.settings, GRPOSettings) and "reward" not in changes:
-        trust.check_reward(config.settings.reward, folder.path)
     return config if env is None else config.with_env(name_of(env))
 
 
@@ -269,6 +268,8 @@ def _check_code(settings: Settings) -> None:
                 code.check_takes_one(name, "the Training")
             elif name in ("encoder", "wrappers"):
                 code.function(name)
+            elif isinstance(code, Functions):
+                code.named(name)
             else:
                 check_schedule(name, code)
 

@@ -53,7 +53,8 @@ if TYPE_CHECKING:
 __all__ = ["collect", "compare", "evaluate", "export", "load", "plot", "resume", "train", "tune"]
 
 _PLAYING = ("encoder", "wrappers", "env_kwargs", "max_episode_steps")
-_EVALUATING = (*_PLAYING, "eval_env", "eval_env_kwargs", "eval_max_steps", "info_keys", "reward", "eval_prompts")
+_REPLYING = ("reward", "reward_weights", "tools", "prompts", "eval_prompts")
+_EVALUATING = (*_PLAYING, "eval_env", "eval_env_kwargs", "eval_max_steps", "info_keys", *_REPLYING)
 
 
 # An editor completes Canter's own settings from the first two forms. Any others are a registered algorithm's.
@@ -267,8 +268,8 @@ def evaluate(
 
     Returns a dict of `steps` and what `summary.json` holds of an evaluation, or a list of those for a list of runs.
     `seed` and `env` replace the run's own. `video` is an .mp4 or .gif file to film an episode into.
-    `settings` give an `encoder`, `wrappers`, `eval_env` or `reward` again, or set `env_kwargs`, `eval_env_kwargs`,
-    `max_episode_steps`, `eval_max_steps`, `info_keys` or `eval_prompts`.
+    `settings` give an `encoder`, `wrappers`, `eval_env`, `reward`, `tools` or `prompts` again, or set `env_kwargs`,
+    `eval_env_kwargs`, `max_episode_steps`, `eval_max_steps`, `info_keys`, `reward_weights` or `eval_prompts`.
     """
     folders, changes = read_runs(run), read_settings(settings, _EVALUATING, evaluate)
     episodes, seed = read_count(episodes, "episodes"), None if seed is None else read_count(seed, "seed")

@@ -17,7 +17,6 @@ from canter.training.runs import trust
 from canter.training.runs.config import Config
 from canter.training.runs.folder import RunFolder, check_unused, new_folder, seeds_in
 from canter.training.settings.base import changed, code_in
-from canter.training.settings.grpo import GRPOSettings
 from canter.training.settings.multi_agent import ZOO
 from canter.training.sources.envs import EnvSource, repeatable
 
@@ -30,7 +29,8 @@ def trainer(config: Config, env: EnvSource, path: Path) -> Callable[..., Run]:
     if not (path / "config.toml").exists():
         return partial(start, dataclasses.replace(config, settings=settings), env, path)
     # The user has just given these, so they are not taken from the folder on trust.
-    given = {name: value for name, value in vars(settings).items() if name in ("reward", "ray", *code_in(settings))}
+    again = ("prompts", "eval_prompts", "ray", *code_in(settings))
+    given = {name: value for name, value in vars(settings).items() if name in again}
     return partial(resume, path, env=env, **given)
 
 
@@ -87,8 +87,6 @@ def resume_all(
     for path, config in configs.items():  # Code beside the seeds came with them, as code inside one would have.
         if env is None and config.env not in ("", ZOO):
             trust.check_env(config.env, roots[path])
-        if isinstance(config.settings, GRPOSettings) and "reward" not in changes:
-            trust.check_reward(config.settings.reward, roots[path])
     ended = {
         path: Run(path, summary)
         for path, config in configs.items()

@@ -1,17 +1,23 @@
 """Group relative policy optimisation of a language model (Shao et al., 2024)."""
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict
+from torch import Tensor
 
+from canter.data.columns import objects, to_leaf
 from canter.data.files import State
 from canter.errors import InputError, require
 from canter.llm import GRPOLoss, TransformersWrapper
+from canter.llm.grpo import CISPO_CAP
 from canter.llm.loading import load_model, load_tokenizer
+from canter.llm.ragged import ASSISTANT
+from canter.llm.rollouts import Rollout
 from canter.objectives import FlatAdam
 from canter.processes import ranks
 from canter.training.agents.weights import Weights, adam_state, detached, load_adam_state, load_weights
@@ -29,16 +35,21 @@ class GRPO:
             self.policy,
             kl_to_ref_coeff=settings.kl_coeff or None,
             ref_model=copy.deepcopy(self.policy.model).requires_grad_(False) if frozen else None,
+            kl_correction=bool(settings.kl_coeff and settings.kl_correction),
+            loss_type=settings.loss_type,
+            mask_truncated=settings.mask_truncated,
         )
-        self.optimizer = FlatAdam(self.policy.parameters(), max_grad_norm=settings.max_grad_norm or None)
-        self.optimizer.reduce_gradients = ranks.averaged if ranks.size() > 1 else None
-        self.anneal(1.0)
+        self.optimizer = FlatAdam(self.policy.parameters())
+        self.anneal(1.0, 0)
 
-    def anneal(self, remaining: float) -> None:
-        """Set what has a schedule, by the share of training that is still to come."""
+    def anneal(self, remaining: float, step: int) -> None:
+        """Set what has a schedule, by the share of training that is still to come and the steps taken."""
         settings, loss = self.settings, self.loss
-        self.optimizer.lr = scheduled("lr", settings.lr, remaining)
-        loss.clip_epsilon = (scheduled("clip_epsilon", settings.clip_epsilon, remaining),) * 2
+        self.optimizer.lr = scheduled("lr", settings.lr, remaining) * min(
+            (step + 1) / (settings.lr_warmup_steps + 1), 1
+        )
+        low = scheduled("clip_epsilon", settings.clip_epsilon, remaining)
+        loss.clip_epsilon = low, settings.clip_epsilon_high or (CISPO_CAP if settings.loss_type == "cispo" else low)
         loss.entropy_coeff = scheduled("entropy_coeff", settings.entropy_coeff, remaining)
         loss.entropy_bonus = loss.entropy_coeff > 0
 
@@ -63,30 +74,64 @@ class GRPO:
                 raise InputError(
                     f"peft cannot adapt every linear layer of {name}. Leave --lora out. ({error})"
                 ) from error
+        chat = settings.chat and tokenizer.chat_template
+        for option in () if chat else ("system_prompt", "chat_template_kwargs", "tools"):
+            if getattr(settings, option):
+                cause = f"{name} has no chat template" if settings.chat else "--no-chat is set"
+                raise InputError(f"The setting {option} needs a chat, but {cause}.")
         policy = TransformersWrapper(
             model.eval(),  # Dropout would make the policy that is trained another than the one that sampled.
             tokenizer=tokenizer,
-            input_mode="history" if settings.chat and tokenizer.chat_template else "text",
+            input_mode="history" if chat else "text",
             generate_kwargs={"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature},
+            chat_template_kwargs=settings.chat_template_kwargs,
         )
         if weights is not None:
             load_weights(_trained(policy), weights, _MISFIT)
         return policy
 
-    def update(self, batch: TensorDictBase, rows: list[int]) -> dict[str, float]:
-        """One step on some rows of a prepared batch."""
+    def learn(self, rollouts: list[Rollout], advantages: Tensor) -> dict[str, float]:
+        """The gradient steps on this learner's groups of replies. `advantages` is [groups, replies]."""
+        settings = self.settings
+        counts = [rollout.finished or not settings.mask_truncated for rollout in rollouts]
+        tokens = sum(sum(rollout.sampled) for rollout, counted in zip(rollouts, counts, strict=True) if counted)
+        # With shares of the totals, the mean of several learners' gradients is that of the whole batch.
+        sizes = {"token_count": ranks.total(tokens), "reply_count": ranks.total(len(rollouts))}
+        # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
+        needed = (advantages.any(1) | bool(settings.kl_coeff or self.loss.entropy_bonus)).tolist()
+        rows = [row for row, counted in enumerate(counts) if counted and needed[row // settings.group_size]]
+        parts = [
+            _as_batch([rollouts[row] for row in part], advantages.flatten()[part], sizes)
+            for part in micro_batches(rollouts, rows, settings.micro_batch_tokens)
+        ]
+        terms: dict[str, float] = {}
+        for _ in range(settings.epochs if ranks.total(len(rows)) else 0):
+            terms = self.update(parts)
+            if not all(map(math.isfinite, terms.values())):
+                break
+        return terms
+
+    def update(self, parts: list[TensorDict]) -> dict[str, float]:
+        """One step on the parts of a batch."""
         totals: dict[str, float] = defaultdict(float)
-        for part in micro_batches(batch, rows, self.settings.micro_batch_tokens):
+        for part in parts:
             with precision(self.policy, self.settings):
                 terms = self.loss(part)
             torch.autograd.backward([value for name, value in terms.items() if name.startswith("loss_")])
             for name, value in terms.items():
                 totals[name] += value.item()
-        for parameter in self.optimizer.params if ranks.size() > 1 else ():  # Other learners may have had rows.
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        totals["grad_norm"] = float(self.optimizer.step())
+        params = self.optimizer.params
+        if ranks.size() > 1:  # Other learners may have had rows.
+            grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+            for param, grad in zip(params, ranks.averaged(grads), strict=True):
+                param.grad = grad
+        # In place: the optimiser's own clipping would copy every gradient.
+        norm = torch.nn.utils.get_total_norm([param.grad for param in params if param.grad is not None])
+        if 0 < self.settings.max_grad_norm < norm:
+            torch.nn.utils.clip_grads_with_norm_(params, self.settings.max_grad_norm, norm)
+        self.optimizer.step()
         self.optimizer.zero_grad()
-        return dict(totals)
+        return {**totals, "grad_norm": float(norm)}
 
     def state_dict(self, trained: bool) -> State:
         """Before the first step, the model's own files hold all there is to save."""
@@ -110,18 +155,33 @@ def precision(policy: TransformersWrapper, settings: GRPOSettings) -> AbstractCo
     return torch.autocast(policy.model.device.type, torch.bfloat16) if settings.bf16 else nullcontext()
 
 
-def micro_batches(batch: TensorDictBase, rows: list[int], budget: int) -> Iterator[TensorDictBase]:
+def micro_batches(rollouts: Sequence[Rollout], rows: list[int], budget: int) -> Iterator[list[int]]:
     """Runs of rows within a budget of tokens, where a prompt counts once for all its replies."""
-    prompts, replies, groups = batch["tokens", "prompt"], batch["tokens", "response"], batch["group_id"].tolist()
     part: list[int] = []
     used = 0
     for row in rows:
-        alone = len(prompts[row]) + len(replies[row])
-        added = len(replies[row]) if part and groups[part[-1]] == groups[row] else alone
+        rollout = rollouts[row]
+        alone = len(rollout.prompt) + len(rollout.tokens)
+        added = len(rollout.tokens) if part and rollouts[part[-1]].prompt == rollout.prompt else alone
         if part and used + added > budget:
-            yield batch[torch.tensor(part)]
+            yield part
             part, used, added = [], 0, alone
         part.append(row)
         used += added
     if part:
-        yield batch[torch.tensor(part)]
+        yield part
+
+
+def _as_batch(rollouts: list[Rollout], advantages: Tensor, sizes: dict[str, float]) -> TensorDict:
+    """What the loss reads. `sizes` count over all the learners."""
+    size = [len(rollouts)]
+    ragged = {
+        ("tokens", "full"): [rollout.full for rollout in rollouts],
+        ASSISTANT: [[False] * len(rollout.prompt) + rollout.sampled for rollout in rollouts],
+        ("log_probs", "response"): [rollout.log_probs for rollout in rollouts],
+    }
+    batch = TensorDict({name: torch.full(size, total / ranks.size()) for name, total in sizes.items()}, size)
+    for key, rows in ragged.items():
+        batch[key] = to_leaf(objects([torch.tensor(row) for row in rows], size))
+    batch["masks", "finished"] = torch.tensor([rollout.finished for rollout in rollouts])
+    return batch.set("advantage", advantages.float())

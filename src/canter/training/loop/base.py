@@ -30,10 +30,11 @@ ROWS = "rows"  # Beside the checkpoints, the folder of the rows that their buffe
 
 @dataclass
 class Report:
-    """What one iteration has to log: losses and the like, and the episodes that ended."""
+    """What one iteration has to log: losses and the like, the episodes that ended, and a language model's samples."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     episodes: list[Episode] = field(default_factory=list)
+    samples: list[State] = field(default_factory=list)
 
 
 class Stage(Protocol):

@@ -18,6 +18,7 @@ from canter.training.loop.episodes import RETURN, Episode, evaluation_summary
 from canter.training.loop.finite import check_state, nan_in
 from canter.training.loop.hooks import Training
 from canter.training.loop.randomness import eval_seed, random_state, restore_random_state
+from canter.training.loop.samples import as_text
 from canter.training.loop.scoreboard import Scoreboard
 from canter.training.loop.stopping import Interrupted, Stop
 from canter.training.settings.base import Settings, recorded
@@ -49,6 +50,7 @@ class Folder(Protocol):
     def save_checkpoint(self, step: int, state: State, save_more: Callable[[Path], None]) -> None: ...
     def checkpoints(self) -> list[Path]: ...
     def log(self, metrics: dict[str, float]) -> None: ...
+    def log_samples(self, samples: list[State]) -> None: ...
     def rewind(self, step: int) -> None: ...
     def write_settings(self, settings: Settings) -> None: ...
     def write_summary(self, summary: State) -> None: ...
@@ -182,6 +184,7 @@ class Driver:
             now, step, total, interval = time.monotonic(), loop.steps, self.settings.steps, self.settings.eval_every
             self.train_seconds += now - start
             self.scores.count(report.episodes)
+            self._log_samples(report.samples)
             due = interval and (step // interval > before // interval or step >= total)
             scores: dict[str, float] = {}
             try:
@@ -220,6 +223,12 @@ class Driver:
     def _evaluate(self, stop: Stop) -> dict[str, float]:
         with self.loop.timing("evaluate"), stop.at_once():
             return self.scores.judge(self._play(self.settings.eval_episodes), self.loop.steps)
+
+    def _log_samples(self, samples: list[State]) -> None:
+        if samples:
+            self.folder.log_samples([{"step": self.loop.steps, **sample} for sample in samples])
+            for logger in self._loggers:
+                logger.log_text("samples", as_text(samples), self.loop.steps)
 
     def _log(self, metrics: dict[str, float]) -> dict[str, float]:
         row = {"step": self.loop.steps, "seconds": round(self.train_seconds, 3), "episodes": self.scores.episodes}

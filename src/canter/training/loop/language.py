@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,24 +10,26 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from tensordict import TensorDictBase
-from torch.utils.data import DataLoader
+from torch import Tensor
 
 from canter.data.files import State, publish
-from canter.envs import ExplorationType, set_exploration_type
 from canter.errors import InputError
+from canter.llm.advantages import combined_advantages
 from canter.llm.loading import load_outline, quietly, save_model
 from canter.processes import ranks
 from canter.training.agents.weights import Weights
-from canter.training.algorithms.grpo import GRPO, precision
+from canter.training.algorithms.grpo import GRPO
 from canter.training.algorithms.learner import has_stepped
 from canter.training.loop.base import Loop, Report, check_finite
-from canter.training.loop.episodes import LENGTH, RETURN, Episode
+from canter.training.loop.episodes import Episode
 from canter.training.loop.hardware import choose_device
+from canter.training.loop.replies import Replier, Scored
+from canter.training.loop.samples import samples_of
 from canter.training.settings.base import Settings
 from canter.training.settings.grpo import GRPOSettings
 from canter.training.sources.budget import check, model_needs
-from canter.training.sources.prompts import Prompts
+from canter.training.sources.prompts import PromptOrder, Prompts
+from canter.training.sources.rewards import Rewards
 
 
 class LanguageLoop(Loop):
@@ -36,69 +39,92 @@ class LanguageLoop(Loop):
         super().__init__(settings, device)
         self.source = _model_name(source)
         # The files are read before the model, which takes far longer to fail on.
-        prompts = Prompts(settings.prompts, settings)
-        held_out = Prompts(settings.eval_prompts, settings) if settings.eval_prompts else None
+        rewards = Rewards(settings)
+        self.prompts = Prompts("prompts", settings, rewards)
+        self.eval_prompts = Prompts("eval_prompts", settings, rewards) if settings.eval_prompts else self.prompts
         if (outline := load_outline(self.source)) is not None:
             check(model_needs(settings, outline, device), settings)
         self.policy = kind.load_policy(self.source, settings).to(device)
-        self.prompts = prompts.bind(self.policy)
-        self.eval_prompts = prompts if held_out is None else held_out.bind(self.policy)
-        order = torch.Generator().manual_seed(ranks.told(settings.seed))
-        # Several learners go through one order, and each takes its own of every so many prompts.
-        loader = DataLoader(prompts, ranks.size(), True, generator=order, collate_fn=partial(_own, ranks.rank()))
-        self.env = prompts.env(loader, settings.prompts_per_step, settings.group_size)
+        self.replier = Replier(self.policy, rewards, settings)
+        for prompts in dict.fromkeys([self.prompts, self.eval_prompts]):
+            prompts.check(self.policy)
+        self.order = PromptOrder(len(self.prompts), ranks.told(settings.seed))
         self.learner = kind(self.policy, settings)
         self._place: State | None = None  # In the prompts, before a step that has not ended.
 
     def change(self, settings: Settings) -> None:
         assert isinstance(settings, GRPOSettings)
-        self.settings = self.learner.settings = settings
+        self.settings = self.learner.settings = self.replier.settings = settings
 
     def iterate(self) -> Report:
-        settings, self._place = self.settings, self.env.state_dict()
-        self.learner.anneal(self.remaining)
-        with self.timing("generate"), precision(self.policy, settings), set_exploration_type(ExplorationType.RANDOM):
-            batch = self.learner.loss.prepare(self.env.rollout(1, self.policy)[:, 0])
-        check_finite({"reward": batch["next", "reward"]}, self.steps)
-        informative = batch["advantage"].reshape(-1, settings.group_size).any(1)
+        settings, self._place = self.settings, self.order.state_dict()
+        self.learner.anneal(self.remaining, self.steps)
+        with self.timing("generate"):
+            sampled, groups, rounds = self._sample()
+        replies, kept = ([reply for group in each for reply in group] for each in (sampled, groups))
         metrics = {
-            "reply_tokens": batch["token_count"][0].item() / len(batch),
-            "cut_short": 1 - batch["masks", "finished"].float().mean().item(),
-            "uniform_groups": 1 - informative.float().mean().item(),
+            "reply_tokens": statistics.fmean(sum(reply.rollout.sampled) for reply in replies),
+            "cut_short": statistics.fmean(not reply.rollout.finished for reply in replies),
+            "uniform_groups": statistics.fmean(not self._is_informative(group) for group in sampled),
+            **self.replier.rewards.take_metrics(),
         }
-        # A group whose rewards are all equal has no gradient, unless from a KL or entropy term.
-        needed = informative | bool(settings.kl_coeff or self.learner.loss.entropy_bonus)
-        rows = needed.repeat_interleave(settings.group_size).nonzero()[:, 0].tolist()
-        if ranks.size() > 1:  # So that the mean of their gradients is that of all the tokens.
-            batch["token_count"] = torch.full(batch.shape, ranks.total(batch["token_count"][0].item()) / ranks.size())
+        if settings.dynamic_sampling:
+            metrics.update(sampling_rounds=rounds, groups_kept=ranks.total(len(groups)))
+        advantages = self._advantages(kept)
         self.is_whole = False
         with self.timing("update"):
-            for _ in range(settings.epochs if ranks.total(len(rows)) else 0):
-                check_finite(terms := self.learner.update(batch, rows), self.steps)
-                metrics.update(terms)
+            check_finite(terms := self.learner.learn([reply.rollout for reply in kept], advantages), self.steps)
         self.steps += 1
         self.is_whole, self._place = True, None
-        return Report(metrics, _replies(batch))
+        shown = [[reply.record() for reply in group] for group in (groups or sampled)[: settings.log_samples]]
+        return Report(metrics | terms, _episodes(replies), samples_of(shown, settings.log_samples))
+
+    def _sample(self) -> tuple[list[list[Scored]], list[list[Scored]], int]:
+        """All the groups that a step samples, those that it learns from, and the rounds that it took."""
+        settings, size = self.settings, self.settings.group_size
+        sampled: list[list[Scored]] = []
+        kept: list[list[Scored]] = []
+        rounds, missing = 0, settings.prompts_per_step
+        while missing > 0 and rounds < (settings.dynamic_rounds if settings.dynamic_sampling else 1):
+            replies = self.replier.reply(self.prompts, self.order.take(missing), size, self.steps)
+            groups = [replies[start : start + size] for start in range(0, len(replies), size)]
+            sampled += groups
+            kept += filter(self._is_informative, groups) if settings.dynamic_sampling else groups
+            # Every learner takes as many prompts as the others, so that they keep one place in the order.
+            rounds, missing = rounds + 1, settings.prompts_per_step - int(ranks.total(len(kept))) // ranks.size()
+        return sampled, kept, rounds
+
+    def _is_informative(self, group: list[Scored]) -> bool:
+        return bool(self._standardised([reply.rewards for reply in group]).any())
+
+    def _standardised(self, rewards: list[list[float]]) -> Tensor:
+        weights, groups = self.replier.rewards.weights, torch.arange(len(rewards)) // self.settings.group_size
+        table = torch.tensor(rewards, dtype=weights.dtype).reshape(len(rewards), len(weights))
+        return combined_advantages(table, weights, groups, self.settings.scale_rewards)
+
+    def _advantages(self, replies: list[Scored]) -> Tensor:
+        """[groups, replies]. The batch whose deviation may divide them is that of all the learners."""
+        shares = ranks.gathered([reply.rewards for reply in replies])
+        whole = self._standardised([rewards for share in shares for rewards in share])
+        return whole.split(list(map(len, shares)))[ranks.rank()].reshape(-1, self.settings.group_size)
 
     def evaluate(self, episodes: int, seed: int) -> list[Episode]:
-        return _reply_greedily(self.eval_prompts, episodes, seed)
+        return _reply_greedily(self.replier, self.eval_prompts, episodes, seed, self.steps)
 
     def state_dict(self) -> State:
         place = {
             "model": self.source,
             "prompts_crc32": self.prompts.digest,
-            "env": self._place or self.env.state_dict(),
+            "env": self._place or self.order.state_dict(),
             "readers": ranks.size(),
         }
         return place | self.learner.state_dict(trained=self.steps > 0 or bool(self.settings.init))
 
     def load_state_dict(self, state: State, checkpoint: Path) -> None:
         if state["prompts_crc32"] != self.prompts.digest:
-            raise InputError(
-                f"{self.settings.prompts} has changed since the run was saved, so its place in it is lost."
-            )
+            raise InputError(f"{self.prompts.name} has changed since the run was saved, so its place in it is lost.")
         self.learner.load_state_dict(state)
-        self.env.load_state_dict(_for_these_learners(state["env"], state.get("readers", 1), len(self.prompts)))
+        self.order.load_state_dict(state["env"], state.get("readers", 1))
 
     def learnt_tensors(self) -> list[torch.Tensor]:
         return self.learner.optimizer.params
@@ -106,7 +132,8 @@ class LanguageLoop(Loop):
     def why_untrained(self) -> str:
         if has_stepped(self.learner.optimizer):
             return ""
-        return "all the replies to each prompt got the same reward, which gives no gradient"
+        masked = ", or mask_truncated left them out" * self.settings.mask_truncated
+        return f"all the replies to each prompt got the same reward, which gives no gradient{masked}"
 
     def finish(self, run: Path) -> None:
         """Write model/, whole, and for LoRA also adapter/."""
@@ -117,43 +144,42 @@ class LanguageLoop(Loop):
         _save_folder(run / "model", partial(save_model, policy.model), policy.tokenizer.save_pretrained)
 
 
-def _own(rank: int, items: list[object]) -> object:
-    return items[rank % len(items)]
-
-
 def _model_name(source: object) -> str:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"GRPO trains a model given by its name or folder, not a {type(source).__name__}.")
     return os.fspath(source)
 
 
-def _reply_greedily(prompts: Prompts, episodes: int, seed: int) -> list[Episode]:
+def _reply_greedily(replier: Replier, prompts: Prompts, episodes: int, seed: int, step: int) -> list[Episode]:
     """The rewards for a seeded choice of the prompts, each once."""
-    chosen = [prompts[i] for i in np.random.default_rng(seed).permutation(len(prompts))[:episodes]]
-    size, replies = prompts.settings.prompts_per_step * prompts.settings.group_size, []
-    with set_exploration_type(ExplorationType.DETERMINISTIC), precision(prompts.policy, prompts.settings):
-        for start in range(0, len(chosen), size):
-            part = chosen[start : start + size]
-            replies += _replies(prompts.env(iter(part), len(part)).rollout(1, prompts.policy)[:, 0])
-    return replies
+    chosen = np.random.default_rng(seed).permutation(len(prompts))[:episodes].tolist()
+    size, replies = replier.settings.prompts_per_step * replier.settings.group_size, []
+    for start in range(0, len(chosen), size):
+        replies += replier.reply(prompts, chosen[start : start + size], 1, step, greedy=True)
+    replier.rewards.take_metrics()  # They are not the next step's.
+    return _episodes(replies)
 
 
-def _replies(batch: TensorDictBase) -> list[Episode]:
-    """Each is an episode, whose steps are its tokens."""
-    pairs = zip(batch["next", "reward"].flatten().tolist(), batch["tokens", "response"], strict=True)
-    return [{RETURN: reward, LENGTH: len(tokens)} for reward, tokens in pairs]
+def _episodes(replies: list[Scored]) -> list[Episode]:
+    """A reply to which no reward applies has no return."""
+    return [reply.episode for reply in replies if reply.episode]
 
 
 def evaluate_model(
     kind: type[GRPO], source: object, settings: GRPOSettings, weights: Weights | None, episodes: int, seed: int
 ) -> list[Episode]:
-    prompts = Prompts(settings.eval_prompts or settings.prompts, settings)
+    rewards = Rewards(settings)
+    prompts = Prompts("eval_prompts" if settings.eval_prompts else "prompts", settings, rewards)
     policy = kind.load_policy(_model_name(source), settings, weights)
     try:
         policy.to(choose_device(settings))
     except InputError:
         policy.cpu()  # A run from a GPU can be evaluated on a machine without one.
-    return _reply_greedily(prompts.bind(policy), episodes, seed)
+    replier = Replier(policy, rewards, settings)
+    prompts.check(policy)
+    if not (played := _reply_greedily(replier, prompts, episodes, seed, settings.steps)):
+        raise InputError("Every reward gave None for every reply, so there is no return.")
+    return played
 
 
 def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
@@ -175,11 +201,3 @@ def _save_folder(folder: Path, *writers: Callable[[Path], object]) -> None:
         raise OSError(f"Could not write {folder}: {error}. Try again with: canter resume {folder.parent}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _for_these_learners(place: State, readers: int, prompts: int) -> State:
-    """The place in the prompts that `readers` learners saved. Each read of the loader holds a prompt a learner."""
-    if "batches" not in place:
-        return {key: _for_these_learners(x, readers, prompts) if isinstance(x, dict) else x for key, x in place.items()}
-    read = min(place["batches"] * readers, prompts)  # The last read of a pass may be short.
-    return {**place, "batches": -(-read // ranks.size())}

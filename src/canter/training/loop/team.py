@@ -52,7 +52,7 @@ class Leader(Loop):
         reports = self._everywhere(_iterate)
         names = dict.fromkeys(name for report in reports for name in report.metrics)
         metrics = {name: statistics.fmean(x.metrics[name] for x in reports if name in x.metrics) for name in names}
-        return Report(metrics, [episode for report in reports for episode in report.episodes])
+        return Report(metrics, [episode for report in reports for episode in report.episodes], reports[0].samples)
 
     def change(self, settings: Settings) -> None:
         self._everywhere(partial(_change, dataclasses.replace(settings, hook=type(settings).hook)))

@@ -246,8 +246,8 @@ def warn_of_file(file: Path | None, overrides: Mapping[str, object]) -> None:
 def _check_unasked(file: Path, settings: Settings, overrides: Mapping[str, object]) -> None:
     """Nor does a file choose code to import, or a cluster to join, which answers with pickles."""
     chosen = {name: code for name, codes in code_in(settings).items() for code in codes if _imports(name, code)}
-    for name, harmless in {"reward": ("",), "ray": ("", "local")}.items():
-        chosen |= {name: value} if (value := vars(settings).get(name, "")) not in harmless else {}
+    if (cluster := vars(settings).get("ray", "")) not in ("", "local"):
+        chosen["ray"] = cluster
     for name, value in chosen.items():
         if name not in map(canonical, overrides):
             raise InputError(
@@ -262,7 +262,7 @@ def _imports(setting: str, code: Code) -> bool:
         return code.startswith("<") or code.partition(":")[0] not in (code, "dmc", "compiled")
     if setting == "wrappers":
         return not code.startswith(("gymnasium.wrappers:", "gymnasium.wrappers."))
-    return setting in ("encoder", "hook") or named_schedule(str(code)) is None
+    return setting in ("encoder", "hook", "reward", "tools") or named_schedule(str(code)) is None
 
 
 def _check_version(path: Path, version: int) -> None:

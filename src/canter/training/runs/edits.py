@@ -17,7 +17,8 @@ _NETWORKS = {
     *("memory", "memory_size", "remember_actions", "dueling", "quantiles", "critic_output", "atoms", "value_limit"),
     *("batch_norm", "target_network", "vision", "actor_keys", "critic_keys"),
 }
-_REPLIES = {"chat", "prefill", "temperature", "max_new_tokens"}  # How a language model acts.
+# How a language model acts.
+_REPLIES = {"chat", "prefill", "temperature", "max_new_tokens", "system_prompt", "chat_template_kwargs", "max_turns"}
 _EVALUATED_IN = {"env_kwargs", "wrappers", "max_episode_steps", "eval_env", "eval_env_kwargs"}
 _FIRST_VALUES = {
     "log_std_init",

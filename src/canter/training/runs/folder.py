@@ -22,6 +22,7 @@ from canter.training.runs.config import Config, read_config
 from canter.training.runs.migrations import CHECKPOINT_FORMAT, migrate
 from canter.training.settings.base import Settings
 
+_SAMPLES = "samples.jsonl"
 _KEPT = 2  # The one before the latest is a fallback if the latest is damaged.
 _SPARE_BYTES = 1 << 20  # Of rows that the fallback may always keep for itself.
 # These are only ever copied into networks and optimisers, and a language model's would not fit in memory twice.
@@ -145,9 +146,17 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
+    def log_samples(self, samples: list[State]) -> None:
+        # Half of a surrogate pair is written as JSON's escape for it.
+        with (self.path / _SAMPLES).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+
     def metrics(self) -> list[State]:
+        return self._rows("metrics.jsonl")
+
+    def _rows(self, name: str) -> list[State]:
         """The logged rows, without a line that a crash cut short."""
-        path, rows = self.path / "metrics.jsonl", []
+        path, rows = self.path / name, []
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
@@ -157,6 +166,9 @@ class RunFolder:
         """Forget what was logged after a checkpoint, since training takes those steps again."""
         rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
         write_text(self.path / "metrics.jsonl", "".join(rows))
+        if (self.path / _SAMPLES).exists():
+            kept = [json.dumps(row, ensure_ascii=False) + "\n" for row in self._rows(_SAMPLES) if row["step"] <= step]
+            write_text(self.path / _SAMPLES, "".join(kept).encode(errors="backslashreplace").decode())
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""

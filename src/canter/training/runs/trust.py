@@ -32,10 +32,3 @@ def check_env_arguments(name: str, run: Path, flag: str = "--env") -> None:
     named = function.isidentifier() and (zoo or module not in ("dmc", "compiled", "unity", "torch", "vmas"))
     if named and not usual and (home := name_of(import_function(f"{module}:{function}"))):
         refuse(name, module_fault(home.partition(":")[0], run, calls=True), run, flag)
-
-
-def check_reward(name: str, run: Path) -> None:
-    """A reward is called with text that the run chooses, so it must be the user's own function."""
-    refuse(name, module_fault(name.partition(":")[0], run, calls=True), run, "--reward")
-    if home := name_of(import_function(name)):  # The module may only have imported it, as it may a package's checker.
-        refuse(name, module_fault(home.partition(":")[0], run, calls=False), run, "--reward")

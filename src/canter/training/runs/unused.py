@@ -29,6 +29,9 @@ _NEEDS = {
     "sampled_actions": "cql_weight",
     "critic_agents": "central_critic",
     "lora_rank": "lora",
+    "max_turns": "tools",
+    "dynamic_rounds": "dynamic_sampling",
+    "kl_correction": "kl_coeff",
     "tau": "target_network",
     "init_best": "init",
     "init_skip": "init",
@@ -61,7 +64,10 @@ def _by_settings(settings: Settings, env: str) -> Iterator[tuple[str, str]]:
     if isinstance(settings, GRPOSettings):
         yield "eval_max_steps", "on replies, which max_new_tokens cuts short"
         if settings.epochs == 1:
-            yield "clip_epsilon", "with epochs = 1, where the policy that learns is the one that sampled"
+            for name in ("clip_epsilon", "clip_epsilon_high"):
+                yield name, "with epochs = 1, where the policy that learns is the one that sampled"
+        elif settings.loss_type == "cispo":
+            yield "clip_epsilon", "on cispo, whose only limit is clip_epsilon_high"
     if isinstance(settings, BCSettings):
         yield "gamma", "in cloning, which reads no rewards"
     if isinstance(settings, UnitySettings) and env == EDITOR and settings.no_graphics:

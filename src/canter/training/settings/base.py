@@ -188,7 +188,7 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
         try:
             parsed[name] = parse(value, fields[name].type, fields[name].metadata)
         except ValueError as error:
-            raise InputError(f"{source}The setting {name} must be {error}, not {value!r}.") from None
+            raise InputError(f"{source}The setting {name} must be {error}, not {value!r:.300}.") from None
     return dataclasses.replace(settings, **parsed)
 
 
@@ -198,9 +198,7 @@ def recorded(settings: Settings) -> dict[str, object]:
     def plain(value: object) -> object:
         if isinstance(value, Keywords):
             return value.recorded()
-        return (
-            str(value) if isinstance(value, Code) else tuple(map(plain, value)) if isinstance(value, tuple) else value
-        )
+        return str(value) if isinstance(value, str) else tuple(map(plain, value)) if isinstance(value, tuple) else value
 
     return {name: plain(value) for name, value in vars(settings).items()}
 

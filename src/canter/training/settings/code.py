@@ -62,7 +62,8 @@ class Code(str):
         bases = [base.__name__ for base in getattr(function, "__mro__", ()) if base.__module__.startswith("gymnasium.")]
         if "RecordVideo" in bases or not any(base.endswith("Wrapper") for base in bases):
             self._check_trusted(name, setting, calls=True)
-            self._check_trusted(name_of(function) or name, setting, calls=True)  # The module may only have imported it.
+            # The module may only have imported it, as it may a package's checker of answers.
+            self._check_trusted(name_of(function) or name, setting, calls=setting != "reward")
         if not bracket:
             return function
         try:

@@ -254,12 +254,26 @@ class AnySettings(TypedDict, total=False):
     """share of the data held out; the weights that fit it best are kept. 0 keeps the last"""
     group: str | PathLike[str]
     """the group or behaviour that the clone plays, if several could be meant"""
-    prompts: str | PathLike[str]
-    """file of prompts: .jsonl, .json, .csv, .tsv or .txt"""
-    reward: str | PathLike[str]
-    """module:function that takes a prompt, a response and any of the file's fields"""
-    eval_prompts: str | PathLike[str]
-    """file of held-out prompts to evaluate on, in place of the training prompts"""
+    prompts: object
+    """file of prompts: .jsonl, .json, .csv, .tsv, .parquet or .txt"""
+    reward: str | Callable[..., object] | Sequence[str | Callable[..., object]]
+    """module:function that scores replies; repeat it for several"""
+    reward_weights: Sequence[float]
+    """weight of each reward in their sum; 1 by default"""
+    eval_prompts: object
+    """held-out prompts to evaluate on, in place of the training prompts"""
+    tools: str | Callable[..., object] | Sequence[str | Callable[..., object]]
+    """module:function that the model may call; repeat it for several"""
+    max_turns: float
+    """most turns of the model in a reply that calls tools; 0 for no limit"""
+    call_workers: float
+    """threads that run rewards and tools side by side; async ones need none"""
+    call_timeout: float
+    """seconds that a call of a reward or a tool may take; 0 for no limit"""
+    system_prompt: str | PathLike[str]
+    """the system's message, for prompts that have none"""
+    chat_template_kwargs: Mapping[str, object]
+    """arguments for the chat template, as in enable_thinking=false"""
     chat: bool
     """give text as a user's message, if the model has a chat template"""
     prefill: str | PathLike[str]
@@ -268,10 +282,26 @@ class AnySettings(TypedDict, total=False):
     """prompts in a batch"""
     group_size: float
     """replies to each prompt"""
+    dynamic_sampling: bool
+    """replace groups whose rewards are all equal with new prompts"""
+    dynamic_rounds: float
+    """most rounds of sampling in such a step"""
     max_new_tokens: float
-    """longest reply"""
+    """longest reply, with any results of tools"""
+    lr_warmup_steps: float
+    """first steps, over which the learning rate rises to its value"""
+    loss_type: str | PathLike[str]
+    """how tokens are clipped and averaged"""
+    scale_rewards: str | PathLike[str]
+    """whose standard deviation divides the advantages"""
+    mask_truncated: bool
+    """leave replies that were cut short out of the loss"""
+    clip_epsilon_high: float
+    """how far it may rise, or for cispo its cap; 0 for clip_epsilon, or 5"""
     kl_coeff: float
     """weight of the KL divergence from the model as it was"""
+    kl_correction: bool
+    """multiply the KL term by the probability ratio, as TRL does"""
     micro_batch_tokens: float
     """tokens in one backward pass; fewer need less memory"""
     lora: bool
@@ -280,3 +310,5 @@ class AnySettings(TypedDict, total=False):
     """rank of the adapters"""
     bf16: bool
     """compute in bfloat16, with the weights still in float32"""
+    log_samples: float
+    """replies of each step that go to samples.jsonl and the loggers"""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from canter.training.settings.code import Code, Source
+from canter.training.settings.given import Functions, Table
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.schedules import FORMS, Scheduled, named_schedule
 
@@ -32,6 +33,10 @@ def parse(value: object, kind: object, rules: Mapping[str, Any]) -> Any:
         return tuple(parse(item, inner, rules) for inner in typing.get_args(kind)[:1] for item in _items(value, inner))
     if kind is Keywords:
         return Keywords.of(value)
+    if kind is Functions:
+        return Functions.of(value)
+    if kind is Table:
+        return Table.of(value)
     if kind is Source:
         return Source.of(value)
     if kind is Code:

@@ -1,61 +1,99 @@
-"""A file of prompts with its reward, as an env for a language model."""
+"""A run's prompts, as the policy takes them, and the order in which they come."""
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
-from torch.utils.data import Dataset
+import torch
+from torch.utils.data import DataLoader
 
-from canter.envs import EnvBase
+from canter.data.files import State
 from canter.errors import InputError
-from canter.llm import LLMEnv, TransformersWrapper
-from canter.llm.env import RowFunction
-from canter.llm.prompt_files import numbered_prompts
+from canter.llm import TransformersWrapper
+from canter.llm.items import ItemQueue
+from canter.llm.packing import Tokens
+from canter.llm.prompt_files import given_prompts, numbered_prompts, unit_of
 from canter.llm.prompts import as_chat, with_reply
-from canter.training.settings.code import import_function
+from canter.processes import ranks
+from canter.training.settings.given import Table
 from canter.training.settings.grpo import GRPOSettings
+from canter.training.sources.rewards import Rewards
 
 
-class Prompts(Dataset[Mapping[str, object]]):
-    """A file's prompts as the policy takes them, all checked before any is used, and their reward."""
+class Prompts:
+    """The rows that a `setting` names or holds, with every field that the `rewards` ask for."""
 
-    def __init__(self, path: str, settings: GRPOSettings) -> None:
-        self.path, self.settings = path, settings
-        self.rows = numbered_prompts(Path(path))
-        self.reward = RowFunction(import_function(settings.reward), "reward")
-        self.fields = dict.fromkeys(name for _, item in self.rows for name in item if name != "prompt")
-        self.reward.check(self.fields.keys())
-        self.digest = zlib.crc32(json.dumps([item for _, item in self.rows]).encode())
-
-    def bind(self, policy: TransformersWrapper) -> "Prompts":
-        self.policy, self.items, prefill = policy, [], self.settings.prefill
-        for line, item in self.rows:
-            prompt, name = item["prompt"], f"The prompt on line {line} of {self.path}"
-            if policy.input_mode == "history":
-                prompt = with_reply(as_chat(prompt), as_chat(prefill, "assistant")) if prefill else as_chat(prompt)
-            elif isinstance(prompt, str):
-                prompt += prefill if prefill[:1].isspace() or not prefill else f" {prefill}"
-            else:
-                cause = "the model has no chat template" if self.settings.chat else "--no-chat is set"
-                raise InputError(f"{name} is a list of chat messages, but {cause}.")
-            policy.encode(prompt, name)
-            # Held as one object, a file's fields can have any names.
-            self.items.append({"prompt": prompt, "row": item})
-        return self
+    def __init__(self, setting: str, settings: GRPOSettings, rewards: Rewards) -> None:
+        table: Table = getattr(settings, setting)
+        table.check_named(setting)
+        if table.given is None:
+            self.name, self._unit, self._rows = str(table), f"on {unit_of(Path(table))}", numbered_prompts(Path(table))
+        else:
+            self.name, self._unit, self._rows = setting, "in item", given_prompts(table.given, setting)
+        self._settings = settings
+        self._fields = dict.fromkeys(name for _, item in self._rows for name in item if name != "prompt")
+        rewards.check(self._fields.keys())
+        items = [item for _, item in self._rows]
+        self.digest = zlib.crc32(json.dumps(items, skipkeys=True, default=_comparable).encode())
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._rows)
 
-    def __getitem__(self, index: int) -> Mapping[str, object]:
-        return self.items[index]
+    def row(self, index: int) -> tuple[object, dict[str, object]]:
+        """The prompt as it was given, whatever the template and the prefill make of it, and its other fields."""
+        item = self._rows[index][1]
+        return item["prompt"], {name: item.get(name) for name in self._fields}
 
-    def _score(self, prompt: object, response: str, row: Mapping[str, object]) -> object:
-        """The reward sees each prompt as its file has it, whatever the template and prefill make of it."""
-        return self.reward.call(row["prompt"], response, {name: row.get(name) for name in self.fields})
+    def encode(self, index: int, policy: TransformersWrapper) -> Tokens:
+        (number, item), settings = self._rows[index], self._settings
+        prompt, prefill, name = item["prompt"], settings.prefill, f"The prompt {self._unit} {number} of {self.name}"
+        if policy.input_mode == "history":
+            chat = as_chat(prompt)
+            if settings.system_prompt and chat[0]["role"] != "system":
+                chat = [*as_chat(settings.system_prompt, "system"), *chat]
+            return policy.encode(with_reply(chat, as_chat(prefill, "assistant")) if prefill else chat, name)
+        if not isinstance(prompt, str):
+            cause = "the model has no chat template" if settings.chat else "--no-chat is set"
+            raise InputError(f"{name} is a list of chat messages, but {cause}.")
+        return policy.encode(prompt + (prefill if prefill[:1].isspace() or not prefill else f" {prefill}"), name)
 
-    def env(self, loader: Iterable[object], batch_size: int, repeats: int = 1) -> EnvBase:
-        mode = self.policy.input_mode
-        return LLMEnv.from_dataloader(
-            loader, batch_size=batch_size, repeats=repeats, batched=False, reward_fn=self._score, input_mode=mode
-        )
+    def check(self, policy: TransformersWrapper) -> None:
+        """All of them, before any is used."""
+        for index in range(len(self)):
+            self.encode(index, policy)
+        chats = (item["prompt"] for _, item in self._rows)
+        if self._settings.system_prompt and all(as_chat(chat)[0]["role"] == "system" for chat in chats):
+            raise InputError(f"Every prompt of {self.name} has a system message, so system_prompt would go unused.")
+
+
+def _comparable(value: object) -> object:
+    """For what JSON cannot hold. Its text may show an address, which would differ in the next process."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+class PromptOrder:
+    """Numbers of prompts, shuffled anew for each pass. Several learners each take their own of every so many."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, order = count, torch.Generator().manual_seed(seed)
+        own = partial(_own, ranks.rank())
+        self._queue = ItemQueue(DataLoader(range(count), ranks.size(), True, generator=order, collate_fn=own), False)
+
+    def take(self, count: int) -> list[int]:
+        self._queue.fill(count)
+        return [self._queue.items.popleft() for _ in range(count)]
+
+    def state_dict(self) -> State:
+        return self._queue.state_dict()
+
+    def load_state_dict(self, state: State, readers: int) -> None:
+        """The place that `readers` learners saved."""
+        # Earlier releases kept it in an env's state, and read the first prompt ahead.
+        place = state["transform"]["_extra_state"]["queue"] if "transform" in state else state
+        read = min((place["batches"] - len(place["items"])) * readers, self._count)  # A pass's last read may be short.
+        self._queue.load_state_dict({**place, "batches": -(-read // ranks.size()), "items": []})
+
+
+def _own(rank: int, numbers: list[int]) -> int:
+    return numbers[rank % len(numbers)]
