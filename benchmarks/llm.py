@@ -2,7 +2,7 @@
 
 time    scoring in each layout, in turns in one process
 memory  the peak of scoring with backward, in a process for each layout
-step    one GRPO step beside TRL's GRPOTrainer
+step    one GRPO step beside TRL's GRPOTrainer, with replies of one length and of widely varying ones
 
 On the CPU the model is SmolLM2 and the peer is TorchRL's padded wrapper. On a GPU it is a random bfloat16 model of
 Qwen2.5-0.5B's shape, always with backward, and the peer is a padded batch with full logits.
@@ -10,7 +10,6 @@ Qwen2.5-0.5B's shape, always with backward, and the peer is a padded batch with 
 
 import argparse
 import functools
-import json
 import multiprocessing
 import statistics
 import sys
@@ -122,43 +121,63 @@ def measure_memory(args: argparse.Namespace) -> None:
         print("Target: shared 0.25.")
 
 
-# Both sides: 2 chat prompts x 8 replies, no KL term, Adam on every weight, float32.
-STEP_PROMPTS = [f"Tell me a long story about {subject}." for subject in ("a horse", "the sea")]
-STEP_TOKENS = 16
+# Both sides: 8 replies to each chat prompt, no KL term, Adam on every weight, float32.
+SUBJECTS = ("a horse", "the sea")
+# For each row: its prompts, the most tokens of a reply, and whether a reply ends with its first sentence or line.
+STEP_ROWS = {
+    "even": ([f"Tell me a long story about {subject}." for subject in SUBJECTS], 16, False),
+    "varied": ([f"Say something about {subject}." for subject in SUBJECTS], 32, True),
+}
+Steps = tuple[list[float], list[float], list[int]]  # Each step's seconds and CPU seconds, and the replies' lengths.
 
 
-def length_reward(prompt: str, response: str) -> float:
-    """It differs within a group, so that no group is skipped."""
-    return len(response)
+def _ends(tokenizer: transformers.PreTrainedTokenizerBase, early: bool) -> list[int]:
+    return [tokenizer.eos_token_id, *(tokenizer.encode(mark)[0] for mark in ".,!?:\n" * early)]
 
 
-def _canter_steps(device: str, steps: int, folder: Path) -> list[float]:
+def _length_reward(lengths: list[int]) -> Callable[..., list[float]]:
+    def reward(completions: list[list[dict[str, str]]], completion_ids: Lists, **_: object) -> list[float]:
+        """It differs within a group, so that no group is skipped."""
+        lengths.extend(map(len, completion_ids))
+        return [len(reply[0]["content"]) for reply in completions]
+
+    return reward
+
+
+def _rows(prompts: list[str]) -> list[dict[str, object]]:
+    return [{"prompt": [{"role": "user", "content": text}]} for text in prompts]
+
+
+def _canter_steps(row: str, device: str, steps: int, folder: Path) -> Steps:
     from canter.training.loop.assembly import open_loop
     from canter.training.runs.config import make_config
 
-    (folder / "prompts.json").write_text(json.dumps(STEP_PROMPTS))
-    settings = {"prompts_per_step": 2, "max_new_tokens": STEP_TOKENS, "lr": 1e-6, "device": device}
-    settings.update(prompts=folder / "prompts.json", reward="benchmarks.llm:length_reward")
-    config, seconds = make_config("grpo", MODEL, overrides=settings), []
+    (prompts, tokens, early), (seconds, cpu, lengths) = STEP_ROWS[row], ([], [], [])
+    settings = {"prompts_per_step": 2, "max_new_tokens": tokens, "lr": 1e-6, "device": device, "threads": 1}
+    config = make_config(
+        "grpo", MODEL, overrides={**settings, "prompts": _rows(prompts), "reward": _length_reward(lengths)}
+    )
     with open_loop(config.entry, MODEL, config.settings) as loop:
+        loop.policy.model.generation_config.eos_token_id = _ends(loop.policy.tokenizer, early)
         for _ in range(steps):
-            start = time.perf_counter()
+            start = time.perf_counter(), time.process_time()
             assert loop.iterate().metrics["uniform_groups"] == 0
-            seconds.append(time.perf_counter() - start)
-    return seconds
+            seconds.append(time.perf_counter() - start[0])
+            cpu.append(time.process_time() - start[1])
+    return seconds, cpu, lengths
 
 
-def _trl_steps(device: str, steps: int, folder: Path) -> list[float]:
+def _trl_steps(row: str, device: str, steps: int, folder: Path) -> Steps:
     import datasets
     import trl
 
-    marks = []
+    (prompts, tokens, early), marks, lengths = STEP_ROWS[row], [], []
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             if device != "cpu":
                 torch.cuda.synchronize()
-            marks.append(time.perf_counter())
+            marks.append((time.perf_counter(), time.process_time()))
 
         on_step_end = on_step_begin
 
@@ -166,7 +185,7 @@ def _trl_steps(device: str, steps: int, folder: Path) -> list[float]:
         output_dir=str(folder),
         per_device_train_batch_size=16,
         num_generations=8,
-        max_completion_length=STEP_TOKENS,
+        max_completion_length=tokens,
         max_steps=steps,
         learning_rate=1e-6,
         beta=0.0,
@@ -179,28 +198,36 @@ def _trl_steps(device: str, steps: int, folder: Path) -> list[float]:
         disable_tqdm=True,
     )
     model, tokenizer = smol()
-    trl.GRPOTrainer(
-        model,
-        lambda completions, **_: [length_reward("", reply[0]["content"]) for reply in completions],
-        config,
-        datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in STEP_PROMPTS]),
-        processing_class=tokenizer,
-        callbacks=[Clock()],
-    ).train()
-    return [end - start for start, end in zip(marks[::2], marks[1::2], strict=True)]
+    model.generation_config.eos_token_id = _ends(tokenizer, early)
+    dataset = datasets.Dataset.from_list(_rows(prompts))
+    trainer = trl.GRPOTrainer(model, _length_reward(lengths), config, dataset, None, tokenizer, callbacks=[Clock()])
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    spans = list(zip(marks[::2], marks[1::2], strict=True))
+    return [end[0] - start[0] for start, end in spans], [end[1] - start[1] for start, end in spans], lengths
 
 
-def _steps_of(side: str, device: str, rounds: int) -> tuple[float, int]:
+def _steps_of(side: str, row: str, device: str, rounds: int) -> tuple[Steps, int]:
     prepare()
     with tempfile.TemporaryDirectory() as folder:
-        seconds = {"canter": _canter_steps, "trl": _trl_steps}[side](device, rounds + 1, Path(folder))
-    return statistics.median(seconds[1:]), peak_bytes(device)
+        seconds, cpu, lengths = {"canter": _canter_steps, "trl": _trl_steps}[side](
+            row, device, rounds + 1, Path(folder)
+        )
+    return (seconds[1:], cpu[1:], lengths[len(lengths) // (rounds + 1) :]), peak_bytes(device)
 
 
 def time_step(args: argparse.Namespace) -> None:
-    found = {side: apart(_steps_of, side, args.device, args.rounds) for side in ("trl", "canter")}
-    for side, (seconds, peak) in found.items():
-        print(f"{side:<7} {seconds:6.2f} s a step  {found['trl'][0] / seconds:.2f}x  peak {peak / 2**30:.2f} GiB")
+    for row in args.rows:
+        found = {side: apart(_steps_of, side, row, args.device, args.rounds) for side in ("trl", "canter")}
+        for side, ((seconds, cpu, lengths), peak) in found.items():
+            step, peer = statistics.median(seconds), statistics.median(found["trl"][0][0])
+            print(
+                f"{row:<7} {side:<7} {step:6.2f} s a step ({statistics.median(cpu):.2f} s of CPU)  {peer / step:.2f}x  "
+                f"peak {peak / 2**30:.2f} GiB  replies of {min(lengths)} to {max(lengths)} tokens, "
+                f"mean {statistics.mean(lengths):.1f}",
+                flush=True,
+            )
+    print("Target: 4x.")
 
 
 def prepare() -> None:
@@ -214,9 +241,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=commands)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="3, or 2 steps after a first that is not timed")
+    parser.add_argument("--rows", nargs="+", choices=STEP_ROWS, default=STEP_ROWS, help="of step")
     parser.add_argument("--backward", action="store_true", help="time the backward pass too")
     args = parser.parse_args()
+    args.rounds = args.rounds or (2 if args.what == "step" else 3)
     prepare()
     commands[args.what](args)
 

@@ -18,9 +18,9 @@ THINGS = ["apples", "books", "coins", "cups", "hats", "keys", "pens", "plums"]
 
 
 def number_only(completions, **kwargs):
-    """1 for a number and nothing else, and 0.5 for a reply that at least starts with one."""
+    """The share of the reply that the number at its start takes up. Part marks lead the way to a bare number."""
     replies = [completion[0]["content"] for completion in completions]
-    return [1.0 if reply.isdecimal() else 0.5 if reply[:1].isdecimal() else 0.0 for reply in replies]
+    return [len(re.match(r"\d*", reply).group()) / max(len(reply), 1) for reply in replies]
 
 
 def right_answer(completions, answer, **kwargs):
@@ -61,7 +61,8 @@ def main():
         "eval_episodes": args.held_out,
         "reward": [number_only, right_answer],
         "system_prompt": "Reply with the number only.",
-        "max_new_tokens": 6,
+        "max_new_tokens": 4,
+        "group_size": 16,
         "seed": args.seed,
     }
     # One step at a learning rate of 0 leaves the model as it came.

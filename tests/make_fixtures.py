@@ -52,6 +52,14 @@ GRPO = {
     "lr": 0.01,
     "eval_episodes": EPISODES,
 }
+RECIPE = {
+    "reward": ["tests.toy_models:vowels", "tests.toy_models:constant"],
+    "reward_weights": (2, -0.5),
+    "system_prompt": "be brief",
+    "loss_type": "gspo",
+    "dynamic_sampling": True,
+    "lr_warmup_steps": 1,
+}
 RUNS = {
     "ppo-best": ("ppo", ENVS + "continuous", {**PPO, "eval_every": 16, "lr": 0.1, "seed": 3}),
     "ppo-pixels": ("ppo", ENVS + "pixels", {**PPO, "lr": 0.002}),
@@ -109,6 +117,7 @@ RUNS = {
     "td3-her": ("td3", ENVS + "goals", {**OFF, "her": True, "n_steps": 2}),
     "grpo": ("grpo", "inputs/model", GRPO),
     "grpo-lora": ("grpo", "inputs/model", {**GRPO, "lora": True, "lora_rank": 2, "kl_coeff": 0.1}),
+    "grpo-recipe": ("grpo", "inputs/model", {**GRPO, **RECIPE}),
     "grpo-killed": ("grpo", "inputs/model", GRPO),
     "sac-killed": ("sac", ENVS + "continuous", SAC),
 }

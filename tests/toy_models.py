@@ -80,3 +80,52 @@ def as_leaf(items, size):
 
 def constant(prompt, response):
     return 1.0
+
+
+CALL, SECRETS = "<call>", {"a": "y", "b": "w", "c": "z", "d": "x"}
+TOOL_TEMPLATE = (
+    "{% if tools %}<tools>{% endif %}{% for m in messages %}"
+    "{{ {'user': '<user>', 'assistant': '<bot>', 'tool': '<tool>'}[m.role] }}{{ m.content }}"
+    "{% for call in m.tool_calls %}<call>{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+    "<end>{% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
+)
+
+
+def look_up(key: str) -> str:
+    """Find a secret.
+
+    Args:
+        key: its letter
+    """
+    return SECRETS[key]
+
+
+def tool_tokenizer():
+    from tokenizers import Tokenizer, decoders, models
+
+    tokens = ["<pad>", "<user>", "<end>", "<bot>", "<tool>", "<tools>", CALL, "look_up", '{"key": "', '"}']
+    letters = Tokenizer(models.BPE({token: index for index, token in enumerate([*tokens, *string.ascii_letters])}, []))
+    letters.decoder = decoders.Fuse()
+    letters.add_tokens(tokens)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="<end>", chat_template=TOOL_TEMPLATE
+    )
+
+
+def tool_model():
+    """It guesses an answer, or one time in five asks the tool and repeats what that says. It knows no secret."""
+    torch.manual_seed(0)
+    tokenizer = tool_tokenizer()
+    model = small_model(vocab_size=len(tokenizer), initializer_range=0.05)
+    pairs = [(f"<tools><user>{key}<end><bot>", key, secret) for key in SECRETS for secret in "wxyz"]
+    texts = [f'{asked}{CALL}look_up{{"key": "{key}"}}<end><tool>{x}<end><bot>{x}<end>' for asked, key, x in pairs]
+    texts += [f"{asked}{x}<end>" for asked, _, x in pairs]
+    rows = [torch.tensor(row) for row in tokenizer(texts)["input_ids"]]
+    tokens, optimizer = torch.nn.utils.rnn.pad_sequence(rows, True), torch.optim.Adam(model.parameters(), 5e-3)
+    weights = torch.tensor([1.0, 4.0]).repeat_interleave(len(pairs))
+    for _ in range(150):
+        losses = torch.nn.functional.cross_entropy(model(tokens).logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+        optimizer.zero_grad()
+        ((losses * (tokens[:, 1:] > 0)).sum(1) @ weights).backward()
+        optimizer.step()
+    return model

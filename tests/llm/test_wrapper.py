@@ -137,6 +137,20 @@ def test_the_assistant_mask(real, pretrained):
     assert tokenizer.decode(tokens[row["masks", "all_assistant_mask"]]) == f"yes{end}not at all{end}"
 
 
+def test_a_template_that_rewrites_reasoning():
+    """It drops the reasoning of earlier turns, and gives the last turn an empty block if it has none."""
+    tokenizer = letter_tokenizer(
+        "{% for m in messages %}<turn>{{ m.role[0] }}{% set parts = m.content.split('</think>') %}"
+        "{% if m.role == 'assistant' and loop.last %}<think>{{ parts[:-1] | join | replace('<think>', '') }}</think>"
+        "{% endif %}{{ parts[-1] }}<end>{% endfor %}"
+    )
+    tokenizer.add_tokens(["<think>", "</think>"])
+    turns = [{"role": "assistant", "content": f"<think>{thought}</think>so"} for thought in ("first", "last")]
+    policy = TransformersWrapper(small_model(vocab_size=len(tokenizer)), tokenizer=tokenizer, generate=False)
+    row = policy(batch(("history", "full"), [[CHAT[1], turns[0], CHAT[3], turns[1]]]))[0]
+    assert tokenizer.decode(row["tokens", "full"][row["masks", "all_assistant_mask"]]) == "so<end>last</think>so<end>"
+
+
 def test_a_reply_carries_on_from_the_assistants_words():
     tokenizer, chat = letter_tokenizer(), CHAT[1:3]
     policy = TransformersWrapper(small_model(), tokenizer=tokenizer, generate_kwargs={"max_new_tokens": 3})

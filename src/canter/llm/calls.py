@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
+_FAULTS = (Exception, SystemExit, asyncio.CancelledError)  # Code that a model wrote may call exit().
 Call = Callable[[], object]
 Outcomes = Generator[tuple[int, object], None, None]
 
@@ -69,7 +70,7 @@ def _settled(future: Future[object], call: Call) -> Future[object]:
     try:
         with torch.no_grad():
             future.set_result(call())
-    except (Exception, SystemExit) as error:  # Code that a model wrote may call exit().
+    except _FAULTS as error:
         future.set_result(Failure(error))
     return future
 
@@ -85,7 +86,7 @@ def _in_thread(call: Call) -> Future[object]:
 async def _awaited(pending: Awaitable[object]) -> object:
     try:
         return await pending
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except _FAULTS as error:
         return Failure(error)
 
 

@@ -1,14 +1,13 @@
 """Between text or chat messages, and tokens."""
 
 import inspect
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from canter.errors import InputError, suggest
 from canter.llm.packing import Tokens
-from canter.llm.prompts import Message, brief, is_prefilled
+from canter.llm.prompts import Message, brief, common_start, is_prefilled
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -70,7 +69,7 @@ def encode_chat(
         # Few templates mark the assistant's words, but all show where they put them.
         marked = [*chat[:index], {"role": "assistant", "content": _MARK}, *chat[index + 1 :]]
         before, found, after = render(tokenizer, marked, **arguments).partition(_MARK)
-        start, end = len(os.path.commonprefix([before, text])), len(text) - len(after)
+        start, end = len(common_start(before, text)), len(text) - len(after)
         # Before plain words a template may write an empty block of reasoning, where this turn has its own.
         if start < len(before) and (opened := before.rfind(_THINK)) >= 0 and start >= opened + len(_THINK):
             before = before[: opened + len(_THINK)]

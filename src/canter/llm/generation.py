@@ -15,6 +15,7 @@ from canter.errors import DivergedError, InputError
 from canter.llm import architecture
 from canter.llm.architecture import CausalLM
 from canter.llm.packing import Tokens
+from canter.llm.products import Products
 from canter.llm.reader import Past, Reader, reading_for
 from canter.llm.scoring import check_vocabulary, refusal
 
@@ -52,7 +53,7 @@ class Sampling:
 
 
 def _choose(probs: Tensor) -> Tensor:
-    """[rows, 1] draws. `multinomial` takes a random number for every option, so it picks a block, and then within it."""
+    """[rows, 1] draws. `multinomial` takes a random number for every option, so a block is picked first."""
     if probs.shape[1] <= _BLOCK:
         return torch.multinomial(probs, 1)
     blocks = torch.nn.functional.pad(probs, (0, -probs.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
@@ -76,10 +77,12 @@ def generate(
     stops: Collection[int],
     rooms: Sequence[int] | None = None,
     pasts: Mapping[Tokens, Past] | None = None,
+    products: Products | None = None,
 ) -> list[Reply]:
     """`rooms` limit each reply in place of `max_new_tokens`.
 
     With `pasts`, a prompt that has one is read from where that ends, and a reply that stops keeps its own.
+    `products` are added to.
     """
     check_vocabulary(model, prompts)
     if reason := refusal(model, "padded", 0):
@@ -91,7 +94,8 @@ def generate(
         batches.setdefault(0 if pads else len(prompt), []).append(number)
     with architecture.evaluating(model):
         for numbers in batches.values():
-            found = _decode(model, [prompts[n] for n in numbers], sampling, stops, [rooms[n] for n in numbers], pasts)
+            asked, limits = [prompts[n] for n in numbers], [rooms[n] for n in numbers]
+            found = _decode(model, asked, sampling, stops, limits, pasts, products)
             replies.update(zip(numbers, found, strict=True))
     return [replies[number] for number in sorted(replies)]
 
@@ -103,12 +107,13 @@ def _decode(
     stops: Collection[int],
     rooms: list[int],
     pasts: Mapping[Tokens, Past] | None,
+    products: Products | None,
 ) -> list[Reply]:
     replies = [Reply([], []) for _ in prompts]
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
     reader = Reader(model, list(distinct), reading_for(model), [(pasts or {}).get(prompt, ()) for prompt in distinct])
     numbers, rows = list(range(len(prompts))), [distinct[prompt] for prompt in prompts]
-    logits = reader.next_logits()[rows]
+    logits = reader.next_logits(products)[rows]
     while True:
         log_probs = (logits.float() / sampling.temperature).log_softmax(-1)
         if log_probs[:, 0].isnan().any():
@@ -127,4 +132,4 @@ def _decode(
             return replies
         reader.extend([rows[i] for i in going], tokens[going])
         numbers, rows = [numbers[i] for i in going], list(range(len(going)))
-        logits = reader.next_logits()
+        logits = reader.next_logits(products)

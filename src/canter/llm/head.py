@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from canter.llm.architecture import CausalLM
 
 # Logits in a chunk. A GPU needs larger ones to stay busy.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 24, 1 << 27
+CPU_CHUNK, _GPU_CHUNK = 1 << 24, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Head:
                 return chosen[None]
             return torch.stack([chosen, -(log_probs.exp() * log_probs.clamp_min(torch.finfo(dtype).min)).sum(-1)])
 
-        size = max(1, (_CPU_CHUNK if features.is_cpu else _GPU_CHUNK) // self.vocabulary)
+        size = max(1, (CPU_CHUNK if features.is_cpu else _GPU_CHUNK) // self.vocabulary)
         chunks = [(slice(i * size, (i + 1) * size), chunk) for i, chunk in enumerate(features.split(size))]
         if len(chunks) == 1 or not torch.is_grad_enabled():
             return torch.cat([score_chunk(*chunk) for chunk in chunks], 1)

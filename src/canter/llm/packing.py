@@ -41,6 +41,15 @@ class Pass:
     sources: dict[int, np.ndarray]
 
 
+def sources_of(plans: Sequence[Pass]) -> np.ndarray:
+    """For each token of the completions, in order, the position that scores it, with the passes laid end to end."""
+    sources, offset = {}, 0
+    for plan in plans:
+        sources.update({number: flat + offset for number, flat in plan.sources.items()})
+        offset += plan.arrays[0].size
+    return np.concatenate([sources[number] for number in sorted(sources)])
+
+
 def separate_blocks(prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> list[Block]:
     pairs = enumerate(zip(prompts, completions, strict=True))
     return [Block(prompt).add(completion, [number]) for number, (prompt, completion) in pairs if completion]

@@ -25,6 +25,11 @@ def brief(value: object) -> str:
     return text if len(text) <= 120 else f"{text[:80]} ... {text[-35:]}"
 
 
+def common_start(one: str, other: str) -> str:
+    pairs = enumerate(zip(one, other, strict=False))
+    return one[: next((index for index, (x, y) in pairs if x != y), len(other))]
+
+
 def is_message(value: object) -> TypeGuard[Message]:
     return isinstance(value, Mapping) and isinstance(value.get("role"), str)
 

@@ -1,5 +1,6 @@
 """Running a model over sequences that grow a token at a time, in the quickest way that gives its own logits."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from canter.errors import require
 from canter.llm import architecture
 from canter.llm.architecture import CausalLM
 from canter.llm.packing import Tokens
+from canter.llm.products import Products
 from canter.llm.scoring import REJECTIONS, disagreement, refusal
 
 if TYPE_CHECKING:
@@ -86,7 +88,7 @@ class Reader:
             self.unread = max(len(p) - past[0][0].shape[1] for p, past in zip(prompts, pasts, strict=True))
             self.cache = _joined(pasts, [max(len(prompt) - self.unread, 0) for prompt in prompts])
 
-    def next_logits(self) -> Tensor:
+    def next_logits(self, products: Products | None = None) -> Tensor:
         if self.tokens.shape[1] - 1 == architecture.rope_switch(self.model):
             self.cache = None  # Every position is encoded anew from here on.
         unread = slice(None) if self.cache is None else slice(-self.unread, None)
@@ -99,10 +101,13 @@ class Reader:
             inputs["logits_to_keep"] = 1
         if self.cache is not None and self.cache_name:
             inputs[self.cache_name] = self.cache
-        output = self.model(**inputs)
+        with contextlib.ExitStack() as stack:
+            if products is not None and self.reading.pads:  # Then a token's depend only on those before it.
+                stack.enter_context(products.keeping(self.tokens, self.mask, self.unread))
+            output = self.model(**inputs)
         # Without a cache whose rows can be chosen, everything is read again for each token.
         caches = (value for value in output.values() if self.cache_name and hasattr(value, "reorder_cache"))
-        self.cache, self.unread = next(caches, None), 1
+        self.cache = next(caches, None)
         return output.logits[:, -1]
 
     def extend(self, rows: list[int], tokens: Tensor) -> None:
@@ -114,6 +119,7 @@ class Reader:
                 self.cache.reorder_cache(index)
         self.tokens = torch.cat([self.tokens, tokens[:, None].to(self.tokens.device)], 1)
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        self.unread = self.tokens.shape[1] if self.cache is None else 1
 
     def past_of(self, row: int) -> Past:
         """Of all that the row has read. It is empty if the model cannot go on from one."""

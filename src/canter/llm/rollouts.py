@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from canter.llm import chat
 from canter.llm.generation import Reply, generate
 from canter.llm.packing import Tokens
+from canter.llm.products import Products
 from canter.llm.prompts import Message
 from canter.llm.reader import Past
 from canter.llm.tool_format import ToolCall, answering, calling
@@ -46,6 +47,7 @@ def roll_out(
     tools: Tools | None = None,
     max_turns: int = 0,
     greedy: bool = False,
+    products: Products | None = None,
 ) -> list[Rollout]:
     """A reply to each prompt. Tools' results count toward the policy's `max_new_tokens`, and 0 turns are no limit."""
     sampling, stops = replace(policy.sampling, do_sample=not greedy), policy._stops()
@@ -54,7 +56,7 @@ def roll_out(
     turn = 0
     while going:
         rooms = [sampling.max_new_tokens - len(rollout.tokens) for rollout in going]
-        replies = generate(policy.model, [rollout.full for rollout in going], sampling, stops, rooms, pasts)
+        replies = generate(policy.model, [rollout.full for rollout in going], sampling, stops, rooms, pasts, products)
         turn += 1
         asking = []
         for rollout, reply in zip(going, replies, strict=True):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from canter.errors import InputError, suggest
-from canter.llm import architecture, packing
+from canter.llm import architecture, packing, products
 from canter.llm.architecture import CausalLM
 from canter.llm.head import Head, find_head
 from canter.llm.packing import Tokens
@@ -112,20 +112,35 @@ def score(
         reason = f"it encodes all positions anew beyond {switch} tokens, so score longer and shorter sequences apart"
     if reason:
         raise InputError(f"The {layout} layout cannot be used with {type(model).__name__}: {reason}.")
-    features, labels = _features(model, prompts, completions, layout, row_tokens)
     temperature = None
     if any(value != 1 for value in temperatures):
         each = np.repeat(np.array(temperatures, np.float32), [len(completion) for completion in completions])
-        temperature = torch.as_tensor(each, device=features.device)
-    return _head(model).score(model, features, labels, temperature, entropy)
+        temperature = torch.as_tensor(each)
+    return _run(
+        model, _plan(model, prompts, completions, layout, row_tokens), completions, layout, temperature, entropy
+    )
 
 
-def _features(
-    model: CausalLM, prompts: Sequence[Tokens], completions: Sequence[Tokens], layout: str, row_tokens: int
-) -> tuple[Tensor, Tensor]:
-    """What the head predicts each token of the completions from, and those tokens."""
-    features, sources, offset = [], {}, 0
-    for plan in _plan(model, prompts, completions, layout, row_tokens):
+def _run(
+    model: CausalLM,
+    plans: list[packing.Pass],
+    completions: Sequence[Tokens],
+    layout: str,
+    temperature: Tensor | None = None,
+    entropy: bool = False,
+) -> Tensor:
+    head = _head(model)
+    labels = torch.as_tensor(np.fromiter(itertools.chain.from_iterable(completions), np.int64))
+    with products.reused(model, plans):
+        features = _features(model, plans, layout)
+        temperature = None if temperature is None else temperature.to(features.device)
+        return head.score(model, features, labels.to(features.device), temperature, entropy)
+
+
+def _features(model: CausalLM, plans: list[packing.Pass], layout: str) -> Tensor:
+    """What the head predicts each token of the completions from."""
+    features = []
+    for plan in plans:
         tokens, positions, segment, parent = torch.as_tensor(plan.arrays, device=model.device)
         inputs = {"input_ids": tokens, "use_cache": False}
         if layout == "padded":
@@ -134,12 +149,8 @@ def _features(
             mask = architecture.packed_mask(model, positions, segment, parent, int(plan.arrays[1].max()) + 1)
             inputs.update(attention_mask=mask, position_ids=positions)
         features.append(_head(model).features(model, inputs).flatten(0, 1))
-        sources.update({number: flat + offset for number, flat in plan.sources.items()})
-        offset += tokens.numel()
-    index = torch.as_tensor(np.concatenate([sources[number] for number in sorted(sources)]))
-    labels = torch.as_tensor(np.fromiter(itertools.chain.from_iterable(completions), np.int64))
     scored = features[0] if len(features) == 1 else torch.cat(features)
-    return scored[index.to(scored.device)], labels.to(scored.device)
+    return scored[torch.as_tensor(packing.sources_of(plans)).to(scored.device)]
 
 
 def _plan(
@@ -194,7 +205,7 @@ def _trial(model: CausalLM, layout: str, length: int) -> str | None:
         own.append(logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None].to(logits.device))[:, 0])
     expected = torch.cat(own)
     try:
-        found = _head(model).score(model, *_features(model, prompts, completions, layout, ROW_TOKENS), None, False)[0]
+        found = _run(model, _plan(model, prompts, completions, layout, ROW_TOKENS), completions, layout)[0]
     except torch.OutOfMemoryError:
         raise
     except REJECTIONS as error:

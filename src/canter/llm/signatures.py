@@ -51,7 +51,7 @@ class UserFunction:
         return InputError(f"The {self.role} function must take the prompt and the response{lists}.")
 
     def takes_lists(self, fields: Collection[str]) -> bool:
-        if not self.role.startswith("reward") or self._named.keys() & _ROLES:
+        if not self.role.startswith("reward") or any(x in self._named and x not in fields for x in _ROLES):
             return False
         own = [name for name in self._named if name not in fields or name in self._positional[:2]]
         return any(name in _LISTS for name in own) or (self._takes_all and not (self._named or self._takes_more))

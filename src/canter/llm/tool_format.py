@@ -1,13 +1,12 @@
 """How a chat template writes calls of tools, learnt by having it write some."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from canter.errors import InputError
-from canter.llm.prompts import Message
+from canter.llm.prompts import Message, common_start
 
 Render = Callable[[list[Message]], str]  # A chat's text, up to where the assistant goes on.
 Arguments = dict[str, object]
@@ -112,10 +111,10 @@ def _candidates(render: Render) -> Iterator[CallFormat]:
         ahead, takes_several = "", ""
     # What opens a call is what comes before each, and not before the assistant's plain words.
     spoken = render([_ASKED, {"role": "assistant", "content": _WORDS}, _ASKED]).split(_ASKED["content"])[1]
-    opener = before[len(_common_start(before, spoken)) :].rpartition("</think>")[2]
+    opener = before[len(common_start(before, spoken)) :].rpartition("</think>")[2]
     if takes_several:
         opener = _common_end(before.rpartition("</think>")[2], ahead)
-        opener = opener[re.match(r"[^<\[{]*(?=[<\[{])|", opener).end() :]  # type: ignore[union-attr]
+        opener = re.sub(r"^[^<\[{]*(?=[<\[{])", "", opener)  # Whatever came before may have ended alike.
     if not opener.strip():
         return
     named = _loose(opener) + r"([\w.-]+)"
@@ -126,7 +125,7 @@ def _candidates(render: Render) -> Iterator[CallFormat]:
     ):
         to_key, to_value, to_next, _, to_end = parts.groups()
         # A value ends with the longest run of whole tags that follows both the first value and the last.
-        closer = "".join(_common_start(to_next, to_end).rpartition(">")[:2])
+        closer = "".join(common_start(to_next, to_end).rpartition(">")[:2])
         key_opener = to_next[len(closer) :].strip()
         if closer and to_key.strip().endswith(key_opener):
             pair = rf"{_loose(key_opener)}([\w.-]+){re.escape(to_value)}(.*?){re.escape(closer)}"
@@ -139,9 +138,5 @@ def _loose(text: str) -> str:
     return r"\s*" + "".join(re.escape(part) + r"\s*" for part in re.findall(r"\w+|\S", text))
 
 
-def _common_start(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])
-
-
 def _common_end(one: str, other: str) -> str:
-    return _common_start(one[::-1], other[::-1])[::-1]
+    return common_start(one[::-1], other[::-1])[::-1]

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from canter.errors import InputError, one_line, require
 from canter.llm import chat
@@ -14,22 +14,25 @@ from canter.llm.rewards import plain
 from canter.llm.tool_format import ToolCall, exchange, learn_format
 from canter.llm.wrapper import TransformersWrapper
 
-_BREAK, _LAST = "\ue000", "probe_last"  # No token has that private-use character.
+_BREAK = "\ue000"  # No token has this private-use character.
+_LAST, _RESULT = "probe_last", "probe_result"
 
 
 def describe(name: str, function: Callable[..., object]) -> Message:
-    """The JSON schema that a chat template shows to the model. What a `partial` has fixed is not the model's to give."""
+    """The JSON schema that a chat template shows to the model. It leaves out what a `partial` has fixed."""
     utils = require("transformers.utils.chat_template_utils", "llm")
-    fixed = function.keywords if isinstance(function, functools.partial) and not function.args else None
+    fixed: Collection[str] = ()
+    if isinstance(function, functools.partial) and not function.args:
+        function, fixed = function.func, function.keywords
     try:
-        schema = utils.get_json_schema(function if fixed is None else function.func)
+        schema = utils.get_json_schema(function)
     except (utils.DocstringParsingException, utils.TypeHintParsingException, AttributeError, NameError) as error:
         raise InputError(
             f"The tool {name} needs type hints, and a docstring with an 'Args:' section that describes each argument, "
             f"from which the model learns of it. ({one_line(error)})"
         ) from error
     parameters = schema["function"]["parameters"]
-    for argument in fixed or ():
+    for argument in fixed:
         parameters["properties"].pop(argument, None)
         parameters["required"] = [each for each in parameters.get("required", ()) if each != argument]
     schema["function"]["name"] = name
@@ -58,12 +61,18 @@ class Tools:
         asked = [{"role": "user", "content": "a"}]
         if chat.render(tokenizer, asked, **listing) == chat.render(tokenizer, asked, **options):
             raise InputError("The model's chat template has no place for tools. Train one whose template has.")
-        self._render = functools.partial(chat.render, tokenizer, add_generation_prompt=True, **listing)
+        self._options = {**listing, "add_generation_prompt": True}
         self._format = learn_format(self._render)
-        self._ends = re.compile("|".join(re.escape(tokenizer.decode([stop])) for stop in policy._stops()) or "(?!)")
+        ends = (tokenizer.decode([stop]) for stop in policy._stops())
+        self._ends = re.compile("|".join(map(re.escape, filter(None, ends))) or "(?!)")
         added = (re.escape(token) for token in tokenizer.get_added_vocab() if len(token) > 1)
         self._added = re.compile(f"(?=(?:{'|'.join(added) or '(?!)'}))(.)", re.DOTALL)
-        self.tokens_after([ToolCall(next(iter(functions)), {})], ["a"])
+        ended = self._ends.split(self._after_calls([ToolCall(next(iter(functions)), {})], [_RESULT]), maxsplit=1)
+        if _RESULT not in "".join(ended[1:]):
+            raise InputError("The model's chat template puts none of its end tokens between a call and its result.")
+
+    def _render(self, messages: list[Message]) -> str:
+        return chat.render(self._tokenizer, messages, **self._options)
 
     def read(self, text: str) -> tuple[str, list[ToolCall]]:
         """The words of a turn, and the calls that follow them."""
@@ -105,9 +114,11 @@ class Tools:
         """
         # A result is text. Were it to spell a control token, it could speak as the user or the assistant.
         broken = [self._added.sub(rf"\1{_BREAK}", result.replace(_BREAK, "")) for result in results]
-        stand_ins = [ToolCall(call.name, {"a": _LAST if n == len(calls) else "a"}) for n, call in enumerate(calls, 1)]
-        after = exchange(self._render, stand_ins, broken).partition(_LAST)[2]
-        if not (end := self._ends.search(after)) or end.start() > after.find(broken[0]) > 0:
-            raise InputError("The model's chat template puts none of its end tokens between a call and its result.")
-        pieces = after[end.start() :].split(_BREAK)  # From the end token on, or a space might be put before the rest.
+        after = self._after_calls(calls, broken)
+        # From the end token on, or a tokenizer might put a space before the rest.
+        pieces = after[len(self._ends.split(after, maxsplit=1)[0]) :].split(_BREAK)
         return tuple(token for piece in pieces for token in chat.encode_rendered(self._tokenizer, piece))[1:]
+
+    def _after_calls(self, calls: Sequence[ToolCall], results: Sequence[str]) -> str:
+        stand_ins = [ToolCall(call.name, {"a": _LAST if n == len(calls) else "a"}) for n, call in enumerate(calls, 1)]
+        return exchange(self._render, stand_ins, results).partition(_LAST)[2]

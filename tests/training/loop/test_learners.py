@@ -125,6 +125,24 @@ def test_a_language_model_learns_on_two_ranks(tmp_path, monkeypatch):
     assert canter.resume(run, learners=2, reward=GRPO["reward"], steps=4).summary["steps"] == 4
 
 
+def only_cats(prompt, response):
+    return sum(map(ord, response)) * (prompt == "cat")
+
+
+def test_ranks_sample_dynamically_in_step_though_one_has_nothing_to_learn_from(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    furnish(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    recipe = {"dynamic_sampling": True, "dynamic_rounds": 2, "scale_rewards": "batch", "loss_type": "grpo"}
+    settings = {**GRPO, **recipe, "prompts": ["cat", "dog", "bird", "ox"], "reward": only_cats}
+    rows = []
+    canter.train("grpo", "inputs/model", learners=2, hook=same_everywhere, callback=rows.append, **settings)
+    assert [(row["groups_kept"], row["episodes"], row["grad_norm"] > 0) for row in rows] == [
+        (1, 32, True),
+        (1, 64, True),
+    ]
+
+
 class Failing(own_tasks.Paying):
     def __init__(self, how, rank=1):
         super().__init__()

@@ -47,7 +47,7 @@ ELSEWHERE = {
     *("device", "threads", "graphs", "compile", "workers", "ray", "restarts", "worker_timeout", "micro_batch_tokens"),
     *("learners", "actor_keys", "critic_keys"),
     *("eval_every", "eval_episodes", "eval_max_steps", "eval_prompts", "checkpoint_seconds", "tensorboard", "wandb"),
-    *("dataset", "prompts", "reward"),
+    *("dataset", "prompts", "reward", "tools", "call_workers", "call_timeout", "log_samples"),
     *("init", "hook", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "info_keys"),
 }
 OTHER = {"hidden": (3,), "max_grad_norm": 1e-3, "buffer_size": 16, "critic_agents": 1, "prefill": "a", "seed": 1}
@@ -56,6 +56,8 @@ OTHER |= {"actor_hidden": (3,), "critic_hidden": (3,), "encoder": Dense, "max_ep
 OTHER |= {"best_metric": "success", "clip_value": 1e-6}
 NEEDS = {"priority_alpha": "prioritized", "priority_beta": "prioritized", "lora_rank": "lora"}
 OTHER |= {"renorm_after": 1, "quantiles": 3, "minibatches": 3, "desired_kl": 1e-3}
+OTHER |= {"reward_weights": (-1,), "system_prompt": "a", "chat_template_kwargs": {"mood": 1}, "lr_warmup_steps": 1}
+OTHER |= {"clip_epsilon_high": 1e-3, "max_turns": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +94,8 @@ def test_every_setting_changes_what_is_learnt_or_is_named(name):
         needed = {NEEDS[field.name]: True} if field.name in NEEDS else {}
         if field.name == "anneal" and "dataset" in base:
             needed = {"steps": 21}  # The rate falls between rounds of 20.
+        if field.name == "dynamic_sampling":
+            needed = {"max_new_tokens": 1, "group_size": 2}  # So that some groups have equal rewards.
         if field.name == "target_kl":
             needed = {"epochs": 3}  # The first step has no KL, and the last has none after it to leave out.
         _, values, said = learnt(**needed, **{field.name: another(field, getattr(settings, field.name))})
@@ -114,6 +118,7 @@ def test_every_algorithm_is_among_those():
         ("ppo", {"batch_size": 17}, "batch_size has no effect beyond the 16 samples"),
         ("ppo-groups", {"central_critic": False, "critic_agents": 2}, "critic_agents has no effect without central"),
         ("grpo", {"epochs": 1, "clip_epsilon": 0.1}, "clip_epsilon has no effect with epochs = 1"),
+        ("grpo", {"loss_type": "cispo", "clip_epsilon": 0.1}, "clip_epsilon has no effect on cispo"),
         ("dqn", {"warmup_steps": 32}, "untrained: the run ended within its warm-up"),
         ("dqn", {"n_steps": 17}, "untrained: no env has taken n_steps = 17"),
         ("sac", {"updates_per_step": 0.01}, "untrained: .* earn none at updates_per_step = 0.01"),
@@ -161,9 +166,10 @@ def test_a_repeated_flag_is_told_of(words, kept):
         assert parse(words.split()).settings == kept
 
 
-def test_a_second_reward_is_refused():
-    with pytest.raises(InputError, match="--reward is given twice"):
-        parse(["train", "grpo", "model", "--reward", "a:b", "--reward", "a:c"])
+def test_a_second_reward_is_added():
+    assert parse(["train", "grpo", "--reward", "a:b", "model", "--reward", "a:c"]).settings == {
+        "reward": ["a:b", "a:c"]
+    }
 
 
 def test_the_manual_names_every_flag_that_is_not_an_algorithms_own():

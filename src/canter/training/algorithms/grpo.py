@@ -4,18 +4,20 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter.data.columns import objects, to_leaf
 from canter.data.files import State
 from canter.errors import InputError, require
 from canter.llm import GRPOLoss, TransformersWrapper
+from canter.llm.architecture import CausalLM
 from canter.llm.grpo import CISPO_CAP
 from canter.llm.loading import load_model, load_tokenizer
+from canter.llm.products import Products
 from canter.llm.ragged import ASSISTANT
 from canter.llm.rollouts import Rollout
 from canter.objectives import FlatAdam
@@ -90,7 +92,12 @@ class GRPO:
             load_weights(_trained(policy), weights, _MISFIT)
         return policy
 
-    def learn(self, rollouts: list[Rollout], advantages: Tensor) -> dict[str, float]:
+    def products(self) -> Products | None:
+        """For a step's sampling to fill, where they save time. They take less memory than a micro-batch."""
+        worthwhile = self.policy.model.device.type == "cpu" and not self.settings.bf16
+        return Products(self.policy.model, self.settings.micro_batch_tokens) if worthwhile else None
+
+    def learn(self, rollouts: list[Rollout], advantages: Tensor, products: Products | None = None) -> dict[str, float]:
         """The gradient steps on this learner's groups of replies. `advantages` is [groups, replies]."""
         settings = self.settings
         counts = [rollout.finished or not settings.mask_truncated for rollout in rollouts]
@@ -105,8 +112,9 @@ class GRPO:
             for part in micro_batches(rollouts, rows, settings.micro_batch_tokens)
         ]
         terms: dict[str, float] = {}
-        for _ in range(settings.epochs if ranks.total(len(rows)) else 0):
-            terms = self.update(parts)
+        for epoch in range(settings.epochs if ranks.total(len(rows)) else 0):
+            with products.offered() if products and not epoch else nullcontext():
+                terms = self.update(parts)
             if not all(map(math.isfinite, terms.values())):
                 break
         return terms
@@ -114,12 +122,13 @@ class GRPO:
     def update(self, parts: list[TensorDict]) -> dict[str, float]:
         """One step on the parts of a batch."""
         totals: dict[str, float] = defaultdict(float)
-        for part in parts:
-            with precision(self.policy, self.settings):
-                terms = self.loss(part)
-            torch.autograd.backward([value for name, value in terms.items() if name.startswith("loss_")])
-            for name, value in terms.items():
-                totals[name] += value.item()
+        with _untied(self.policy.model):
+            for part in parts:
+                with precision(self.policy, self.settings):
+                    terms = self.loss(part)
+                torch.autograd.backward([value for name, value in terms.items() if name.startswith("loss_")])
+                for name, value in terms.items():
+                    totals[name] += value.item()
         params = self.optimizer.params
         if ranks.size() > 1:  # Other learners may have had rows.
             grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
@@ -151,6 +160,22 @@ def _trained(policy: TransformersWrapper) -> Weights:
     return {name: parameter for name, parameter in policy.model.named_parameters() if parameter.requires_grad}
 
 
+@contextmanager
+def _untied(model: CausalLM) -> Iterator[None]:
+    """Around backward passes. A tied embedding's gradient is added row by row, and not as two more whole tables."""
+    embedding, weight = model.get_input_embeddings(), getattr(model.get_output_embeddings(), "weight", None)
+    if not (type(embedding) is nn.Embedding and embedding.weight is weight and weight.requires_grad and weight.is_cpu):
+        yield
+        return
+    embedding.weight, embedding.sparse = nn.Parameter(weight.detach()), True
+    try:
+        yield
+        if (rows := embedding.weight.grad) is not None:
+            weight.grad = rows.to_dense() if weight.grad is None else weight.grad.add_(rows)
+    finally:
+        embedding.weight, embedding.sparse = weight, False
+
+
 def precision(policy: TransformersWrapper, settings: GRPOSettings) -> AbstractContextManager[object]:
     return torch.autocast(policy.model.device.type, torch.bfloat16) if settings.bf16 else nullcontext()
 
@@ -175,7 +200,7 @@ def micro_batches(rollouts: Sequence[Rollout], rows: list[int], budget: int) -> 
 def _as_batch(rollouts: list[Rollout], advantages: Tensor, sizes: dict[str, float]) -> TensorDict:
     """What the loss reads. `sizes` count over all the learners."""
     size = [len(rollouts)]
-    ragged = {
+    ragged: dict[tuple[str, str], Sequence[Sequence[float]]] = {
         ("tokens", "full"): [rollout.full for rollout in rollouts],
         ASSISTANT: [[False] * len(rollout.prompt) + rollout.sampled for rollout in rollouts],
         ("log_probs", "response"): [rollout.log_probs for rollout in rollouts],

@@ -35,6 +35,7 @@ from canter.training.loop.hardware import (
     prepare,
     set_threads_as_trained,
 )
+from canter.training.loop.heap import keeping_freed_memory
 from canter.training.loop.off_policy import OffPolicyLoop
 from canter.training.loop.offline import OfflineLoop
 from canter.training.loop.on_policy import OnPolicyLoop
@@ -116,7 +117,10 @@ def _loop(
     from canter.training.loop.language import LanguageLoop  # Only it needs Transformers.
 
     torch.set_num_threads(choose_threads(settings))
-    return LanguageLoop(kind, source, settings, choose_device(settings))
+    loop = LanguageLoop(kind, source, settings, choose_device(settings))
+    if loop.device.type == "cpu":
+        stack.enter_context(keeping_freed_memory())
+    return loop
 
 
 def _beside(settings: AgentSettings, env: EnvBase) -> AgentSettings:

@@ -79,8 +79,9 @@ class Training:
         wanted = changed(now, settings)
         for name in map(canonical, settings):
             new, old = vars(wanted)[name], vars(now)[name]
-            # Two lambdas have one name, so code cannot be told to be unchanged.
-            if name not in free and (new != old or name in code_in(wanted)):
+            # Two lambdas have one name, as two lists of prompts do, so they cannot be told to be unchanged.
+            is_object = name in code_in(wanted) or getattr(new, "given", None) is not None
+            if name not in free and (new != old or is_object):
                 raise InputError(f"The setting {name} cannot change during a run. These can: {', '.join(free)}.")
             if name in code_in(wanted):
                 check_schedule(name, new)

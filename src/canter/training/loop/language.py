@@ -16,6 +16,7 @@ from canter.data.files import State, publish
 from canter.errors import InputError
 from canter.llm.advantages import combined_advantages
 from canter.llm.loading import load_outline, quietly, save_model
+from canter.llm.products import Products
 from canter.processes import ranks
 from canter.training.agents.weights import Weights
 from canter.training.algorithms.grpo import GRPO
@@ -60,7 +61,8 @@ class LanguageLoop(Loop):
         settings, self._place = self.settings, self.order.state_dict()
         self.learner.anneal(self.remaining, self.steps)
         with self.timing("generate"):
-            sampled, groups, rounds = self._sample()
+            products = self.learner.products()
+            sampled, groups, rounds = self._sample(products)
         replies, kept = ([reply for group in each for reply in group] for each in (sampled, groups))
         metrics = {
             "reply_tokens": statistics.fmean(sum(reply.rollout.sampled) for reply in replies),
@@ -73,20 +75,21 @@ class LanguageLoop(Loop):
         advantages = self._advantages(kept)
         self.is_whole = False
         with self.timing("update"):
-            check_finite(terms := self.learner.learn([reply.rollout for reply in kept], advantages), self.steps)
+            terms = self.learner.learn([reply.rollout for reply in kept], advantages, products)
+        check_finite(terms, self.steps)
         self.steps += 1
         self.is_whole, self._place = True, None
         shown = [[reply.record() for reply in group] for group in (groups or sampled)[: settings.log_samples]]
         return Report(metrics | terms, _episodes(replies), samples_of(shown, settings.log_samples))
 
-    def _sample(self) -> tuple[list[list[Scored]], list[list[Scored]], int]:
+    def _sample(self, products: Products | None) -> tuple[list[list[Scored]], list[list[Scored]], int]:
         """All the groups that a step samples, those that it learns from, and the rounds that it took."""
         settings, size = self.settings, self.settings.group_size
         sampled: list[list[Scored]] = []
         kept: list[list[Scored]] = []
         rounds, missing = 0, settings.prompts_per_step
         while missing > 0 and rounds < (settings.dynamic_rounds if settings.dynamic_sampling else 1):
-            replies = self.replier.reply(self.prompts, self.order.take(missing), size, self.steps)
+            replies = self.replier.reply(self.prompts, self.order.take(missing), size, self.steps, products=products)
             groups = [replies[start : start + size] for start in range(0, len(replies), size)]
             sampled += groups
             kept += filter(self._is_informative, groups) if settings.dynamic_sampling else groups

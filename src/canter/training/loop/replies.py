@@ -9,6 +9,7 @@ from canter.data.files import State
 from canter.errors import InputError
 from canter.llm import TransformersWrapper
 from canter.llm.advantages import weighted_total
+from canter.llm.products import Products
 from canter.llm.rollouts import Rollout, roll_out
 from canter.llm.signatures import Shown
 from canter.llm.tools import Tools
@@ -46,12 +47,18 @@ class Replier:
         self._tools = Tools(functions, policy, settings.call_workers, settings.call_timeout) if functions else None
 
     def reply(
-        self, prompts: Prompts, chosen: Sequence[int], repeats: int, step: int, greedy: bool = False
+        self,
+        prompts: Prompts,
+        chosen: Sequence[int],
+        repeats: int,
+        step: int,
+        greedy: bool = False,
+        products: Products | None = None,
     ) -> list[Scored]:
         """So many replies to each of the `chosen` prompts, in turn."""
         encoded = [tokens for index in chosen for tokens in [prompts.encode(index, self.policy)] * repeats]
         with precision(self.policy, self.settings):
-            rollouts = roll_out(self.policy, encoded, self._tools, self.settings.max_turns, greedy)
+            rollouts = roll_out(self.policy, encoded, self._tools, self.settings.max_turns, greedy, products)
         rows = [prompts.row(index) for index in chosen for _ in range(repeats)]
         shown = [self._shown(*row, rollout) for row, rollout in zip(rows, rollouts, strict=True)]
         table, notes = self.rewards.score(shown, self.settings, step)

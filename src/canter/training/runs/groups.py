@@ -9,6 +9,7 @@ from pathlib import Path
 from canter.training.runs.config import Config
 from canter.training.runs.folder import RunFolder, runs_in
 from canter.training.settings.base import code_in, recorded
+from canter.training.settings.given import Table
 from canter.training.settings.multi_agent import ZOO
 
 _MOST_IN_A_LABEL = 3
@@ -78,8 +79,9 @@ def _kind(path: Path, config: Config) -> Hashable:
 
 
 def _unnamed(config: Config) -> list[str]:
-    codes = [name for name, named in code_in(config.settings).items() if any(code.startswith("<") for code in named)]
-    return ["env"] * (config.env in ("", ZOO)) + codes
+    codes = [name for name, named in code_in(config.settings).items() if any(", <" in f", {code}" for code in named)]
+    tables = [name for name, value in vars(config.settings).items() if isinstance(value, Table) and value[:1] == "<"]
+    return ["env"] * (config.env in ("", ZOO)) + codes + tables
 
 
 def _doubt(runs: Sequence[RunFolder], configs: Sequence[Config]) -> str:

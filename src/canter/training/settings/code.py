@@ -63,7 +63,7 @@ class Code(str):
         if "RecordVideo" in bases or not any(base.endswith("Wrapper") for base in bases):
             self._check_trusted(name, setting, calls=True)
             # The module may only have imported it, as it may a package's checker of answers.
-            self._check_trusted(name_of(function) or name, setting, calls=setting != "reward")
+            self._check_trusted(name_of(function) or name, setting, calls=setting != "reward" or bool(bracket))
         if not bracket:
             return function
         try:

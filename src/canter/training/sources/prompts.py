@@ -4,9 +4,10 @@ import json
 import zlib
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from canter.data.files import State
 from canter.errors import InputError
@@ -77,12 +78,12 @@ class PromptOrder:
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, order = count, torch.Generator().manual_seed(seed)
-        own = partial(_own, ranks.rank())
-        self._queue = ItemQueue(DataLoader(range(count), ranks.size(), True, generator=order, collate_fn=own), False)
+        numbers, own = cast("Dataset[int]", range(count)), partial(_own, ranks.rank())
+        self._queue = ItemQueue(DataLoader(numbers, ranks.size(), True, generator=order, collate_fn=own), False)
 
     def take(self, count: int) -> list[int]:
         self._queue.fill(count)
-        return [self._queue.items.popleft() for _ in range(count)]
+        return [cast("int", self._queue.items.popleft()) for _ in range(count)]
 
     def state_dict(self) -> State:
         return self._queue.state_dict()

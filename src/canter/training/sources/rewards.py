@@ -22,10 +22,8 @@ _FROM_TRAINER = ("trainer_state", "log_metric", "log_extra")
 class Rewards:
     def __init__(self, settings: GRPOSettings) -> None:
         named, seen = settings.reward.named("reward"), Counter[str]()
-        if settings.reward_weights and len(settings.reward_weights) != len(named):
-            raise InputError(
-                f"reward_weights has {len(settings.reward_weights)} numbers, for {len(named)} rewards: {settings.reward}."
-            )
+        if (count := len(settings.reward_weights)) not in (0, len(named)):
+            raise InputError(f"reward_weights has {count} numbers, for {len(named)} rewards: {settings.reward}.")
         self.weights = torch.tensor(settings.reward_weights or [1.0] * len(named), dtype=torch.float64)
         self.names: list[str] = []
         self._functions: list[UserFunction] = []
