@@ -35,7 +35,8 @@ def adapted():
         (lambda: small_model("mamba", state_size=4), 4096, False),
     ],
 )
-def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(make, budget, saves):
+def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(monkeypatch, make, budget, saves):
+    monkeypatch.setattr("canter.llm.products._SPARE_ROWS", 1)  # So that the tables have to grow.
     torch.manual_seed(0)
     model, advantages, found, work = make().eval(), torch.randn(3, 4), [], []
     overrides = {"prompts": "p", "reward": "a:b", "group_size": 4, "lr": 0, "max_grad_norm": 0}

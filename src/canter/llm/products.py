@@ -5,7 +5,7 @@ On a CPU they are a quarter of an update. A token's are known by all the tokens 
 
 import contextlib
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +17,7 @@ from canter.llm.head import CPU_CHUNK
 from canter.llm.packing import Pass, sources_of
 
 _START = -1  # The slot before a sequence's first token.
+_SPARE_ROWS = 256
 _OFFERED = weakref.WeakKeyDictionary[CausalLM, "Products"]()
 
 
@@ -26,10 +27,11 @@ class Products:
     def __init__(self, model: CausalLM, budget: int) -> None:
         self._model, self._budget, self._head = model, budget, model.get_output_embeddings()
         self._layers = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
-        self._outputs: dict[nn.Linear, list[Tensor]] = {layer: [] for layer in self._layers}
+        # One table a layer: in a piece for each pass, their memory could not be used again until all were freed.
+        self._outputs = {layer: layer.weight.new_empty(0, layer.out_features) for layer in self._layers}
         self._slots: dict[tuple[int, int], int] = {}  # By the slot of the token before, and the token.
         self._ends: list[int] = []  # The slots that the head's outputs are of: it sees only each row's last token.
-        self._used = self._passes = 0
+        self._used = 0
 
     @contextlib.contextmanager
     def keeping(self, tokens: Tensor, mask: Tensor, unread: int) -> Iterator[None]:
@@ -43,18 +45,25 @@ class Products:
                 slot = self._slots.setdefault((slot, sequence[column]), first + column)
             self._ends.append(slot)
 
+        calls = Counter[nn.Linear]()
+
         def keep(layer: nn.Linear, inputs: Tensor) -> Tensor:
-            output, is_head = linear.for_few_rows(layer, inputs), layer is self._head
-            fits = not is_head or len(self._ends) * layer.out_features <= CPU_CHUNK
-            if layer in self._outputs and fits and output.shape[:-1] == (rows, 1 if is_head else unread):
-                self._outputs[layer].append(output.flatten(0, 1).clone())  # The model may write over its own.
+            output = linear.for_few_rows(layer, inputs)
+            start, width, most = self._used, unread, self._budget
+            if layer is self._head:  # Beyond one chunk, the backward pass would make its logits again anyway.
+                start, width, most = len(self._ends) - rows, 1, CPU_CHUNK // layer.out_features
+            if layer in self._outputs and output.shape[:-1] == (rows, width) and start + rows * width <= most:
+                self._outputs[layer] = _written(self._outputs[layer], start, output.flatten(0, 1), most)
+            else:
+                self._outputs.pop(layer, None)
+            calls[layer] += 1
             return output
 
         with linear.running_as(self._layers, keep):
             yield
-        self._used, self._passes = self._used + rows * unread, self._passes + 1
+        self._used += rows * unread
         # A layer that does not see each token just once, as an expert does not, is left to compute.
-        self._outputs = {layer: kept for layer, kept in self._outputs.items() if len(kept) == self._passes}
+        self._outputs = {layer: table for layer, table in self._outputs.items() if calls[layer] == 1}
 
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
@@ -82,7 +91,7 @@ class Products:
             if layer is self._head and (inputs.shape[:-1] != scored.shape or scored.min() < 0):
                 return nn.Linear.forward(layer, inputs)
             if layer not in ready:
-                table, places = torch.cat(self._outputs.pop(layer)), [scored] if layer is self._head else slots
+                table, places = self._outputs.pop(layer), [scored] if layer is self._head else slots
                 ready[layer] = deque(nn.functional.embedding(each, table) for each in places)
             return linear.with_output(layer, inputs, ready[layer].popleft())
 
@@ -99,6 +108,16 @@ class Products:
             latest[segment] = self._slots.get((before, token), _START) if segment else 0
             slots.append(latest[segment])
         return torch.tensor(slots).reshape(plan.arrays.shape[1:])
+
+
+def _written(table: Tensor, start: int, rows: Tensor, most: int) -> Tensor:
+    """The table, or a longer one, with these rows from `start` on."""
+    end = start + len(rows)
+    if end > len(table):
+        table, old = table.new_empty(min(end + max(end // 2, _SPARE_ROWS), most), table.shape[1]), table
+        table[:start] = old[:start]
+    table[start:end] = rows
+    return table
 
 
 def reused(model: CausalLM, plans: Sequence[Pass]) -> contextlib.AbstractContextManager[None]:

@@ -5,10 +5,9 @@ import ctypes
 import platform
 from collections.abc import Iterator
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
-_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
-# What glibc's own tuning comes to, in a program that has freed large tensors.
-_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+# What glibc's own tuning comes to, in a program that has freed large tensors. Larger blocks would fragment the heap.
+_LARGEST_BLOCK, _USUAL_SLACK, _NEVER = 32 << 20, 64 << 20, -1
 
 
 @contextlib.contextmanager
@@ -18,11 +17,10 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for option in _KEEPING.items():
-        libc.mallopt(*option)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
     try:
         yield
     finally:
-        for option in _USUAL.items():
-            libc.mallopt(*option)
+        libc.mallopt(_TRIM_THRESHOLD, _USUAL_SLACK)
         libc.malloc_trim(0)
