@@ -14,28 +14,33 @@ from canter.training.algorithms.grpo import GRPO
 from canter.training.runs.config import make_config
 from tests.toy_models import alone, letter_tokenizer, small_model
 
-PROMPTS = [tuple(range(3, 23))] * 4 + [(3, 4, 9)] * 4 + [(7,)] * 4
+PROMPTS = [tuple(range(3, 31))] * 4 + [(*range(3, 28), 9)] * 4 + [(7,)] * 4
+WIDE = {"max_position_embeddings": 256}
 GENERATING = {"max_new_tokens": 9, "temperature": 0.7, "eos_token_id": list(range(6))}
 
 
 def adapted():
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(small_model(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    return peft.get_peft_model(
+        small_model(**WIDE), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
 
 
+# Without the forward pass, two thirds of the work is left. Less is, if prompts that start alike fit in one pass.
 @pytest.mark.parametrize(
-    "make, budget, saves",
+    "make, budget, share",
     [
-        (lambda: small_model(tie_word_embeddings=True), 4096, True),
-        (lambda: small_model("qwen2", tie_word_embeddings=True, pad_token_id=None), 4096, True),
-        (lambda: small_model("gemma2", sliding_window=4), 4096, True),
-        (lambda: small_model("mixtral", num_local_experts=2), 4096, True),
-        (adapted, 4096, True),
-        (lambda: small_model(tie_word_embeddings=True), 40, False),
-        (lambda: small_model("mamba", state_size=4), 4096, False),
+        (lambda: small_model(tie_word_embeddings=True), 4096, 0.67),
+        (lambda: small_model(tie_word_embeddings=True, **WIDE), 4096, 0.63),
+        (lambda: small_model("qwen2", tie_word_embeddings=True, pad_token_id=None, **WIDE), 4096, 0.63),
+        (lambda: small_model("gemma2", sliding_window=4, **WIDE), 4096, 0.63),
+        (lambda: small_model("mixtral", num_local_experts=2, **WIDE), 4096, 0.9),
+        (adapted, 4096, 0.63),
+        (lambda: small_model(tie_word_embeddings=True), 40, None),
+        (lambda: small_model("mamba", state_size=4), 4096, None),
     ],
 )
-def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(monkeypatch, make, budget, saves):
+def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(monkeypatch, make, budget, share):
     monkeypatch.setattr("canter.llm.products._SPARE_ROWS", 1)  # So that the tables have to grow.
     torch.manual_seed(0)
     model, advantages, found, work = make().eval(), torch.randn(3, 4), [], []
@@ -46,12 +51,12 @@ def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(mon
     learner.optimizer.register_step_pre_hook(lambda *_: found.append([p.grad.clone() for p in trained]))
     products = learner.products()
     rollouts = roll_out(learner.policy, PROMPTS, products=products)
-    assert len({len(rollout.tokens) for rollout in rollouts}) > 2
+    assert len({len(rollout.tokens) for rollout in rollouts}) > 1
     for given in (None, None, products):  # The first also tries the layout out.
         with FlopCounterMode(display=False) as counter:
             learner.learn(rollouts, advantages, given)
         work.append(counter.get_total_flops())
-    assert (work[2] < 0.9 * work[1]) == saves
+    assert work[2] < share * work[1] if share else work[2] == work[1]
     scores = [alone(model, rollout.prompt, rollout.tokens, 0.7) for rollout in rollouts]
     loss = -torch.cat([score * advantage for score, advantage in zip(scores, advantages.flatten(), strict=True)]).mean()
     torch.testing.assert_close(found[2], list(torch.autograd.grad(loss, trained)), atol=1e-4, rtol=1e-3)

@@ -71,7 +71,7 @@ def test_layouts_match_on_real_models(pretrained, name):
 
 def test_chunks_temperature_and_adapters(monkeypatch):
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr(head, "_CPU_CHUNK", 5 * len(TOKENS))
+    monkeypatch.setattr(head, "CPU_CHUNK", 5 * len(TOKENS))
     config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
     assert_layouts_match(peft.get_peft_model(small_model(), config), *ragged_batch(), temperature=0.6)
 
@@ -145,7 +145,7 @@ def test_logits_exist_a_chunk_at_a_time(monkeypatch):
                 sizes.append(result.numel() // vocabulary)
             return result
 
-    monkeypatch.setattr(head, "_CPU_CHUNK", 40 * vocabulary)
+    monkeypatch.setattr(head, "CPU_CHUNK", 40 * vocabulary)
     model, prompts, completions = small_model(vocab_size=vocabulary), [draw(9)] * 8, [draw(50) for _ in range(8)]
     with Watch():
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):

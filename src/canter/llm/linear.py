@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,25 +38,44 @@ def for_few_rows(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return output if layer.bias is None else output.add_(layer.bias)
 
 
-def with_output(layer: nn.Linear, inputs: Tensor, output: Tensor) -> Tensor:
-    """The layer's `output`, which is at hand, with the gradients that it would have had."""
-    return _Known.apply(inputs, layer.weight, layer.bias, [output])
+class Twins(NamedTuple):
+    """Rows of a pass that are one function of the weights: the `first` of each kind, and every row's `kind`."""
+
+    first: Tensor
+    kind: Tensor
+
+
+def with_output(layer: nn.Linear, inputs: Tensor, output: Tensor, twins: Twins | None = None) -> Tensor:
+    """The layer's `output`, which is at hand. The gradients of `twins` are summed, and go back through the first."""
+    return _Known.apply(inputs, layer.weight, layer.bias, lambda: output, twins or (None, None))
 
 
 class _Known(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: "BackwardCFunction", inputs: Tensor, weight: Tensor, bias: Tensor, output: list[Tensor]) -> Tensor:
-        ctx.save_for_backward(weight, *[inputs] * weight.requires_grad)
-        return output[0]  # Were it an argument itself, the model could not write over it.
+    def forward(
+        ctx: "BackwardCFunction",
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        output: Callable[[], Tensor],
+        twins: Twins,
+    ) -> Tensor:
+        ctx.save_for_backward(weight, *twins, *[inputs] * weight.requires_grad)
+        return output()  # Were it an argument itself, the model could not write over it.
 
     @staticmethod
     def backward(ctx: "BackwardCFunction", grad: Tensor) -> tuple[Tensor | None, ...]:
         saved: Sequence[Tensor] = ctx.saved_tensors
         needed: Sequence[bool] = ctx.needs_input_grad
-        weight, inputs, flat = saved[0], saved[-1], grad.flatten(0, -2)
-        return (
-            grad @ weight if needed[0] else None,
-            flat.T @ inputs.flatten(0, -2) if needed[1] else None,
-            flat.sum(0) if needed[2] else None,
-            None,
-        )
+        (weight, first, kind), rows, of_inputs, of_weight = saved[:3], grad.flatten(0, -2), None, None
+        if first is not None:
+            rows = rows.new_zeros(len(first), rows.shape[1]).index_add_(0, kind, rows)
+        if needed[0]:
+            of_inputs = rows @ weight
+            if first is not None:
+                of_inputs = rows.new_zeros(len(kind), weight.shape[1]).index_add_(0, first, of_inputs)
+            of_inputs = of_inputs.view(*grad.shape[:-1], -1)
+        if needed[1]:
+            inputs = saved[3].flatten(0, -2)
+            of_weight = rows.T @ (inputs if first is None else inputs.index_select(0, first))
+        return of_inputs, of_weight, rows.sum(0) if needed[2] else None, None, None

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from canter.llm.packing import Pass, sources_of
 
 _START = -1  # The slot before a sequence's first token.
 _SPARE_ROWS = 256
+_MOSTLY_DISTINCT = 0.95  # Beyond this share, merging the rest costs more than it saves.
 _OFFERED = weakref.WeakKeyDictionary[CausalLM, "Products"]()
 
 
@@ -85,15 +87,18 @@ class Products:
             return
         rows = torch.full((self._used,), -1).index_put_((torch.tensor(self._ends),), torch.arange(len(self._ends)))
         scored = rows[torch.cat([each.flatten() for each in slots])[sources_of(plans)]]
-        ready: dict[nn.Linear, deque[Tensor]] = {}
+        twins = [_twins(each, plan) for each, plan in zip(slots, plans, strict=True)]
+        ready: dict[nn.Linear, deque[tuple[Tensor, linear.Twins | None]]] = {}
 
         def recall(layer: nn.Linear, inputs: Tensor) -> Tensor:
-            if layer is self._head and (inputs.shape[:-1] != scored.shape or scored.min() < 0):
-                return nn.Linear.forward(layer, inputs)
+            if layer is self._head:
+                if inputs.shape[:-1] != scored.shape or scored.min() < 0:
+                    return nn.Linear.forward(layer, inputs)
+                return linear.with_output(layer, inputs, self._outputs.pop(layer).index_select(0, scored))
             if layer not in ready:
-                table, places = self._outputs.pop(layer), [scored] if layer is self._head else slots
-                ready[layer] = deque(nn.functional.embedding(each, table) for each in places)
-            return linear.with_output(layer, inputs, ready[layer].popleft())
+                table = self._outputs.pop(layer)
+                ready[layer] = deque(zip((nn.functional.embedding(each, table) for each in slots), twins, strict=True))
+            return linear.with_output(layer, inputs, *ready[layer].popleft())
 
         with linear.running_as(self._outputs, recall):
             yield
@@ -108,6 +113,15 @@ class Products:
             latest[segment] = self._slots.get((before, token), _START) if segment else 0
             slots.append(latest[segment])
         return torch.tensor(slots).reshape(plan.arrays.shape[1:])
+
+
+def _twins(slots: Tensor, plan: Pass) -> linear.Twins | None:
+    """Tokens of one slot, as in a system prompt or in replies that start alike. Padding's gradient is 0 anywhere."""
+    real = torch.as_tensor(plan.arrays[2]).flatten().nonzero()[:, 0]
+    _, first, kind = np.unique(slots.flatten()[real].numpy(), return_index=True, return_inverse=True)
+    if len(first) > _MOSTLY_DISTINCT * slots.numel():
+        return None
+    return linear.Twins(real[first], real.new_zeros(slots.numel()).index_put_((real,), torch.as_tensor(kind)))
 
 
 def _written(table: Tensor, start: int, rows: Tensor, most: int) -> Tensor:

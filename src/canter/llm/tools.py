@@ -23,7 +23,7 @@ def describe(name: str, function: Callable[..., object]) -> Message:
     utils = require("transformers.utils.chat_template_utils", "llm")
     fixed: Collection[str] = ()
     if isinstance(function, functools.partial) and not function.args:
-        function, fixed = function.func, function.keywords
+        fixed, function = function.keywords, function.func
     try:
         schema = utils.get_json_schema(function)
     except (utils.DocstringParsingException, utils.TypeHintParsingException, AttributeError, NameError) as error:
