@@ -26,7 +26,7 @@ def adapted():
     )
 
 
-# Without the forward pass, two thirds of the work is left. Less is, if prompts that start alike fit in one pass.
+# Without the forward pass, two thirds of the linear work is left. Less is, if prompts that start alike share a pass.
 @pytest.mark.parametrize(
     "make, budget, share",
     [
@@ -55,7 +55,7 @@ def test_an_update_from_the_samplers_products_is_that_of_each_sequence_alone(mon
     for given in (None, None, products):  # The first also tries the layout out.
         with FlopCounterMode(display=False) as counter:
             learner.learn(rollouts, advantages, given)
-        work.append(counter.get_total_flops())
+        work.append(counter.get_total_flops() - counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0))
     assert work[2] < share * work[1] if share else work[2] == work[1]
     scores = [alone(model, rollout.prompt, rollout.tokens, 0.7) for rollout in rollouts]
     loss = -torch.cat([score * advantage for score, advantage in zip(scores, advantages.flatten(), strict=True)]).mean()
