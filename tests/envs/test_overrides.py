@@ -38,7 +38,7 @@ class OwnGym(Own, GymEnv):
     pass
 
 
-class OwnTorch(Own, TorchEnv):
+class OwnTorch(Own, type(TorchEnv.make("Pendulum-v1"))):
     pass
 
 
@@ -47,7 +47,7 @@ class OwnTorch(Own, TorchEnv):
     [
         lambda: OwnGym("Pendulum-v1"),
         lambda: OwnGym("Pendulum-v1", num_envs=2),
-        lambda: OwnTorch("Pendulum-v1", num_envs=2),
+        lambda: OwnTorch(2),
         lambda: SerialEnv(2, lambda: OwnGym("Pendulum-v1")),
         lambda: ParallelEnv(2, lambda: OwnGym("Pendulum-v1")),
     ],
