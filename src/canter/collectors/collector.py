@@ -101,7 +101,7 @@ class Collector(BaseCollector):
         self.policy = policy
         self.reset()
 
-    @wraps(__init__, assigned=())
+    @wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(
         cls,
         *args: Any,

@@ -97,7 +97,7 @@ class ParallelEnv(Batch):
         self._workers: list[Process] = []
         self._open(lambda layouts, theirs: self._stack(layouts, device or theirs))
 
-    @functools.wraps(__init__, assigned=())
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, num_workers: int = 0, *args: Any, serial_for_single: bool = False, **kwargs: Any) -> Any:
         if serial_for_single and num_workers == 1 and cls is ParallelEnv:
             for_processes = "num_processes", "timeout", "mp_start_method", "pin_memory"
