@@ -134,7 +134,7 @@ def test_a_reward_that_hangs_is_named():
     "function, error, message",
     [
         (lambda completions: [1], InputError, "each of the 3 completions, not a list of 1"),
-        (lambda prompts, completions: 1.0, InputError, "not 1.0. To score one reply at a time"),
+        (lambda completions: 1.0, InputError, "not 1.0. To score one reply at a time"),
         (lambda completions: [0, "1", 0], InputError, "is '1' for the prompt 'p2'"),
         (lambda completions: [0, 0, float("nan")], DivergedError, "NaN for the prompt 'p3'"),
         (lambda completions: {}["key"], CanterError, "raised KeyError .* a batch that starts with the prompt 'p1'"),
@@ -163,3 +163,13 @@ def test_a_reply_keeps_its_special_tokens_but_not_its_end_or_padding():
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>"], "pad_token": "<pad>"})
     reply = [tokenizer.convert_tokens_to_ids("<think>"), 3, 0, 4, END]
     assert decode_reply(tokenizer, (1, 5, END), reply) == "<think>ab"
+
+
+def test_a_function_of_one_reply_may_have_trls_names():
+    counted = scores(
+        lambda prompts, completions: len(completions), lambda prompts, completions, **_: completions.count("r")
+    )
+    assert counted == [[1, 2, 3]] * 2
+    assert scores(lambda prompts, completions, answer: len(completions.strip()) + answer) == [[2, 4, 6]]
+    with pytest.raises(CanterError, match="raised KeyError .* a batch that starts"):
+        scores(lambda prompts, completions: {}["key"])

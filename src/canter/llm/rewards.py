@@ -37,12 +37,28 @@ def rewards_for(
         for index, result in results:
             column, row = places[index]
             role = functions[column].role
+            if row is None and functions[column].lists is None:
+                if (scores := _one_by_one(functions[column], result, replies, workers, timeout)) is not None:
+                    table[:, column] = scores
+                    continue
             if isinstance(result, Failure):
                 where = f"a batch that starts with {replies[0]}" if row is None else replies[row]
                 raise failed(role, result, str(where), timeout) from result.error
             for each, value in enumerate(_listed(role, result, len(replies))) if row is None else [(row, result)]:
                 table[each, column] = _number(role, value, replies[each])
     return table
+
+
+def _one_by_one(
+    function: UserFunction, for_lists: object, replies: Sequence[Shown], workers: int, timeout: float
+) -> np.ndarray | None:
+    """A function of one reply may call its arguments anything, even by TRL's names. Its first call shows that."""
+    if (isinstance(for_lists, Failure) and for_lists.error) or isinstance(plain(for_lists), numbers.Real):
+        function.lists = False
+        with contextlib.suppress(CanterError):
+            return rewards_for([function], replies, {}, workers, timeout)[:, 0]
+    function.lists = True
+    return None
 
 
 def failed(role: str, failure: Failure, where: str, timeout: float = 0) -> CanterError:

@@ -33,6 +33,7 @@ class UserFunction:
 
     def __init__(self, function: Callable[..., object], role: str) -> None:
         self.function, self.role = function, role
+        self.lists: bool | None = None  # Whether it takes them, once a call has shown that.
         try:
             every = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
@@ -51,6 +52,8 @@ class UserFunction:
         return InputError(f"The {self.role} function must take the prompt and the response{lists}.")
 
     def takes_lists(self, fields: Collection[str]) -> bool:
+        if self.lists is not None:
+            return self.lists
         if not self.role.startswith("reward") or any(x in self._named and x not in fields for x in _ROLES):
             return False
         own = [name for name in self._named if name not in fields or name in self._positional[:2]]
