@@ -171,5 +171,5 @@ def test_a_function_of_one_reply_may_have_trls_names():
     )
     assert counted == [[1, 2, 3]] * 2
     assert scores(lambda prompts, completions, answer: len(completions.strip()) + answer) == [[2, 4, 6]]
-    with pytest.raises(CanterError, match="raised KeyError .* a batch that starts"):
+    with pytest.raises(CanterError, match=r"raised KeyError .* a batch that starts"):
         scores(lambda prompts, completions: {}["key"])

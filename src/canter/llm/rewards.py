@@ -37,10 +37,10 @@ def rewards_for(
         for index, result in results:
             column, row = places[index]
             role = functions[column].role
-            if row is None and functions[column].lists is None:
-                if (scores := _one_by_one(functions[column], result, replies, workers, timeout)) is not None:
-                    table[:, column] = scores
-                    continue
+            untried = row is None and functions[column].lists is None
+            if untried and (scores := _one_by_one(functions[column], result, replies, workers, timeout)) is not None:
+                table[:, column] = scores
+                continue
             if isinstance(result, Failure):
                 where = f"a batch that starts with {replies[0]}" if row is None else replies[row]
                 raise failed(role, result, str(where), timeout) from result.error
