@@ -15,6 +15,10 @@ run = canter.train("ppo", "CartPole-v1", preset="zoo", steps=10_000, eval_episod
 assert run.summary["eval_return_mean"] > 50, run.summary
 print("The wheel trains:", run.summary)
 """
+PORTED = """
+from torchrl.data.replay_buffers.samplers import RandomSampler
+assert RandomSampler.__module__.startswith("canter.")
+"""
 
 
 def main(wheel: Path) -> None:
@@ -24,6 +28,8 @@ def main(wheel: Path) -> None:
         subprocess.run(install, check=True)
         environment = {**os.environ, "PYTHONPATH": str(target)}
         subprocess.run([sys.executable, "-c", TRAIN], cwd=target.parent, env=environment, check=True)
+        (script := target.parent / "ported.py").write_text(PORTED)
+        subprocess.run([sys.executable, "-m", "canter", "run", script], cwd=target.parent, env=environment, check=True)
 
 
 if __name__ == "__main__":
