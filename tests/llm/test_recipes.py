@@ -223,3 +223,19 @@ def test_the_example_of_two_rewards_runs(model, tmp_path, monkeypatch, capsys):
     replies = [[{"content": text}] for text in ("47", "47 hats", "Ada has 47", "82, not 47")]
     assert example["number_only"](replies) == [1, 2 / 7, 0, 2 / 10]
     assert example["right_answer"](replies, ["47"] * 4) == [1, 1, 1, 0]
+
+
+def test_a_reward_that_empties_a_field_leaves_the_prompts_whole(train):
+    def last_test(completions, tests, **_):
+        return [each.pop() for each in tests]
+
+    def per_turn(prompt, response, turns=1):
+        return 1 / turns
+
+    run = train(prompts=[{"prompt": word, "tests": [1, 2]} for word in WORDS], reward=[last_test, per_turn])
+    assert run.summary["eval_return_mean"] == 3
+
+
+def test_trls_names_for_settings_get_canters(train):
+    with pytest.raises(InputError, match="The nearest to TRL's is steps"):
+        train(max_steps=3)

@@ -166,10 +166,18 @@ def test_a_reply_keeps_its_special_tokens_but_not_its_end_or_padding():
 
 
 def test_a_function_of_one_reply_may_have_trls_names():
-    counted = scores(
-        lambda prompts, completions: len(completions), lambda prompts, completions, **_: completions.count("r")
-    )
-    assert counted == [[1, 2, 3]] * 2
-    assert scores(lambda prompts, completions, answer: len(completions.strip()) + answer) == [[2, 4, 6]]
+    for function in (
+        lambda prompts, completions: len(completions),
+        lambda prompts, completions, **_: len(completions.strip()),
+    ):
+        with pytest.warns(UserWarning, match="one prompt and one response at a time"):
+            assert scores(function) == [[1, 2, 3]]
     with pytest.raises(CanterError, match=r"raised KeyError .* a batch that starts"):
         scores(lambda prompts, completions: {}["key"])
+    with pytest.raises(InputError, match="for each of the 3 completions"):
+        scores(lambda completions, answer, **_: len(answer))
+
+
+def test_a_field_that_the_reply_hides_gets_a_warning():
+    with pytest.warns(UserWarning, match="completion gets the prompt and answer gets the response"):
+        UserFunction(lambda completion, answer: 0, "reward").check(["answer"])

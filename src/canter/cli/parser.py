@@ -30,6 +30,7 @@ from canter.training.settings.on_policy import PPOSettings
 from canter.training.settings.parsing import Widths
 from canter.training.settings.sb3 import sb3_hint
 from canter.training.settings.schedules import Scheduled
+from canter.training.settings.trl import trl_hint
 
 SETTING = "setting_"  # Starts the name under which a setting's flag is parsed.
 _GIVEN = "given"  # The words that each flag was last given in.
@@ -271,7 +272,8 @@ def _unexpected(unknown: Sequence[str], words: Sequence[str], command: str, flag
             return f"--{switch} takes no value, such as {word!r}. To switch it off, give --no-{switch}."
         return f"Unexpected argument {word!r}. See 'canter {command} --help'."
     name, names = word.lstrip("-"), [flag[2:] for flag in flags if flag.startswith("--")]
-    hint = sb3_hint(canonical(name), set(map(canonical, names)), flag_of)
+    asked = canonical(name), set(map(canonical, names)), flag_of
+    hint = trl_hint(*asked) or sb3_hint(*asked)
     if not hint and command == "resume" and canonical(name.removeprefix("no-")) in built_in_settings():
         return f"canter resume has no flag {word!r}. If that setting can change, edit it in the run's config.toml."
     hint = hint or suggest(name, names).replace("mean '", "mean '--").replace(": ", ": --").replace(", ", ", --")

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -53,10 +54,17 @@ def _one_by_one(
     function: UserFunction, for_lists: object, replies: Sequence[Shown], workers: int, timeout: float
 ) -> np.ndarray | None:
     """A function of one reply may call its arguments anything, even by TRL's names. Its first call shows that."""
-    if (isinstance(for_lists, Failure) and for_lists.error) or isinstance(plain(for_lists), numbers.Real):
+    misfit = (isinstance(for_lists, Failure) and for_lists.error) or isinstance(plain(for_lists), numbers.Real)
+    if misfit and function.may_take_one(replies[0].fields):
         function.lists = False
         with contextlib.suppress(CanterError):
-            return rewards_for([function], replies, {}, workers, timeout)[:, 0]
+            scores = rewards_for([function], replies, {}, workers, timeout)[:, 0]
+            warnings.warn(
+                f"The {function.role} function has TRL's names, but gave no list, so it gets one prompt and one "
+                "response at a time. To say so, name its arguments prompt and response.",
+                stacklevel=2,
+            )
+            return scores
     function.lists = True
     return None
 

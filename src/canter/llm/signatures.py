@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -74,9 +75,20 @@ class UserFunction:
             raise self._misfit()
         return roles
 
+    def may_take_one(self, fields: Collection[str]) -> bool:
+        """Whether its first two arguments could well be the prompt and the response, whatever their names."""
+        first = self._positional[:2]
+        return len(first) == 2 and first[0] not in _LISTS[1:] and not any(name in fields for name in first)
+
     def check(self, fields: Collection[str], for_one: Collection[str] = (), for_lists: Collection[str] = ()) -> None:
         """That every argument without a default has a value. Each form may be offered more than the `fields`."""
-        offered = [*_LISTS, *for_lists] if self.takes_lists(fields) else [*self._roles(fields), *for_one]
+        roles = {} if self.takes_lists(fields) else self._roles(fields)
+        offered = [*roles, *for_one] if roles else [*_LISTS, *for_lists]
+        if any(role == "response" and name != role and name in fields for name, role in roles.items()):
+            taken = " and ".join(f"{name} gets the {role}" for name, role in roles.items())
+            warnings.warn(
+                f"In the {self.role} function, {taken}. For the field, name the reply response.", stacklevel=2
+            )
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in fields and name not in offered:
                 hint = suggest(name, fields)
@@ -85,6 +97,12 @@ class UserFunction:
     def for_one(self, reply: Shown) -> Call:
         roles = {name: getattr(reply, role) for name, role in self._roles(reply.fields).items()}
         asked = {name: value for name, value in reply.on_request.items() if name in self._named}
+        # An argument whose default is a number does not ask for a list.
+        asked = {
+            name: x
+            for name, x in asked.items()
+            if not (isinstance(x, list) and isinstance(self._named[name].default, int))
+        }
         return self._call({**asked, **reply.fields, **roles}, roles)
 
     def for_all(self, replies: Sequence[Shown], more: Mapping[str, object]) -> Call:

@@ -1,6 +1,5 @@
 """From prompts to replies with their rewards."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -70,9 +69,11 @@ class Replier:
 
     def _shown(self, prompt: object, fields: dict[str, object], rollout: Rollout) -> Shown:
         """As in TRL, a completion has the form of its prompt. What a reward does to them stays with it."""
-        turns = copy.deepcopy(rollout.messages)
-        completion = rollout.text if isinstance(prompt, str) and not self._tools else turns
-        return Shown(copy.deepcopy(prompt), rollout.text, completion, list(rollout.tokens), fields, {TURNS: turns})
+        completion = rollout.text if isinstance(prompt, str) and not self._tools else _own(rollout.messages)
+        fields = {name: _own(value) for name, value in fields.items()}
+        return Shown(
+            _own(prompt), rollout.text, completion, list(rollout.tokens), fields, {TURNS: _own(rollout.messages)}
+        )
 
     def _episode(self, rollout: Rollout, total: float, rewards: list[float]) -> Episode:
         """Its steps are the tokens that were sampled."""
@@ -82,6 +83,13 @@ class Replier:
         if self._tools:
             episode.update(tool_calls=rollout.calls, tool_errors=rollout.failed_calls)
         return {RETURN: total, LENGTH: sum(rollout.sampled), **episode}
+
+
+def _own(value: object) -> object:
+    """With lists and dicts of its own. Any other object of the user's is handed on as it is."""
+    if type(value) is dict:
+        return {key: _own(each) for key, each in value.items()}
+    return list(map(_own, value)) if type(value) is list else value
 
 
 def _by_name(tools: list[tuple[str, Callable[..., object]]]) -> dict[str, Callable[..., object]]:

@@ -13,6 +13,7 @@ from canter.training.settings.code import Code, Source
 from canter.training.settings.keywords import Keywords
 from canter.training.settings.parsing import Widths, parse
 from canter.training.settings.sb3 import sb3_hint
+from canter.training.settings.trl import trl_hint
 
 T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound="Settings")
@@ -178,7 +179,7 @@ def changed(settings: SettingsT, changes: Mapping[str, object], source: str = ""
     for written, value in changes.items():
         name = canonical(written)
         if name not in fields:
-            hint = sb3_hint(name, fields) or suggest(name, fields)
+            hint = trl_hint(name, fields) or sb3_hint(name, fields) or suggest(name, fields)
             raise InputError(f"{source}Unknown setting {written!r}. {hint}".rstrip())
         if name in parsed:
             raise InputError(f"{source}The setting {name} is given twice.")

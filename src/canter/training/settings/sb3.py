@@ -89,7 +89,7 @@ _ADVICE: dict[str, tuple[str, ...]] = {
     "n_evaluations": ("In canter tune, set {eval_every}.",),
     "sampler pruner n_startup_trials": ("canter tune always samples by TPE, and prunes by the median.",),
     "storage study_name optimization_log_path": ("A search is kept in its folder, `out`, and carried on from there.",),
-    "track wandb_project_name wandb_entity wandb_tags": ("To send metrics elsewhere, give {hook}.",),
+    "track wandb_project_name wandb_entity wandb_tags": ("Switch on {wandb}, which reads WANDB_PROJECT and its like.",),
     "n_jobs": ("In canter tune, and with several seeds, it is `jobs`.",),
     "verbose progress_bar log_interval stats_window_size": (_LOGS,),
     "use_sde sde_sample_freq use_sde_at_warmup use_expln full_std clip_mean squash_output": _SDE,
