@@ -166,6 +166,7 @@ TRAINERS = [
     name for name in RUNS if not re.search("killed|unity|workers|best|board|encoder|pixels|grpo|fixed|group", name)
 ]
 TRAINERS += ["dqn-pixels", "grpo"]
+TRAINERS.remove("dqn-learners")  # The emulated device exists in this process alone.
 
 
 def test_every_algorithm_is_among_those():

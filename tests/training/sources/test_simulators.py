@@ -124,7 +124,7 @@ def test_rsl_rls_preset_takes_a_simulator(tmp_path):
 def test_ppo_trains_the_groups_of_a_vmas_scenario(settings, runs):
     pytest.importorskip("vmas")
     run = runs("ppo", "vmas:simple_tag", max_episode_steps=5, minibatches=0, **settings)
-    assert list(canter.load(run)) == ["adversary", "agents"]
+    assert list(canter.load(run)) == ["adversary", "agent"]
     assert canter.evaluate(canter.resume(run, steps=200), episodes=2)["eval_episode_length_mean"] == 5
     with pytest.raises(InputError, match=r"env_kwargs do not fit.*colour"):
         runs("ppo", "vmas:balance", env_kwargs={"colour": 1})
