@@ -126,6 +126,11 @@ class OffPolicyLoss(LossModule):
         return distance_of(self.loss_function)(q_values, target.expand_as(q_values))
 
 
+def check_network(name: str, network: object) -> None:
+    if not hasattr(network, "in_keys"):
+        raise TypeError(f"{name} must be a TensorDict module, not a {type(network).__name__}.")
+
+
 def next_step(values: Leaves, batch: BatchShape) -> tuple[Leaves, BatchShape]:
     """What is under "next", as a batch of its own."""
     groups = {path[1:]: dims for path, dims in (batch.groups or {}).items() if path[0] == "next" and path[1:]}
@@ -159,8 +164,7 @@ class ActorCriticLoss(OffPolicyLoss):
         critics = ensemble(critic, count, [actor_network, *others.values()])
         for name, network in {"actor_network": actor_network, self._critics_name: critics, **others}.items():
             for part in network if network is critics else [network]:
-                if not hasattr(part, "in_keys"):
-                    raise TypeError(f"{name} must be a TensorDict module, not a {type(part).__name__}.")
+                check_network(name, part)
             setattr(self, name, network)
         self.num_qvalue_nets, self.separate_losses, self._others = count, separate_losses, list(others)
         self._delay(**dict(zip(("actor_network", self._critics_name), delays, strict=True)))

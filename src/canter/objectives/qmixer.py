@@ -10,7 +10,7 @@ from canter.modules.program import BatchShape, Step, flatten, run
 from canter.modules.q_value import QValueModule, action_space_of, allowed
 from canter.objectives.dqn import valuing_steps
 from canter.objectives.loss import Terms
-from canter.objectives.off_policy import OffPolicyLoss, action_index, next_step
+from canter.objectives.off_policy import OffPolicyLoss, action_index, check_network, next_step
 
 
 class QMixerLoss(OffPolicyLoss):
@@ -40,8 +40,7 @@ class QMixerLoss(OffPolicyLoss):
     ) -> None:
         super().__init__(loss_function, reduction)
         for name, network in (("local_value_network", local_value_network), ("mixer_network", mixer_network)):
-            if not hasattr(network, "in_keys"):
-                raise TypeError(f"{name} must be a TensorDict module, not a {type(network).__name__}.")
+            check_network(name, network)
             setattr(self, name, network)
         greedy = next((part for part in local_value_network.modules() if isinstance(part, QValueModule)), None)
         if (space := greedy.action_space if action_space is None and greedy is not None else action_space) is None:

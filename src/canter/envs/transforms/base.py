@@ -118,10 +118,6 @@ class Transform(Guarded, nn.Module):
             if tensordict.get(key, None) is None:
                 raise missing_key(key, tensordict.keys(True, True), type(self).__name__)
 
-    def wrap_env(self, env: EnvBase) -> EnvBase:
-        """`env` seen through this transform."""
-        return EnvBase._transformed(env, self)
-
     def clone(self: TransformT) -> TransformT:
         """A copy, with any statistics, that is part of no env."""
         links = [vars(part).get(name) for part in self.modules() for name in ("parent", "_restage")]

@@ -167,9 +167,9 @@ class VecNorm(Transform):
         ]
         return norms[0] if len(norms) == 1 else Compose(*norms)
 
-    def _entries(self) -> list[tuple[Key, Key, RunningMoments]]:
+    def _entries(self, read_shared: bool = True) -> list[tuple[Key, Key, RunningMoments]]:
         entries = list(zip(self.in_keys, self.out_keys, self.moments, strict=True))
-        for key, _, moments in entries if self._shared else ():
+        for key, _, moments in entries if self._shared and read_shared else ():
             if (shared := self._shared[key]) is not None:
                 shared.read(moments)
         return entries
@@ -193,9 +193,7 @@ class VecNorm(Transform):
 
     def _normalise(self, row: Row, counted: np.ndarray | EllipsisType) -> Row:
         learns = self.training and not self.frozen  # Learning reads the shared sums anyway.
-        for source, target, moments in (
-            zip(self.in_keys, self.out_keys, self.moments, strict=True) if learns else self._entries()
-        ):
+        for source, target, moments in self._entries(read_shared=not learns):
             if source in row:
                 if not learns:
                     self._check_learnt(moments)

@@ -142,7 +142,8 @@ def make_config(
     if _may_be_pettingzoo(env) and asks_for_groups(algorithm, [*values, *overrides]):
         env = ZOO + env
     defaults = find_algorithm(algorithm, env).settings()
-    settings = usual = changed(defaults, preset_values(algorithm, env, preset))
+    of_preset = preset_values(algorithm, env, preset)
+    settings = usual = changed(defaults, of_preset)
     if file is not None:
         _check_layout(file, values, defaults)
         values = _with_absent(values, algorithm, env) if is_a_runs else values
@@ -154,15 +155,15 @@ def make_config(
     for_groups = partial(make_config, algorithm, ZOO + env, preset, file, overrides)
     # A run's own config.toml names every setting, so of that only those that change anything count.
     given = {name for name, value in vars(settings).items() if value != getattr(usual, name)}
-    given.update(map(canonical, overrides if is_a_runs else [*values, *overrides]))
+    named = set(map(canonical, [*values, *overrides]))
+    given.update(map(canonical, overrides) if is_a_runs else named)
     # It also holds what came of its own init and encoder.
     if not (is_a_runs and settings.init and settings.init == filed.init):
         settled = {"normalize_observations"} if is_a_runs and vars(filed).get("encoder") else set()
         settings = _implied(settings, given | settled)
-    named = set(map(canonical, [*values, *overrides]))
     if "batch_size" in named and "minibatches" not in named and vars(settings).get("minibatches"):
         settings = changed(settings, {"minibatches": 0})  # The preset's would win.
-    if not preset_values(algorithm, env, preset):
+    if not of_preset:
         settings = changed(settings, {name: x for name, x in settings.for_its_steps().items() if name not in named})
     settings.check()
     return Config(algorithm, env, settings, for_groups if _may_be_pettingzoo(env) else None, frozenset(given))
